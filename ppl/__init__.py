@@ -1,0 +1,1 @@
+"""Write the sampler, get the density."""
