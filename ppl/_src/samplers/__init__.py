@@ -1,0 +1,1 @@
+"""The gamma primitives and the samplers built on them."""
