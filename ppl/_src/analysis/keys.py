@@ -1,0 +1,173 @@
+"""Key lineage: shows that the draws of a program are independent.
+
+A key is a path of integers from the program's key. `split` and `fold_in` share one namespace, because
+`fold_in(k, i)` is `split(k, n)[i]`. No two draws may share a path, and a key with children may not draw.
+Paths are held as 64-bit hashes, one for each element of a key array; a collision could only cause a refusal.
+"""
+
+from __future__ import annotations
+
+import dataclasses
+import math
+from collections.abc import Callable, Sequence
+from typing import Any
+
+import jax.numpy as jnp
+import numpy as np
+from jax.extend.core import JaxprEqn, Var
+
+from ppl._src.analysis.layout import layout_of
+from ppl._src.errors import Refusal
+from ppl._src.staging.graph import Graph
+from ppl._src.staging.markers import draw_p
+from ppl._src.staging.primitives import is_key
+from ppl._src.staging.program import Program
+from ppl._src.staging.source import location_of
+
+_FOREIGN = np.uint64(0)  # an element that is not a key descended from the program's
+_SPLIT_REMEDY = "Give each draw a key of its own from `jax.random.split`."
+
+
+def _child(paths: np.ndarray, index: Any) -> np.ndarray:
+    """The finaliser of SplitMix64, applied to the parent plus a multiple of the index."""
+    with np.errstate(over="ignore"):
+        mixed = paths + (np.asarray(index, np.uint64) + np.uint64(1)) * np.uint64(0x9E3779B97F4A7C15)
+        for shift, factor in ((30, 0xBF58476D1CE4E5B9), (27, 0x94D049BB133111EB)):
+            mixed = (mixed ^ (mixed >> np.uint64(shift))) * np.uint64(factor)
+    return np.where(paths == _FOREIGN, _FOREIGN, mixed ^ (mixed >> np.uint64(31)))
+
+
+@dataclasses.dataclass(frozen=True)
+class _Branching:
+    """Keys made from `parents`, an array of the children's shape, by static or traced indices."""
+
+    equation: JaxprEqn
+    parents: np.ndarray
+    indices: np.ndarray | Var
+
+
+class Lineage:
+    """`draws` are the equations that draw from the program's key, `root`. Any other draw is a constant."""
+
+    def __init__(self, program: Program, graph: Graph, root: Var) -> None:
+        self.draws: list[JaxprEqn] = []
+        self._graph = graph
+        self._branchings: list[_Branching] = []
+        self._traced_indices = 2**32  # each traced index stands in as a number that no real one can be
+        origin = np.array(1, np.uint64)
+        self._paths = {root: origin if is_key(root.aval) else _words(origin, root.aval.shape[-1])}
+        for equation in program.equations:
+            if any(var in self._paths for var in equation.invars):
+                self._follow(equation)
+        self._refuse_reuse()
+
+    def _follow(self, equation: JaxprEqn) -> None:
+        name, result = equation.primitive.name, equation.outvars[0]
+        paths = self._paths.get(equation.invars[0])
+        if layout := layout_of(equation, self._graph):
+            operands = [equation.invars[i] for i in layout.operands]
+            arrays = [self._paths.get(var, np.broadcast_to(_FOREIGN, var.aval.shape)) for var in operands]
+            self._paths[result] = np.asarray(layout.forward(arrays, _FOREIGN))
+        elif paths is None:
+            return
+        elif equation.primitive is draw_p:
+            self._note_draw(equation, paths)
+        elif name == "random_split":
+            shape = equation.params["shape"]
+            self._branch(equation, paths.reshape(paths.shape + (1,) * len(shape)), _count_to(shape))
+        elif name == "random_fold_in":
+            data = equation.invars[1]
+            self._branch(equation, paths, self._graph.static(data) if self._graph.is_static(data) else data)
+        elif name == "random_unwrap":
+            self._paths[result] = _words(paths, result.aval.shape[-1])
+        elif name == "random_wrap" and (paths == _words(paths[..., 0], paths.shape[-1])).all():
+            self._paths[result] = paths[..., 0]
+
+    def _note_draw(self, equation: JaxprEqn, paths: np.ndarray) -> None:
+        if any(axes[0] is None for axes in equation.params["in_axes"]):
+            raise Refusal(
+                "`vmap` makes several draws from one key, so they are not independent",
+                location_of(equation),
+                remedy="Map over the keys of `jax.random.split` too.",
+                impossible=True,
+            )
+        if (paths != _FOREIGN).all():
+            self.draws.append(equation)
+
+    def _branch(self, equation: JaxprEqn, parents: np.ndarray, indices: np.ndarray | Var) -> None:
+        (result,) = equation.outvars
+        parents = np.broadcast_to(parents, result.aval.shape)
+        self._branchings.append(_Branching(equation, parents, indices))
+        if isinstance(indices, Var):
+            numbers = self._traced_indices + _count_to(indices.aval.shape)
+            self._traced_indices += numbers.size
+            indices = numbers
+        self._paths[result] = _child(parents, indices)
+
+    def _refuse_reuse(self) -> None:
+        used = [self._paths[draw.invars[0]].ravel() for draw in self.draws]
+        if not used:
+            return
+        ordered = np.sort(np.concatenate(used))
+        repeated = ordered[1:][ordered[1:] == ordered[:-1]]
+        if repeated.size:
+            culprits = [draw for draw, paths in zip(self.draws, used) if (paths == repeated[0]).any()]
+            names = " and ".join(dict.fromkeys(f"`{draw.params['mark'].name}`" for draw in culprits))
+            raise Refusal(
+                f"a key is used for more than one draw ({names}), so the draws are not independent",
+                *map(location_of, culprits[:3]),
+                remedy=f"{_SPLIT_REMEDY} Note that `fold_in(key, i)` is the same key as `split(key, n)[i]`.",
+                impossible=True,
+            )
+        for branching in self._branchings:
+            parents = _distinct(branching.parents)
+            clashes = parents[ordered[np.searchsorted(ordered, parents).clip(max=ordered.size - 1)] == parents]
+            if clashes.size:
+                draw = next(draw for draw, paths in zip(self.draws, used) if (paths == clashes[0]).any())
+                raise Refusal(
+                    f"the key of `{draw.params['mark'].name}` is also split or folded, so draws share its bits",
+                    location_of(draw),
+                    location_of(branching.equation),
+                    remedy=_SPLIT_REMEDY,
+                    impossible=True,
+                )
+
+    def collides(self, value_of: Callable[[Var, JaxprEqn], Any]) -> Any | None:
+        """Whether traced `fold_in` data give two children of one key the same index; None if they cannot."""
+        traced = [b.parents.ravel() for b in self._branchings if isinstance(b.indices, Var)]
+        if not traced:
+            return None
+        watched = np.unique(np.concatenate(traced))
+        fixed, families, indices = set(), [], []
+        for branching in self._branchings:
+            parents = branching.parents.ravel()
+            kept = np.flatnonzero(np.isin(parents, watched) & (parents != _FOREIGN))
+            family = np.searchsorted(watched, parents[kept])
+            if isinstance(branching.indices, Var):
+                index = jnp.broadcast_to(value_of(branching.indices, branching.equation), branching.parents.shape)
+                families.append(family)
+                indices.append(index.ravel()[kept])
+            else:
+                fixed |= set(zip(family, np.broadcast_to(branching.indices, branching.parents.shape).ravel()[kept]))
+        pairs = np.array(sorted(fixed), np.uint32).reshape(-1, 2)
+        family = np.concatenate([*families, pairs[:, 0]]).astype(np.uint32)
+        if np.unique(family).size == family.size:
+            return None
+        index = jnp.concatenate([*indices, pairs[:, 1]])
+        order = jnp.lexsort((index, family))
+        return jnp.any((jnp.diff(index[order]) == 0) & (np.diff(np.sort(family)) == 0))
+
+
+def _count_to(shape: Sequence[int]) -> np.ndarray:
+    return np.arange(math.prod(shape), dtype=np.uint64).reshape(shape)
+
+
+def _words(paths: np.ndarray, width: int) -> np.ndarray:
+    """Labels for the words of raw keys, from which `random_wrap` can tell that none was moved."""
+    labels = paths[..., None] ^ np.arange(width, dtype=np.uint64) << np.uint64(32)
+    return np.where(paths[..., None] == _FOREIGN, _FOREIGN, labels)
+
+
+def _distinct(paths: np.ndarray) -> np.ndarray:
+    """The elements of an array, without the repeats that broadcasting made."""
+    return paths[tuple(slice(None) if stride else slice(1) for stride in paths.strides)].ravel()

@@ -1,0 +1,235 @@
+"""Interval bounds, known at trace time, that hold for every element of a variable.
+
+They describe the values that are not NaN: the range of `sqrt(x)` is [0, inf] for any `x`.
+"""
+
+from __future__ import annotations
+
+import itertools
+import math
+from collections.abc import Callable, Sequence
+from typing import Any, NamedTuple
+
+import jax.numpy as jnp
+import numpy as np
+from jax.extend.core import JaxprEqn, Var
+
+from ppl._src.analysis.layout import moved_operands
+from ppl._src.staging.flatten import flatten
+from ppl._src.staging.graph import Graph, evaluate
+from ppl._src.staging.markers import draw_p
+from ppl._src.staging.primitives import IDENTITIES, body_of, is_key
+
+INF = math.inf
+
+
+class Interval(NamedTuple):
+    low: float = -INF
+    high: float = INF
+    whole: bool = False  # every value is an integer
+
+    def within(self, low: float, high: float) -> bool:
+        return low <= self.low and self.high <= high
+
+
+REALS, POSITIVE, UNIT = Interval(), Interval(0, INF), Interval(0, 1)
+
+
+def hull(*intervals: Interval) -> Interval:
+    lows, highs, wholes = zip(*intervals)
+    return Interval(min(lows), max(highs), all(wholes))
+
+
+def _spanning(values: Sequence[float], whole: bool = False) -> Interval:
+    return REALS if any(map(math.isnan, values)) else Interval(min(values), max(values), whole)
+
+
+class Ranges:
+    """`ranges[var]` works out a variable's interval when first asked."""
+
+    def __init__(self, graph: Graph, inputs: dict[Var, Interval] | None = None) -> None:
+        self._graph = graph
+        self._found = dict(inputs or {})
+
+    def __getitem__(self, var: Var) -> Interval:
+        for equation in self._graph.ancestry([var], self):
+            results = _propagate(equation, [self._leaf(operand) for operand in equation.invars])
+            for output, interval in zip(equation.outvars, results):
+                self._found[output] = _fitted(interval, output.aval)
+        return self._leaf(var)
+
+    def __contains__(self, var: object) -> bool:
+        """Whether the variable's interval needs no look at its operands."""
+        assert isinstance(var, Var)
+        is_large = math.prod(var.aval.shape) > _MAX_FOLDED and var in self._graph.producer
+        return var in self._found or (self._graph.is_static(var) and not is_large)
+
+    def _leaf(self, var: Var) -> Interval:
+        if var not in self._found:
+            is_real = not is_key(var.aval) and var.aval.dtype.kind != "c"
+            values = self._graph.static(var).astype(float) if is_real and self._graph.is_static(var) else None
+            if values is None or not values.size:
+                self._found[var] = _fitted(REALS, var.aval)
+            else:
+                self._found[var] = _spanning([values.min(), values.max()], bool((values == values.round()).all()))
+        return self._found[var]
+
+
+_MAX_FOLDED = 100_000  # larger constants are bounded from their operands, not computed
+
+
+def _fitted(interval: Interval, aval: Any) -> Interval:
+    if is_key(aval) or jnp.issubdtype(aval.dtype, jnp.complexfloating):
+        return REALS
+    if aval.dtype == bool:
+        return Interval(0, 1, True)
+    if not jnp.issubdtype(aval.dtype, jnp.integer):
+        return interval
+    limits = jnp.iinfo(aval.dtype)
+    # Counts are taken not to overflow 32 bits; narrower and unsigned types do wrap round.
+    may_wrap = limits.bits < 32 or limits.min == 0
+    if may_wrap and not interval.within(limits.min, limits.max):
+        return Interval(limits.min, limits.max, True)
+    return Interval(float(np.floor(interval.low)), float(np.ceil(interval.high)), True)
+
+
+def _product(a: Interval, b: Interval) -> Interval:
+    corners = [0.0 if 0 in (x, y) else x * y for x in a[:2] for y in b[:2]]
+    return _spanning(corners, a.whole and b.whole)
+
+
+def _reciprocal(x: Interval) -> Interval:
+    if x.low < 0 < x.high or x.low == x.high == 0:
+        return REALS
+    return Interval(1 / x.high if x.high else -INF, 1 / x.low if x.low else INF)
+
+
+def _magnitude(x: Interval) -> Interval:
+    return Interval(max(x.low, -x.high, 0), max(-x.low, x.high), x.whole)
+
+
+def _power(x: Interval, p: Interval) -> Interval:
+    if p.whole and p.low == p.high and x.low < 0:
+        if p.low % 2 == 0:
+            return _power(_magnitude(x), p)
+        if p.low < 0:
+            return _reciprocal(_power(x, Interval(-p.low, -p.low, True)))
+    elif x.low < 0:
+        if np.floor(p.high) >= p.low:
+            return REALS
+        x = Interval(0, max(x.high, 0))
+    with np.errstate(all="ignore"):
+        corners = [float(np.float64(a + 0.0) ** b) for a in x[:2] for b in p[:2]]
+    return _spanning(corners, x.whole and p.whole and p.low >= 0)
+
+
+def _wave(x: Interval, peak: float) -> Interval:
+    """The range of cos(x - peak)."""
+    if x.high - x.low >= 2 * math.pi or not math.isfinite(x.high - x.low):
+        return Interval(-1, 1)
+    turns = range(math.ceil((x.low - peak) / math.pi), math.floor((x.high - peak) / math.pi) + 1)
+    return _spanning([math.cos(x.low - peak), math.cos(x.high - peak), *((-1.0) ** turn for turn in turns)])
+
+
+def _negated(x: Interval) -> Interval:
+    return Interval(-x.high, -x.low, x.whole)
+
+
+def _sum(a: Interval, b: Interval) -> Interval:
+    return _spanning([a.low + b.low, a.high + b.high], a.whole and b.whole)
+
+
+def _larger(a: Interval, b: Interval) -> Interval:
+    return Interval(max(a.low, b.low), max(a.high, b.high), a.whole and b.whole)
+
+
+def _smaller(a: Interval, b: Interval) -> Interval:
+    return _negated(_larger(_negated(a), _negated(b)))
+
+
+_ARITHMETIC: dict[str, Callable[..., Interval]] = {
+    "add": _sum,
+    "add_any": _sum,
+    "sub": lambda a, b: _sum(a, _negated(b)),
+    "neg": _negated,
+    "mul": _product,
+    "div": lambda a, b: _product(a, _reciprocal(b)),
+    "abs": _magnitude,
+    "square": lambda x: _power(x, Interval(2, 2, True)),
+    "pow": _power,
+    "max": _larger,
+    "min": _smaller,
+    "clamp": lambda low, x, high: _smaller(_larger(x, low), high),
+    "select_n": lambda _, *cases: hull(*cases),
+    "sin": lambda x: _wave(x, math.pi / 2),
+    "cos": lambda x: _wave(x, 0),
+    "cosh": lambda x: Interval(1, INF),
+    "hypot": lambda a, b: POSITIVE,
+    "squareplus": lambda x, b: POSITIVE,
+    "igamma": lambda a, x: UNIT,
+    "igammac": lambda a, x: UNIT,
+    "regularized_incomplete_beta": lambda a, b, x: UNIT,
+    "cumprod": lambda x: UNIT if x.within(0, 1) else POSITIVE if x.low >= 0 else REALS,
+}
+
+# Monotone in every operand, on this domain.
+_MONOTONE = {
+    **dict.fromkeys(["exp", "exp2", "expm1", "exp2m1", "logistic", "tanh", "sinh", "asinh", "atan"], REALS),
+    **dict.fromkeys(["atanpi", "cbrt", "erf", "erfc", "ndtr", "log_ndtr", "soft_sign"], REALS),
+    **dict.fromkeys(["logaddexp", "logaddexp2", "floor", "ceil", "round", "sign"], REALS),
+    **dict.fromkeys(["log", "log2", "sqrt", "rsqrt", "log1mexp"], POSITIVE),
+    **dict.fromkeys(["asin", "acos", "asinpi", "acospi", "atanh", "erf_inv"], Interval(-1, 1)),
+    **dict.fromkeys(["log1p", "log2p1"], Interval(-1, INF)),
+    **dict.fromkeys(["logit", "ndtri"], UNIT),
+    "acosh": Interval(1, INF),
+}
+_ROUNDING = {"floor", "ceil", "round", "sign"}
+_PICKING = {"transpose", "rev", "squeeze", "slice", "concatenate", "stack", "reduce_max", "reduce_min", "cummax", "cummin"}
+
+
+def _at_corners(equation: JaxprEqn, operands: Sequence[Interval]) -> Interval:
+    name, dtype = equation.primitive.name, equation.outvars[0].aval.dtype
+    low, high, _ = _MONOTONE[name]
+    corners = np.array(list(itertools.product(*(x[:2] for x in operands)))).clip(low, high) + 0.0
+    if not jnp.issubdtype(dtype, jnp.floating):
+        return REALS
+    with np.errstate(over="ignore"):
+        values = np.asarray(evaluate(equation, list(corners.T.astype(dtype)))[0], float)
+    return _spanning(values.tolist(), name in _ROUNDING)
+
+
+def _propagate(equation: JaxprEqn, operands: Sequence[Interval]) -> Sequence[Interval]:
+    name, params = equation.primitive.name, equation.params
+    if equation.primitive is draw_p:
+        return [params["mark"].meaning.bounds(*operands[1:])]
+    if name in IDENTITIES:
+        return operands
+    if name in _ARITHMETIC:
+        return [_ARITHMETIC[name](*operands)]
+    if name in _MONOTONE:
+        return [_at_corners(equation, operands)]
+    if name == "integer_pow":
+        return [_power(operands[0], Interval(params["y"], params["y"], True))]
+    if name == "convert_element_type":
+        return operands if equation.invars[0].aval.dtype.kind != "c" else [REALS]
+    if name == "iota":
+        return [Interval(0, params["shape"][params["dimension"]], True)]
+    if name in ("cumsum", "reduce_sum"):
+        shape, axes = equation.invars[0].aval.shape, params.get("axes", [params.get("axis")])
+        terms = math.prod(shape[axis] for axis in axes)
+        return [_product(operands[0], Interval(1 if name == "cumsum" else terms, terms, True))]
+    if name in _PICKING:
+        return [hull(*operands)]
+    if (moved := moved_operands(equation)) and _fill_is_nan(equation):
+        return [hull(*(operands[i] for i in moved))]
+    if (body := body_of(equation)) is not None:
+        program = flatten(body)
+        inner = Ranges(Graph(program), dict(zip(program.inputs, operands)))
+        return [inner[var] for var in program.outputs]
+    return [REALS] * len(equation.outvars)
+
+
+def _fill_is_nan(equation: JaxprEqn) -> bool:
+    """Whether a gather that runs out of bounds adds no number of its own."""
+    fill = equation.params.get("fill_value")
+    return fill is None or fill != fill or "FILL" not in str(equation.params["mode"])

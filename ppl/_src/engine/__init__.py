@@ -1,0 +1,1 @@
+"""A fixed-point engine over equations, generic in what it knows about each variable."""

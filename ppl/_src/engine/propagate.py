@@ -1,0 +1,130 @@
+"""Applies rules to equations until no cell can rise."""
+
+from __future__ import annotations
+
+import collections
+import heapq
+from collections.abc import Callable, Iterable, Mapping, Sequence
+from typing import Any, Generic, TypeVar
+
+from jax.extend.core import JaxprEqn, Literal, Primitive, Var
+
+from ppl._src.engine.cell import Cell
+from ppl._src.staging.compat import opened
+
+C = TypeVar("C", bound=Cell)
+
+# (equation, cells of its operands, cells of its outputs) -> better cells for both, with None for "no news".
+Update = tuple[Sequence[C | None], Sequence[C | None]] | None
+Rule = Callable[[JaxprEqn, list[C], list[C]], Update[C]]
+
+
+class Worklist(Generic[C]):
+    """The engine. It always takes the earliest equation that has news, and can be resumed."""
+
+    def __init__(self, cell_type: type[C], rule: Rule[C], equations: Iterable[JaxprEqn]) -> None:
+        self._cell_type = cell_type
+        self._rule = rule
+        self.cells: dict[Var, C] = {}
+        self._position: dict[JaxprEqn, tuple[int, ...]] = {}
+        self._neighbours: dict[Var, dict[JaxprEqn, None]] = collections.defaultdict(dict)
+        self._queue: list[tuple[tuple[int, ...], JaxprEqn]] = []
+        self._queued: set[JaxprEqn] = set()
+        self._retired: set[JaxprEqn] = set()
+        self._add(equations, ())
+
+    def __getitem__(self, atom: Var | Literal) -> C:
+        if isinstance(atom, Literal):
+            return self._cell_type.new(atom.val)
+        cell = self.cells.get(atom)
+        if cell is None:
+            cell = self.cells[atom] = self._cell_type.unknown(atom.aval)
+        return cell
+
+    @property
+    def equations(self) -> list[JaxprEqn]:
+        """In order, after any replacements."""
+        return sorted(self._position, key=self._position.__getitem__)
+
+    def update(self, atom: Var | Literal, news: C | None) -> None:
+        if news is None or isinstance(atom, Literal):
+            return
+        old = self[atom]
+        joined = old.join(news)
+        if joined is not old and joined != old:
+            self.cells[atom] = joined
+            for equation in self._neighbours[atom]:
+                self._enqueue(equation)
+
+    def retire(self, equation: JaxprEqn) -> None:
+        """Never visits the equation again."""
+        self._retired.add(equation)
+        for atom in (*equation.invars, *equation.outvars):
+            if not isinstance(atom, Literal):
+                self._neighbours[atom].pop(equation, None)
+
+    def replace(self, equation: JaxprEqn, replacements: Iterable[JaxprEqn]) -> None:
+        self.retire(equation)
+        self._add(replacements, self._position.pop(equation))
+
+    def run(self) -> None:
+        while self._queue:
+            _, equation = heapq.heappop(self._queue)
+            self._queued.remove(equation)
+            if equation in self._retired:
+                continue
+            inputs, outputs = equation.invars, equation.outvars
+            news = self._rule(equation, [self[atom] for atom in inputs], [self[var] for var in outputs])
+            if news is not None:
+                for atoms, cells in zip((inputs, outputs), news, strict=True):
+                    for atom, cell in zip(atoms, cells, strict=True):
+                        self.update(atom, cell)
+
+    def _add(self, equations: Iterable[JaxprEqn], prefix: tuple[int, ...]) -> None:
+        for index, equation in enumerate(equations):
+            self._position[equation] = (*prefix, index)
+            for atom in (*equation.invars, *equation.outvars):
+                if not isinstance(atom, Literal):
+                    self._neighbours[atom][equation] = None
+            self._enqueue(equation)
+
+    def _enqueue(self, equation: JaxprEqn) -> None:
+        if equation not in self._queued:
+            self._queued.add(equation)
+            heapq.heappush(self._queue, (self._position[equation], equation))
+
+
+def propagate(
+    cell_type: type[C],
+    rules: Mapping[Primitive | str, Rule[C]] | Rule[C],
+    jaxpr: Any,
+    constcells: Sequence[C],
+    incells: Sequence[C],
+    outcells: Sequence[C],
+) -> dict[Var, C]:
+    """Spreads what is known about a jaxpr's constants, inputs and outputs, and returns every variable's cell.
+
+    `rules` maps primitives, or their names, to rules; or it is one rule for every equation. A rule is
+    called as `rule(equation, incells, outcells)` whenever one of those cells has risen. It returns
+    `(incells, outcells)`, which are joined with the old ones, or None. An equation with no rule is skipped.
+    """
+
+    def apply(equation: JaxprEqn, inputs: list[C], outputs: list[C]) -> Update[C]:
+        if not isinstance(rules, Mapping):
+            return rules(equation, inputs, outputs)
+        rule = rules.get(equation.primitive) or rules.get(equation.primitive.name)
+        return rule(equation, inputs, outputs) if rule else None
+
+    jaxpr, _ = opened(jaxpr)
+    worklist = Worklist(cell_type, apply, jaxpr.eqns)
+    for name, atoms, cells in (
+        ("constcells", jaxpr.constvars, constcells),
+        ("incells", jaxpr.invars, incells),
+        ("outcells", jaxpr.outvars, outcells),
+    ):
+        if len(atoms) != len(cells):
+            raise ValueError(f"Expected {len(atoms)} {name} for this jaxpr, but got {len(cells)}.")
+        for atom, cell in zip(atoms, cells):
+            worklist.update(atom, cell)
+    worklist.run()
+    return worklist.cells

@@ -1,0 +1,74 @@
+"""Refusals: what the library raises where it cannot give an exact answer."""
+
+from __future__ import annotations
+
+import contextlib
+import dataclasses
+import linecache
+import os
+from collections.abc import Iterator
+
+
+class NonInvertibleError(ValueError):
+    """The function has no inverse, or none that the library can derive."""
+
+
+class NoDensityError(ValueError):
+    """The program has no density, or none that the library can derive."""
+
+
+@dataclasses.dataclass(frozen=True)
+class Location:
+    """A line of the user's code."""
+
+    file: str
+    line: int
+    function: str
+
+    @property
+    def label(self) -> str:
+        return f"{os.path.basename(self.file)}:{self.line}"
+
+    @property
+    def text(self) -> str:
+        return linecache.getline(self.file, self.line).strip()
+
+    def __str__(self) -> str:
+        return f"{self.label}, in {self.function}:  {self.text}".rstrip(": ")
+
+
+class Refusal(Exception):
+    """Why a derivation stopped. The public entry points reword it as one of the two errors above.
+
+    `impossible` says that no answer exists, as opposed to one that is beyond the library.
+    """
+
+    def __init__(
+        self, reason: str, *locations: Location | None, remedy: str = "", impossible: bool = False
+    ) -> None:
+        super().__init__(reason)
+        self.reason = reason
+        self.locations = [location for location in dict.fromkeys(locations) if location]
+        self.remedy = remedy
+        self.impossible = impossible
+
+    def as_error(self, kind: type[ValueError], fallback: Location | None) -> ValueError:
+        """The public error; `fallback` is named when no single line is at fault."""
+        opening, sought = _WORDING[kind]
+        verdict = f"No {sought} exists." if self.impossible else f"ppl does not derive this {sought}."
+        places = [str(location) for location in self.locations or [fallback] if location]
+        return kind("\n  ".join([f"{opening}: {self.reason}.", *places, f"{verdict} {self.remedy}".strip()]))
+
+
+_WORDING: dict[type[ValueError], tuple[str, str]] = {
+    NonInvertibleError: ("Cannot invert function", "inverse"),
+    NoDensityError: ("Cannot derive a density", "density"),
+}
+
+
+@contextlib.contextmanager
+def refusing_with(kind: type[ValueError], fallback: Location | None) -> Iterator[None]:
+    try:
+        yield
+    except Refusal as refusal:
+        raise refusal.as_error(kind, fallback) from refusal.__cause__

@@ -1,0 +1,60 @@
+"""The one seam between JAX's versions, and the only module that may touch JAX's private API."""
+
+from __future__ import annotations
+
+from collections.abc import Iterable, Sequence
+from typing import Any
+
+import jax
+from jax import lax
+from jax._src import core
+from jax.extend.core import JaxprEqn, Literal, Var
+
+# A closed jaxpr is its own class in JAX 0.10, and a `Jaxpr` that holds its constants in 0.12.
+ClosedJaxpr = Any
+
+
+def opened(jaxpr: Any) -> tuple[Any, Sequence[Any]]:
+    """A jaxpr, closed or not, as (jaxpr, constants)."""
+    return getattr(jaxpr, "jaxpr", jaxpr), getattr(jaxpr, "consts", ())
+
+
+def is_jaxpr(value: Any) -> bool:
+    return isinstance(value, core.Jaxpr | core.ClosedJaxpr)
+
+
+def closed_jaxpr(
+    constants: dict[Var, Any], inputs: Sequence[Var], outputs: Sequence[Var], equations: Sequence[JaxprEqn]
+) -> ClosedJaxpr:
+    names = core.DebugInfo("ppl.stage", "staged", None, None)
+    effects = set().union(*(equation.effects for equation in equations))
+    jaxpr = core.Jaxpr(list(constants), list(inputs), list(outputs), list(equations), effects, names)
+    return core.ClosedJaxpr(jaxpr, list(constants.values()))
+
+
+def is_dropped(var: Var | Literal) -> bool:
+    return isinstance(var, core.DropVar)
+
+
+def is_reference(var: Var | Literal) -> bool:
+    return isinstance(var.aval, jax.ref.AbstractRef)
+
+
+def varying_axes(avals: Iterable[Any]) -> frozenset[Any]:
+    """The `shard_map` axes over which any of these types differs from device to device."""
+    return frozenset().union(*(aval.mat.varying for aval in avals))
+
+
+def varying_type(aval: Any, axes: frozenset[Any]) -> Any:
+    if not axes:
+        return aval
+    placed = core.ShapedArray(aval.shape, aval.dtype, weak_type=aval.weak_type)
+    return placed.update(manual_axis_type=core.ManualAxisType(varying=axes))
+
+
+def vary_like(value: Any, aval: Any) -> Any:
+    """Under `shard_map`, marks `value` as varying over every axis that `aval` varies over."""
+    if not aval.mat.varying:
+        return value
+    missing = aval.mat.varying - jax.typeof(value).mat.varying
+    return lax.pcast(value, tuple(missing), to="varying") if missing else value

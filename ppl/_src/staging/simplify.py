@@ -1,0 +1,66 @@
+"""Local rewrites that leave the rules fewer cases, applied as each equation is flattened."""
+
+from __future__ import annotations
+
+import itertools
+from collections.abc import Callable, Sequence
+from typing import TYPE_CHECKING, Any
+
+from jax import lax
+from jax.extend.core import JaxprEqn, Var
+
+if TYPE_CHECKING:
+    from ppl._src.staging.flatten import Builder
+
+Simpler = Sequence[Var] | None
+
+
+def _product_with_itself(builder: Builder, equation: JaxprEqn, operands: list[Var], where: Any) -> Simpler:
+    (result,) = equation.outvars
+    if operands[0] is operands[1] and operands[0].aval.dtype == result.aval.dtype:
+        return [builder.emit(lax.square_p, operands[:1], {}, result.aval, where)]
+    return None
+
+
+def _split(builder: Builder, equation: JaxprEqn, operands: list[Var], where: Any) -> Simpler:
+    axis, stops = equation.params["axis"], itertools.accumulate(equation.params["sizes"], initial=0)
+    bounds = list(itertools.pairwise(map(int, stops)))
+    return builder.call(lambda x: [lax.slice_in_dim(x, *pair, axis=axis) for pair in bounds], operands, where)
+
+
+def _unstack(builder: Builder, equation: JaxprEqn, operands: list[Var], where: Any) -> Simpler:
+    axis, indices = equation.params["axis"], range(len(equation.outvars))
+    return builder.call(lambda x: [lax.index_in_dim(x, i, axis, False) for i in indices], operands, where)
+
+
+def _slice_of_concatenation(builder: Builder, equation: JaxprEqn, operands: list[Var], where: Any) -> Simpler:
+    """A slice that takes back exactly one part is that part, as between the layers of a coupling flow."""
+    joined = builder.producer.get(operands[0])
+    strides = equation.params["strides"] or ()
+    if joined is None or joined.primitive.name != "concatenate" or any(step != 1 for step in strides):
+        return None
+    axis, offset = joined.params["dimension"], 0
+    for part in joined.invars:
+        if offset == equation.params["start_indices"][axis] and part.aval.shape == equation.outvars[0].aval.shape:
+            return [part]
+        offset += part.aval.shape[axis]
+    return None
+
+
+def _multiply_add(builder: Builder, equation: JaxprEqn, operands: list[Var], where: Any) -> Simpler:
+    return builder.call(lambda a, b, c: a * b + c, operands, where)
+
+
+_REWRITES: dict[str, Callable[..., Simpler]] = {
+    "mul": _product_with_itself,
+    "split": _split,
+    "unstack": _unstack,
+    "slice": _slice_of_concatenation,
+    "fmuladd": _multiply_add,
+}
+
+
+def simplified(builder: Builder, equation: JaxprEqn, operands: list[Var], where: Any) -> Simpler:
+    """The variables that replace the equation's outputs, or None to keep the equation."""
+    rewrite = _REWRITES.get(equation.primitive.name)
+    return rewrite(builder, equation, operands, where) if rewrite else None
