@@ -169,7 +169,13 @@ _MOVED = {
     **dict.fromkeys(["pad", "dynamic_update_slice"], (0, 1)),
     "scatter": (0, 2),
 }
-_REDUCTIONS = {"reduce_sum", "reduce_prod", "reduce_max", "reduce_min"}
+_REDUCTIONS = {"reduce_sum", "reduce_prod", "reduce_max", "reduce_min"}  # over axes of length one
+LAYOUT_PRIMITIVES = {
+    *("squeeze", "transpose", "rev", "concatenate", "stack", "slice", "select_n"),
+    *_MOVED,
+    *_REDUCTIONS,
+    *IDENTITIES,
+}
 
 
 def on_element_numbers(equation: JaxprEqn) -> JaxprEqn:
@@ -194,7 +200,7 @@ def moved_operands(equation: JaxprEqn) -> Sequence[int]:
 def layout_of(equation: JaxprEqn, graph: Graph) -> Layout | None:
     """None unless the equation only moves elements, to places that are known at trace time."""
     name, params = equation.primitive.name, equation.params
-    if len(equation.outvars) != 1 or not equation.invars:
+    if name not in LAYOUT_PRIMITIVES or len(equation.outvars) != 1:
         return None
     before, after = equation.invars[0].aval.shape, equation.outvars[0].aval.shape
     keeps_order = (

@@ -63,3 +63,7 @@ def select(mask: Mask, inside: Any, outside: Any) -> Any:
     if mask is ALL or inside is outside:
         return inside
     return outside if mask is NONE else jnp.where(mask, inside, outside)
+
+
+def broadcast(mask: Any, shape: tuple[int, ...]) -> np.ndarray:
+    return np.broadcast_to(np.asarray(mask, bool), shape)

@@ -81,5 +81,5 @@ def _register_elementwise(module: Any, arity: int, names: str) -> None:
 _register_elementwise(jnp, 2, "logaddexp logaddexp2 hypot")
 _register_elementwise(nn, 1, "soft_sign log1mexp")
 _register_elementwise(nn, 2, "leaky_relu elu celu squareplus")
-_register_elementwise(special, 1, "logit ndtr ndtri log_ndtr ndtri_exp erfcinv erfcx expi")
+_register_elementwise(special, 1, "logit ndtr ndtri log_ndtr ndtri_exp erfcinv erfcx")
 _register_elementwise(special, 2, "boxcox boxcox1p expn gammaincinv gammainccinv xlogy xlog1py")

@@ -27,7 +27,7 @@ CUSTOM_CALLS = {
 # Output i is operand i.
 IDENTITIES = {
     *("copy", "device_put", "stop_gradient", "sharding_constraint", "reshard", "layout_constraint"),
-    *("mesh_cast", "optimization_barrier", "name", "stage", "pvary", "random_clone"),
+    *("mesh_cast", "optimization_barrier", "name", "stage", "pvary", "random_clone", "sow"),
 }
 
 # Each output element depends on the operands' elements at the same place, and on no others.
@@ -40,6 +40,9 @@ ELEMENTWISE = set(
     select_n shift_left shift_right_arithmetic shift_right_logical sign sin sinh sinpi sqrt square sub tan
     tanh tanpi xor zeta""".split()  # noqa: SIM905
 )
+
+
+CUMULATIVE = {"cumsum", "cumprod", "cumlogsumexp", "cummax", "cummin"}
 
 
 def body_of(equation: JaxprEqn) -> Any | None:

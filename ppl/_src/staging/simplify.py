@@ -47,8 +47,9 @@ def _slice_of_concatenation(builder: Builder, equation: JaxprEqn, operands: list
     return None
 
 
-def _multiply_add(builder: Builder, equation: JaxprEqn, operands: list[Var], where: Any) -> Simpler:
-    return builder.call(lambda a, b, c: a * b + c, operands, where)
+def _several_hints(builder: Builder, equation: JaxprEqn, operands: list[Var], where: Any) -> Simpler:
+    """A hint about placement would tie together values that are recovered at different times."""
+    return operands if len(operands) > 1 else None
 
 
 _REWRITES: dict[str, Callable[..., Simpler]] = {
@@ -56,7 +57,8 @@ _REWRITES: dict[str, Callable[..., Simpler]] = {
     "split": _split,
     "unstack": _unstack,
     "slice": _slice_of_concatenation,
-    "fmuladd": _multiply_add,
+    "device_put": _several_hints,
+    "optimization_barrier": _several_hints,
 }
 
 

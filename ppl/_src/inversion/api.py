@@ -1,0 +1,156 @@
+"""`inverse_and_ildj` and its relatives."""
+
+from __future__ import annotations
+
+import contextlib
+import inspect
+from collections.abc import Callable, Iterator, Sequence
+from typing import Any
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+
+from ppl._src.errors import NonInvertibleError, refusing_with
+from ppl._src.inversion import terms
+from ppl._src.inversion.cell import InverseAndILDJ
+from ppl._src.inversion.invert import invert, require_real_inputs
+from ppl._src.staging import compat
+from ppl._src.staging.arguments import as_arguments, as_data, derived_once, leaves_like, unlisted
+from ppl._src.staging.program import Program
+from ppl._src.staging.source import location_of_definition
+from ppl._src.staging.stage import program_of, require_callable
+
+Function = Callable[..., Any]
+
+
+@contextlib.contextmanager
+def numpy_promotion() -> Iterator[None]:
+    """Derived code relies on broadcasting, however strict the user's own code is."""
+    with jax.numpy_rank_promotion("allow"), jax.numpy_dtype_promotion("standard"):
+        yield
+
+
+def types_of(examples: Any) -> Any:
+    """Strong types, so that a Python float is not narrowed by the first float32 that it meets."""
+    is_type = lambda leaf: isinstance(leaf, jax.ShapeDtypeStruct)
+    arrays = jax.tree.map(lambda leaf: leaf if is_type(leaf) else as_data(leaf), as_arguments(examples))
+    dtype = lambda leaf: jax.dtypes.canonicalize_dtype(getattr(leaf, "dtype", float), allow_extended_dtype=True)
+    return jax.tree.map(lambda leaf: jax.core.ShapedArray(np.shape(leaf), dtype(leaf)), arrays)
+
+
+def staged_for_inversion(f: Function, types: Sequence[Any], kwargs: dict[str, Any], like: Any) -> tuple[Program, Any]:
+    """`like` holds the values that the derivation will start from."""
+    axes = compat.varying_axes(map(jax.typeof, jax.tree.leaves(like)))
+    types = jax.tree.map(lambda aval: compat.varying_type(aval, axes), types)
+    program, shapes = program_of(lambda *inputs: f(*inputs, **kwargs), *types)
+    require_real_inputs(program)
+    return program, shapes
+
+
+def _accepts(f: Function, count: int, kwargs: dict[str, Any]) -> bool:
+    try:
+        inspect.signature(f).bind(*[None] * count, **kwargs)
+    except TypeError:
+        return False
+    except ValueError:  # it has no signature
+        pass
+    return True
+
+
+def _bare(values: Sequence[Any]) -> Any:
+    return values[0] if len(values) == 1 else tuple(values)
+
+
+def _log_jacobian(cells: Sequence[InverseAndILDJ], structure: Any, reduce: bool, sign: int = 1) -> Any:
+    if not reduce:
+        each = [terms.per_element(c.terms, c.outside, c.aval.shape).astype(c.aval.dtype) for c in cells]
+        return _bare(structure.unflatten([sign * array for array in each]))
+    dtype = jnp.result_type(float, *(cell.aval.dtype for cell in cells))
+    return sign * jnp.asarray(sum(terms.total(c.terms, c.outside, c.aval.shape) for c in cells), dtype)
+
+
+def inverse_and_ildj(f: Function, *trace_args: Any, reduce_ildj: bool = True) -> Function:
+    """Returns the function `y -> (x, log|det dx/dy|)` for `y = f(x)`.
+
+    Args:
+      f: a JAX function of floating-point arrays, or pytrees of them.
+      *trace_args: example inputs, as arrays or `ShapeDtypeStruct`s. Without them, `f` is traced on the
+        arguments given to the inverse.
+      reduce_ildj: if false, gives one term for each element, in the structure of the input.
+
+    Several outputs may be passed to the result as `(y1, y2)` or as `y1, y2`. Keyword arguments go to `f`
+    as known values. One input comes back bare, and several as a tuple. Outside the range of `f`, x is NaN
+    and the ILDJ is -inf. Many-to-one functions such as `square` take their principal branch.
+
+    Raises:
+      NonInvertibleError: when the result is first called, if no inverse can be derived.
+    """
+    require_callable(f, "inverse_and_ildj")
+    example_types = types_of(trace_args)
+
+    @derived_once
+    def inverse_and_ildj(outputs: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
+        given = _bare(outputs)
+        types = example_types or types_of(unlisted(outputs))
+        if not example_types and isinstance(unlisted(given), tuple) and not _accepts(f, len(outputs), kwargs):
+            types = types[0] if len(outputs) == 1 else (types,)
+        with refusing_with(NonInvertibleError, location_of_definition(f)):
+            program, shapes = staged_for_inversion(f, types, kwargs, outputs)
+            leaves = leaves_like(shapes, given, "function's output")
+            with numpy_promotion():
+                derivation = invert(program, [y.astype(var.aval.dtype) for y, var in zip(leaves, program.outputs)])
+                cells, structure = [derivation.cells[var] for var in program.inputs], jax.tree.structure(types)
+                values = [c.value if c.outside is None else jnp.where(c.outside, jnp.nan, c.value) for c in cells]
+                return _bare(structure.unflatten(values)), _log_jacobian(cells, structure, reduce_ildj)
+
+    def call(*outputs: Any, **kwargs: Any) -> Any:
+        if not outputs:
+            raise TypeError("Expected the function's output, but got no positional argument.")
+        return inverse_and_ildj(as_data(outputs), as_arguments(kwargs))
+
+    return call
+
+
+def inverse(f: Function, *trace_args: Any) -> Function:
+    """Returns the inverse of `f`. See `inverse_and_ildj`."""
+    require_callable(f, "inverse")
+    both = inverse_and_ildj(f, *trace_args)
+    return lambda *outputs, **kwargs: both(*outputs, **kwargs)[0]
+
+
+def ildj(f: Function, *trace_args: Any) -> Function:
+    """Returns the function `y -> log|det dx/dy|` for `y = f(x)`. See `inverse_and_ildj`."""
+    require_callable(f, "ildj")
+    both = inverse_and_ildj(f, *trace_args)
+    return lambda *outputs, **kwargs: both(*outputs, **kwargs)[1]
+
+
+def forward_and_fldj(f: Function, *, reduce_fldj: bool = True) -> Function:
+    """Returns the function `x -> (f(x), log|det dy/dx|)`.
+
+    The terms come from the formulas of `inverse_and_ildj`, evaluated at the exact intermediate values, so
+    they stay accurate where `f` saturates. With `reduce_fldj=False` there is one for each input element.
+    Keyword arguments go to `f` as known values.
+
+    Raises:
+      NonInvertibleError: when the result is first called, if no inverse can be derived.
+    """
+    require_callable(f, "forward_and_fldj")
+
+    @derived_once
+    def forward_and_fldj(inputs: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
+        with refusing_with(NonInvertibleError, location_of_definition(f)):
+            program, shapes = staged_for_inversion(f, types_of(inputs), kwargs, inputs)
+            leaves, structure = jax.tree.flatten(inputs)
+            with numpy_promotion():
+                pairs = zip(leaves, program.inputs)
+                values = program.values(*(compat.vary_like(x.astype(v.aval.dtype), v.aval) for x, v in pairs))
+                outputs = [values[var] for var in program.outputs]
+                # Outside the domain of `f` a term may be finite although the output is not a number.
+                undefined = [(jnp.where(jnp.isnan(y), jnp.nan, 0.0),) for y in outputs]
+                derivation = invert(program, outputs, values, undefined)
+                cells = [derivation.cells[var] for var in program.inputs]
+                return jax.tree.structure(shapes).unflatten(outputs), _log_jacobian(cells, structure, reduce_fldj, -1)
+
+    return lambda *inputs, **kwargs: forward_and_fldj(unlisted(as_data(inputs)), as_arguments(kwargs))

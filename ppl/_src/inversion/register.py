@@ -1,0 +1,72 @@
+"""Rules for a user's own primitives."""
+
+from __future__ import annotations
+
+import functools
+from collections.abc import Callable
+from typing import Any
+
+import jax
+import jax.numpy as jnp
+from jax import lax
+from jax.extend.core import Primitive
+
+from ppl._src.inversion.rules import RULES, elementwise
+from ppl._src.inversion.rules.formula import Formula, log_abs
+from ppl._src.staging.primitives import ELEMENTWISE
+
+Function = Callable[..., Any]
+
+
+def _register(primitive: Primitive, inverses: list[Function | None], ildjs: list[Function | None]) -> None:
+    if not isinstance(primitive, Primitive):
+        raise TypeError(f"Expected a jax.extend.core.Primitive, but got {type(primitive).__name__}.")
+    if primitive.multiple_results or not any(inverses) or not all(map(callable, filter(None, inverses + ildjs))):
+        raise TypeError("Expected a primitive with one output, and a function for its inverse.")
+    elementwise.FORMULAS[primitive] = [solve and _formula(solve, ildj) for solve, ildj in zip(inverses, ildjs)]
+    RULES[primitive] = elementwise.invert
+    ELEMENTWISE.add(primitive.name)
+
+
+def _formula(inverse: Function, ildj: Function | None) -> Formula:
+    @functools.cache
+    def given(params: tuple[tuple[str, Any], ...]) -> Formula:
+        solve = functools.partial(inverse, **dict(params))
+
+        def log_slope(x: Any, y: Any, *known: Any) -> Any:
+            if ildj:
+                return ildj(y, *known, **dict(params))
+            return log_abs(jax.jvp(lambda at: solve(at, *known), (y,), (jnp.ones_like(y),))[1])
+
+        def outside(y: Any, *known: Any) -> Any:
+            excused = functools.reduce(jnp.logical_or, map(jnp.isnan, (y, *known)))
+            return jnp.isnan(solve(*lax.stop_gradient((y, *known)))) & ~excused
+
+        return Formula("registered", "registered", solve, log_slope, outside, point=0.5)
+
+    return elementwise.Parametrised("registered", "registered", inverse, given=given)
+
+
+def register_elementwise(primitive: Primitive, inverse: Function, ildj: Function | None = None) -> None:
+    """Makes a one-to-one elementwise primitive of one operand invertible.
+
+    `inverse(y, **params)` gives the operand, or NaN outside the range. `ildj(y, **params)` gives
+    log|dx/dy| for each element; by default it is taken from the derivative of `inverse`.
+    """
+    _register(primitive, [inverse], [ildj])
+
+
+def register_binary(
+    primitive: Primitive,
+    inverse_left: Function | None = None,
+    inverse_right: Function | None = None,
+    *,
+    ildj_left: Function | None = None,
+    ildj_right: Function | None = None,
+) -> None:
+    """Makes an elementwise primitive `y = primitive(a, b)` invertible when one operand is known.
+
+    `inverse_left(y, b, **params)` gives a, and `inverse_right(y, a, **params)` gives b; leave out a side
+    that cannot be recovered. The ILDJs take the same arguments, and default as in `register_elementwise`.
+    """
+    _register(primitive, [inverse_left, inverse_right], [ildj_left, ildj_right])

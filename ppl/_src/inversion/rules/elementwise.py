@@ -1,0 +1,195 @@
+"""The rule for every elementwise primitive: finds the elements that can be solved, and applies the formula."""
+
+from __future__ import annotations
+
+import dataclasses
+import math
+from collections.abc import Callable, Iterator, Sequence
+from typing import Any
+
+import jax.numpy as jnp
+import numpy as np
+from jax.extend.core import JaxprEqn, Primitive, Var
+
+from ppl._src.analysis import masks
+from ppl._src.analysis.masks import ALL, NONE, Mask
+from ppl._src.analysis.ranges import Ranges
+from ppl._src.inversion.derivation import Derivation
+from ppl._src.inversion.diagnosis import CHOOSE_YOURSELF, SUPPLY_YOURSELF
+from ppl._src.inversion.forward import Cells
+from ppl._src.inversion.rules import arithmetic, exponential, special, trigonometric
+from ppl._src.inversion.rules.formula import PRINCIPAL, Application, Branch, Formula, apply, log_abs
+from ppl._src.inversion.terms import any_of, plus
+from ppl._src.staging.compat import vary_like
+from ppl._src.staging.program import bind
+
+# JAX's primitives by name; a user's own by the primitive itself.
+FORMULAS: dict[str | Primitive, Sequence[Formula | None]] = {
+    **arithmetic.FORMULAS,  # type: ignore[dict-item]
+    **exponential.FORMULAS,  # type: ignore[dict-item]
+    **trigonometric.FORMULAS,  # type: ignore[dict-item]
+    **special.FORMULAS,  # type: ignore[dict-item]
+}
+COMPOSITIONS = exponential.COMPOSITIONS | trigonometric.COMPOSITIONS
+
+_MAX_INSPECTED = 100_000  # a larger constant is checked for faults at run time, to keep deriving quick
+
+
+def formulas_for(equation: JaxprEqn) -> Sequence[Formula | None]:
+    primitive = equation.primitive
+    if primitive.name == "integer_pow":
+        return [arithmetic.integer_power(equation.params["y"])]
+    return FORMULAS.get(primitive) or FORMULAS.get(primitive.name, ())
+
+
+def solvable(derivation: Derivation, equation: JaxprEqn) -> Iterator[tuple[int, Mask]]:
+    """Each operand, with the output elements at which it alone is unknown."""
+    (result,) = equation.outvars
+    for index, var in enumerate(equation.invars):
+        cells = derivation.cells
+        if cells[var].known is ALL:
+            continue
+        others = (cells[other].known for i, other in enumerate(equation.invars) if i != index)
+        mask = masks.both(masks.without(cells[result].given, cells[var].known), *others)
+        if mask is NONE:
+            continue
+        if var.aval.shape != result.aval.shape:
+            derivation.expand(equation, _with_explicit_broadcast(equation, index))
+            return
+        yield index, mask
+
+
+def _with_explicit_broadcast(equation: JaxprEqn, index: int) -> Callable[..., Any]:
+    shape = equation.outvars[0].aval.shape
+    return lambda *xs: bind(equation, [jnp.broadcast_to(x, shape) if i == index else x for i, x in enumerate(xs)])
+
+
+def branch_of(ranges: Ranges, equation: JaxprEqn, index: int, formula: Formula) -> Branch | None:
+    """The branch that holds all of an operand's range, if there is one."""
+    if formula.branch is None:
+        return PRINCIPAL
+    x, *known = (ranges[var] for var in (equation.invars[index], *_others(equation.invars, index)))
+    dtype = equation.invars[index].aval.dtype
+    size = max(1.0, *(abs(end) for end in x[:2] if math.isfinite(end)), 0.0)
+    # A bound such as pi / 2 is itself rounded.
+    slack = 2 * size * float(jnp.finfo(dtype).eps) if jnp.issubdtype(dtype, jnp.floating) else 0.0
+    return formula.branch(x, slack, *known)
+
+
+def _others(items: Sequence[Any], index: int) -> list[Any]:
+    return [*items[:index], *items[index + 1 :]]
+
+
+def invert(derivation: Derivation, equation: JaxprEqn, inputs: Cells, outputs: Cells) -> None:
+    for index, mask in solvable(derivation, equation):
+        use = _plan(derivation, equation, index, mask)
+        if use is None:
+            continue
+        y, known_vars = outputs[0], _others(equation.invars, index)
+        known = [derivation.cells[var] for var in known_vars]
+        terms, power = y.terms, use.formula.scale_power
+        if power and (logs := _log_abs_from_parts(derivation, known_vars[0])):
+            terms = plus(terms, *(power * sign * log() for sign, log in logs))
+            use = use._replace(takes_log_of_scale=False)
+        tracked = [cell.outside for cell in known] if derivation.mode.track_stand_ins else []
+        exact = derivation.forward_values and derivation.forward_values[equation.invars[index]]
+        x, terms, outside = apply(
+            use,
+            y.value,
+            [cell.value for cell in known],
+            terms,
+            any_of([y.outside, *tracked]),
+            None if mask is ALL else mask,
+            exact,
+        )
+        derivation.give(equation, index, mask, x, terms, outside, use.formula.wording)
+
+
+def _plan(derivation: Derivation, equation: JaxprEqn, index: int, mask: Mask) -> Application | None:
+    """How to solve for an operand; or None, after telling the derivation why not."""
+    name, (result,) = equation.primitive.name, equation.outvars
+    formula = formulas_for(equation)[index]
+    if formula is None:
+        derivation.decline(equation, f"`{name}` cannot be solved for its operand {index}", SUPPLY_YOURSELF)
+        return None
+    if not jnp.issubdtype(result.aval.dtype, jnp.floating) and not _is_exact(derivation, equation, formula):
+        reason = f"`{name}` on {result.aval.dtype} values may round or wrap round"
+        derivation.decline(equation, reason, "Do this step in real floating-point numbers.")
+        return None
+    branch = branch_of(derivation.ranges, equation, index, formula)
+    if result in derivation.mode.signs:
+        branch = Branch(derivation.mode.signs[result])
+    if branch is None and not derivation.mode.principal_branch:
+        low, high, _ = derivation.ranges[equation.invars[index]]
+        reason = f"`{name}` is many-to-one on [{low:.6g}, {high:.6g}], the range that its operand may have"
+        derivation.decline(equation, reason, "Draw from a range within one branch, with constant bounds.")
+        return None
+    known, graph = _others(equation.invars, index), derivation.graph
+    may_fault = formula.fault is not None
+    if formula.fault and all(graph.is_static(var) and var.aval.size <= _MAX_INSPECTED for var in known):
+        may_fault = False
+        if (formula.fault(*map(graph.static, known)) & mask).any():
+            reason = f"`{name}` is not one-to-one at the value of its constant operand"
+            derivation.decline(equation, reason, CHOOSE_YOURSELF, impossible=True)
+            return None
+    params = tuple(equation.params.items())
+    if isinstance(formula, Parametrised):
+        formula = formula.given(params)
+    return Application(formula, equation.primitive, params, index, branch or PRINCIPAL, may_fault)
+
+
+@dataclasses.dataclass(frozen=True, eq=False)
+class Parametrised(Formula):
+    """The formula of a user's primitive, which may depend on the equation's static parameters."""
+
+    given: Callable[[tuple[tuple[str, Any], ...]], Formula] = dataclasses.field(kw_only=True)
+
+
+def _is_exact(derivation: Derivation, equation: JaxprEqn, formula: Formula) -> bool:
+    (result,) = equation.outvars
+    dtype = result.aval.dtype
+    if formula.integer is None or dtype.kind == "c":
+        return False
+    if dtype.itemsize >= 4 or equation.primitive.name in ("add", "sub", "neg", "not", "xor"):
+        return True
+    return derivation.ranges[result][:2] != (np.iinfo(dtype).min, np.iinfo(dtype).max)
+
+
+_LOG_WEIGHTS = {"mul": (1, 1), "div": (1, -1), "sqrt": (0.5,), "rsqrt": (-0.5,), "square": (2,), "neg": (1,)}
+Logs = list[tuple[float, Callable[[], Any]]]
+
+
+def _log_abs_from_parts(derivation: Derivation, var: Var, depth: int = 3) -> Logs:
+    """log|var| as a weighted sum, if an `exp` went into it: that saves a logarithm, and cannot overflow."""
+    producer, cells = derivation.graph.producer.get(var), derivation.cells
+    if producer is None or cells[var].given is not NONE or not all(cells[v].top() for v in producer.invars):
+        return []
+    name = producer.primitive.name
+    if name == "exp":
+        return [(1, lambda: cells[producer.invars[0]].value)]
+    if name not in _LOG_WEIGHTS or depth == 0:
+        return []
+    parts = [_log_abs_from_parts(derivation, operand, depth - 1) for operand in producer.invars]
+    if not any(parts):
+        return []
+    plain = lambda operand: [(1, lambda: log_abs(cells[operand].value))]
+    weighted = zip(_LOG_WEIGHTS[name], producer.invars, parts)
+    return [(weight * sign, log) for weight, operand, logs in weighted for sign, log in logs or plain(operand)]
+
+
+def invert_composition(derivation: Derivation, equation: JaxprEqn, inputs: Cells, outputs: Cells) -> None:
+    if outputs[0].given is not NONE:
+        derivation.expand(equation, COMPOSITIONS[equation.primitive.name])
+
+
+def invert_bound(derivation: Derivation, equation: JaxprEqn, inputs: Cells, outputs: Cells) -> None:
+    """`max`, `min` and `clamp` are the identity where the ranges show that the bound is never met."""
+    name = equation.primitive.name
+    for index, _ in solvable(derivation, equation):
+        x, *limits = (derivation.ranges[var] for var in (equation.invars[index], *_others(equation.invars, index)))
+        above = name == "min" or x.low >= limits[0].high
+        below = name == "max" or x.high <= limits[-1].low
+        if above and below and (name != "clamp" or index == 1):
+            derivation.expand(equation, lambda *xs, i=index: vary_like(xs[i], equation.outvars[0].aval))
+            return
+        derivation.decline(equation, f"`{name}` is flat wherever its bound is met", CHOOSE_YOURSELF, impossible=True)

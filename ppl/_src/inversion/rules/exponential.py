@@ -1,0 +1,143 @@
+"""Formulas for exponentials, logarithms and the activations built on them."""
+
+from __future__ import annotations
+
+import math
+from collections.abc import Callable
+from typing import Any
+
+import jax.numpy as jnp
+from jax import nn
+
+from ppl._src.inversion.rules.arithmetic import LOG_2
+from ppl._src.inversion.rules.formula import Formula
+
+_LOG_LOG_2 = math.log(LOG_2)
+
+
+def _not_positive(y: Any, *_: Any) -> Any:
+    return y <= 0
+
+
+def outside_unit(y: Any, *_: Any) -> Any:
+    return (y <= 0) | (y >= 1)
+
+
+def _log_logistic_slope(x: Any) -> Any:
+    return -nn.softplus(x) - nn.softplus(-x)
+
+
+def _negative_part(y: Any) -> Any:
+    return jnp.where(y > 0, 0, y)
+
+
+def _log1mexp(x: Any) -> Any:
+    """log(1 - exp(-x)); each form sees only the arguments that it is good for."""
+    small = x < LOG_2
+    near, far = jnp.where(small, x, LOG_2), jnp.where(small, LOG_2, x)
+    return jnp.where(small, jnp.log(-jnp.expm1(-near)), jnp.log1p(-jnp.exp(-far)))
+
+
+def _box_cox(name: str, undo_log: Callable[..., Any], log: Callable[..., Any]) -> tuple[Formula, None]:
+    solve = lambda y, c: undo_log(jnp.where(c == 0, y, jnp.log1p(c * y) / jnp.where(c == 0, 1, c)))
+    ildj = lambda x, y, c: (1 - c) * log(x)
+    return Formula(f"{name}(log1p(c y) / c)", f"(1 - c) {log.__name__} x", solve, ildj, lambda y, c: c * y <= -1), None
+
+
+LOGADDEXP = Formula(
+    "y + log(1 - exp(c - y))",
+    "-log(1 - exp(c - y))",
+    lambda y, c: y + jnp.log(-jnp.expm1(c - y)),
+    lambda x, y, c: -jnp.log(-jnp.expm1(c - y)),
+    lambda y, c: y <= c,
+    ildj_of_input=lambda x, c: nn.softplus(c - x),
+    point=lambda c: jnp.where(jnp.isfinite(c), c, 0),
+)
+
+FORMULAS: dict[str, tuple[Formula | None, ...]] = {
+    "exp": (Formula("log y", "-log y", jnp.log, lambda x, y: -x, _not_positive),),
+    "exp2": (Formula("log2 y", "-log(y log 2)", jnp.log2, lambda x, y: -x * LOG_2 - _LOG_LOG_2, _not_positive),),
+    "expm1": (Formula("log1p y", "-log1p y", jnp.log1p, lambda x, y: -x, lambda y: y <= -1),),
+    "log": (Formula("exp y", "y", jnp.exp, lambda x, y: y),),
+    "log2": (Formula("2 ** y", "y log 2 + log log 2", jnp.exp2, lambda x, y: y * LOG_2 + _LOG_LOG_2),),
+    "log1p": (Formula("expm1 y", "y", jnp.expm1, lambda x, y: y),),
+    "logaddexp": (LOGADDEXP, LOGADDEXP),
+    "log1mexp": (Formula("-log(1 - exp y)", "x + y", lambda y: -_log1mexp(-y), lambda x, y: x + y, lambda y: y >= 0),),
+    "logistic": (
+        Formula(
+            "logit y",
+            "-log y - log(1 - y)",
+            lambda y: jnp.log(y) - jnp.log1p(-y),
+            lambda x, y: -jnp.log(y) - jnp.log1p(-y),
+            outside_unit,
+            ildj_of_input=lambda x: -_log_logistic_slope(x),
+        ),
+    ),
+    "logit": (Formula("sigmoid y", "log x + log(1 - x)", nn.sigmoid, lambda x, y: _log_logistic_slope(y), point=0.5),),
+    "soft_sign": (
+        Formula(
+            "y / (1 - |y|)",
+            "2 log(1 + |x|)",
+            lambda y: y / (1 - jnp.abs(y)),
+            lambda x, y: 2 * jnp.log1p(jnp.abs(x)),
+            lambda y: jnp.abs(y) >= 1,
+        ),
+    ),
+    "leaky_relu": (
+        Formula(
+            "y / c below 0",
+            "-log c below 0",
+            lambda y, c: jnp.where(y >= 0, y, y / c),
+            lambda x, y, c: jnp.where(y >= 0, 0, -jnp.log(c)),
+            fault=_not_positive,
+        ),
+        None,
+    ),
+    "elu": (
+        Formula(
+            "log1p(y / c) below 0",
+            "-x - log c below 0",
+            lambda y, c: jnp.where(y > 0, y, jnp.log1p(_negative_part(y) / c)),
+            lambda x, y, c: jnp.where(y > 0, 0, -x - jnp.log(c)),
+            lambda y, c: y <= -c,
+            fault=_not_positive,
+        ),
+        None,
+    ),
+    "celu": (
+        Formula(
+            "c log1p(y / c) below 0",
+            "-x / c below 0",
+            lambda y, c: jnp.where(y > 0, y, c * jnp.log1p(_negative_part(y) / c)),
+            lambda x, y, c: -_negative_part(x) / c,
+            lambda y, c: _negative_part(y) / c <= -1,
+            fault=lambda c: c == 0,
+        ),
+        None,
+    ),
+    "squareplus": (
+        Formula(
+            "y - c / (4 y)",
+            "log(1 + c / (4 y ** 2))",
+            lambda y, c: y - c / (4 * y),
+            lambda x, y, c: nn.softplus(jnp.log(c / 4) - 2 * jnp.log(y)),
+            _not_positive,
+            fault=_not_positive,
+        ),
+        None,
+    ),
+    "boxcox": _box_cox("exp", jnp.exp, jnp.log),
+    "boxcox1p": _box_cox("expm1", jnp.expm1, jnp.log1p),
+}
+
+# Functions that are inverted as the composition that defines them.
+COMPOSITIONS: dict[str, Callable[..., Any]] = {
+    "exp2m1": lambda x: jnp.expm1(x * LOG_2),
+    "log2p1": lambda x: jnp.log1p(x) / LOG_2,
+    "logaddexp2": lambda a, b: jnp.logaddexp(a * LOG_2, b * LOG_2) / LOG_2,
+    "xlogy": lambda a, b: a * jnp.log(b),
+    "xlog1py": lambda a, b: a * jnp.log1p(b),
+    "fma": lambda a, b, c: a * b + c,
+    "fmuladd": lambda a, b, c: a * b + c,
+    "one_minus_square": lambda x: 1 - jnp.square(x),
+}

@@ -1,0 +1,107 @@
+"""Formulas for error functions, distribution functions and their inverses."""
+
+from __future__ import annotations
+
+import functools
+import math
+from collections.abc import Callable
+from typing import Any
+
+import jax.numpy as jnp
+from jax.scipy import special
+
+from ppl._src.inversion.roots import Monotone, root
+from ppl._src.inversion.rules.exponential import outside_unit
+from ppl._src.inversion.rules.formula import Formula, log_abs, positive_only, times_log
+
+LOG_ROOT_2_PI = math.log(2 * math.pi) / 2
+_LOG_ERF_SLOPE = math.log(2 / math.sqrt(math.pi))
+INF = math.inf
+
+
+def _log_erf_slope(x: Any) -> Any:
+    return _LOG_ERF_SLOPE - jnp.square(x)
+
+
+def _log_normal(x: Any) -> Any:
+    return -jnp.square(x) / 2 - LOG_ROOT_2_PI
+
+
+def _log_gamma_density(x: Any, a: Any) -> Any:
+    return times_log(a - 1, x) - x - special.gammaln(a)
+
+
+def _log_beta_density(x: Any, a: Any, b: Any) -> Any:
+    return times_log(a - 1, x) + times_log(b - 1, 1 - x) - special.betaln(a, b)
+
+
+def _solved(
+    monotone: Monotone, outside: Callable[..., Any] | None, log_slope: Callable[..., Any] | None = None, **more: Any
+) -> Formula:
+    log_slope = log_slope or (lambda x, *c: log_abs(monotone.slope(x, *c)))
+    solve = functools.partial(root, monotone)
+    return Formula("by bisection", "-log|f'(x)|", solve, lambda x, y, *c: -log_slope(x, *c), outside, **more)
+
+
+def _gamma_cdf(cdf: Callable[..., Any], increasing: bool) -> tuple[None, Formula]:
+    monotone = Monotone(lambda x, a: cdf(a, x), 0, INF, increasing)
+    return None, _solved(monotone, outside_unit, _log_gamma_density, point=lambda a: a, fault=lambda a: a <= 0)
+
+
+def _gamma_quantile(cdf: Callable[..., Any]) -> tuple[None, Formula]:
+    ildj = lambda x, y, a: _log_gamma_density(y, a)
+    text = f"{cdf.__name__}(c, y)"
+    return None, Formula(text, "log gamma density(y)", lambda y, a: cdf(a, y), ildj, lambda y, a: y < 0, point=0.5)
+
+
+FORMULAS: dict[str, tuple[Formula | None, ...]] = {
+    "erf": (
+        Formula("erfinv y", "-log erf'(x)", special.erfinv, lambda x, y: -_log_erf_slope(x), lambda y: jnp.abs(y) >= 1),
+    ),
+    "erfc": (
+        Formula(
+            "erfcinv y",
+            "-log erf'(x)",
+            lambda y: -special.ndtri(y / 2) / math.sqrt(2),
+            lambda x, y: -_log_erf_slope(x),
+            lambda y: outside_unit(y / 2),
+        ),
+    ),
+    "erf_inv": (Formula("erf y", "log erf'(y)", special.erf, lambda x, y: _log_erf_slope(y), point=0.5),),
+    "erfcinv": (Formula("erfc y", "log erf'(y)", special.erfc, lambda x, y: _log_erf_slope(y)),),
+    "ndtr": (Formula("ndtri y", "-log normal density(x)", special.ndtri, lambda x, y: -_log_normal(x), outside_unit),),
+    "ndtri": (Formula("ndtr y", "log normal density(y)", special.ndtr, lambda x, y: _log_normal(y), point=0.5),),
+    "ndtri_exp": (
+        Formula("log_ndtr y", "log normal density(y) - x", special.log_ndtr, lambda x, y: _log_normal(y) - x, point=-1.0),
+    ),
+    "log_ndtr": (
+        _solved(
+            Monotone(special.log_ndtr, -INF, INF, True), lambda y: y >= 0, lambda x: _log_normal(x) - special.log_ndtr(x)
+        ),
+    ),
+    "erfcx": (_solved(Monotone(lambda x: special.erfcx(x), -30, INF, False), lambda y: y <= 0),),
+    "digamma": (_solved(Monotone(special.digamma, 0, INF, True), None, branch=positive_only),),
+    "expn": (
+        None,
+        _solved(
+            Monotone(lambda x, n: special.expn(n, x), 0, 750, False),
+            lambda y, n: (y <= 0) | (y * (n - 1) > 1),
+            lambda x, n: jnp.log(special.expn(n - 1, x)),
+        ),
+    ),
+    "igamma": _gamma_cdf(special.gammainc, True),
+    "igammac": _gamma_cdf(special.gammaincc, False),
+    "gammaincinv": _gamma_quantile(special.gammainc),
+    "gammainccinv": _gamma_quantile(special.gammaincc),
+    "regularized_incomplete_beta": (
+        None,
+        None,
+        _solved(
+            Monotone(lambda x, a, b: special.betainc(a, b, x), 0, 1, True),
+            outside_unit,
+            _log_beta_density,
+            point=lambda a, b: a / (a + b),
+            fault=lambda a, b: (a <= 0) | (b <= 0),
+        ),
+    ),
+}

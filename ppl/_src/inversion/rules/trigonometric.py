@@ -1,0 +1,125 @@
+"""Formulas for circular and hyperbolic functions."""
+
+from __future__ import annotations
+
+import math
+from collections.abc import Callable
+from typing import Any
+
+import jax.numpy as jnp
+
+from ppl._src.analysis.ranges import Interval
+from ppl._src.inversion.rules.arithmetic import LOG_2
+from ppl._src.inversion.rules.formula import PRINCIPAL, Branch, Formula, always, even, half_turns, log_abs
+
+PI = math.pi
+
+
+def _log_cosh(x: Any) -> Any:
+    return jnp.logaddexp(x, -x) - LOG_2
+
+
+def _log_abs_sinh(x: Any) -> Any:
+    return jnp.abs(x) + jnp.log(-jnp.expm1(-2 * jnp.abs(x))) - LOG_2
+
+
+def _log_one_minus_square(y: Any) -> Any:
+    return jnp.log1p(-y) + jnp.log1p(y)
+
+
+def log_one_plus_square(y: Any) -> Any:
+    """Safe from overflow, and smooth at zero."""
+    large = jnp.abs(y) > 1
+    magnitude = jnp.where(large, jnp.abs(y), 1)
+    return jnp.log1p(jnp.square(jnp.where(large, 1 / magnitude, y))) + 2 * jnp.log(magnitude)
+
+
+def _tangent_branch(x: Interval, slack: float) -> Branch | None:
+    """Any stretch of length pi will do, even one that holds a pole."""
+    if x.within(-PI / 2 - slack, PI / 2 + slack):
+        return PRINCIPAL
+    return Branch(period=PI, start=(x.low + x.high - PI) / 2) if x.high - x.low <= PI + slack else None
+
+
+def _wave(name: str, solve: Callable[..., Any], slope: Callable[..., Any], first: float) -> tuple[Formula]:
+    formula = Formula(
+        f"{name} y",
+        "-log(1 - y ** 2) / 2",
+        solve,
+        lambda x, y: -_log_one_minus_square(y) / 2,
+        lambda y: jnp.abs(y) > 1,
+        ildj_of_input=lambda x: -log_abs(slope(x)),
+        branch=half_turns(first),
+    )
+    return (formula,)
+
+
+def _angle(text: str, ildj_text: str, along: Callable[..., Any], across: Callable[..., Any]) -> Formula:
+    """`atan2` with one side of the triangle known: c lies `along` the angle y, and x `across` it."""
+    return Formula(
+        text,
+        ildj_text,
+        lambda y, c: c * across(y) / along(y),
+        lambda x, y, c: -2 * log_abs(along(y)),
+        lambda y, c: (jnp.abs(y) > PI) | (along(y) * jnp.sign(c) <= 0),
+        ildj_of_input=lambda x, c: log_one_plus_square(x / c),
+        scale_power=1,
+        fault=lambda c: c == 0,
+    )
+
+
+FORMULAS: dict[str, tuple[Formula | None, ...]] = {
+    "sin": _wave("arcsin", jnp.arcsin, jnp.cos, -PI / 2),
+    "cos": _wave("arccos", jnp.arccos, jnp.sin, 0.0),
+    "tan": (
+        Formula("arctan y", "-log(1 + y ** 2)", jnp.arctan, lambda x, y: -log_one_plus_square(y), branch=_tangent_branch),
+    ),
+    "asin": (
+        Formula("sin y", "log cos y", jnp.sin, lambda x, y: log_abs(jnp.cos(y)), lambda y: jnp.abs(y) > PI / 2, point=0.5),
+    ),
+    "acos": (
+        Formula("cos y", "log sin y", jnp.cos, lambda x, y: log_abs(jnp.sin(y)), lambda y: (y < 0) | (y > PI), point=0.5),
+    ),
+    "atan": (
+        Formula("tan y", "log(1 + x ** 2)", jnp.tan, lambda x, y: log_one_plus_square(x), lambda y: jnp.abs(y) >= PI / 2),
+    ),
+    "atan2": (
+        _angle("c tan y", "log|c| - 2 log|cos y|", jnp.cos, jnp.sin),
+        _angle("c / tan y", "log|c| - 2 log|sin y|", jnp.sin, jnp.cos),
+    ),
+    "sinh": (Formula("arcsinh y", "-log cosh x", jnp.arcsinh, lambda x, y: -_log_cosh(x)),),
+    "cosh": (
+        Formula(
+            "arccosh y",
+            "-log|sinh x|",
+            jnp.arccosh,
+            lambda x, y: -_log_abs_sinh(x),
+            lambda y: y < 1,
+            branch=even,
+            mirror=always,
+        ),
+    ),
+    "tanh": (
+        Formula(
+            "arctanh y",
+            "-log(1 - y ** 2)",
+            jnp.arctanh,
+            lambda x, y: -_log_one_minus_square(y),
+            lambda y: jnp.abs(y) >= 1,
+            ildj_of_input=lambda x: 2 * _log_cosh(x),
+        ),
+    ),
+    "asinh": (Formula("sinh y", "log cosh y", jnp.sinh, lambda x, y: _log_cosh(y)),),
+    "acosh": (Formula("cosh y", "log sinh y", jnp.cosh, lambda x, y: _log_abs_sinh(y), lambda y: y < 0, point=2.0),),
+    "atanh": (Formula("tanh y", "-2 log cosh y", jnp.tanh, lambda x, y: -2 * _log_cosh(y), point=0.5),),
+}
+
+COMPOSITIONS: dict[str, Callable[..., Any]] = {
+    "sinpi": lambda x: jnp.sin(PI * x),
+    "cospi": lambda x: jnp.cos(PI * x),
+    "tanpi": lambda x: jnp.tan(PI * x),
+    "asinpi": lambda x: jnp.arcsin(x) / PI,
+    "acospi": lambda x: jnp.arccos(x) / PI,
+    "atanpi": lambda x: jnp.arctan(x) / PI,
+    "atan2pi": lambda a, b: jnp.arctan2(a, b) / PI,
+}

@@ -1,0 +1,64 @@
+"""Per-element sums of log terms, and the flags of elements that lie outside a range.
+
+A sum is a tuple of arrays that broadcast to the shape in question. Arrays of different shapes are kept
+apart, so that the log of one scale is taken once and multiplied, however many elements it scales.
+"""
+
+from __future__ import annotations
+
+import functools
+import math
+from collections.abc import Iterable
+from typing import Any
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+
+Terms = tuple[jax.Array, ...]
+Flags = jax.Array | None  # None when no element can be flagged
+Shape = tuple[int, ...]
+
+
+def plus(terms: Terms, *more: Any) -> Terms:
+    by_shape = {term.shape: term for term in terms}
+    for term in more:
+        shape = np.shape(term)
+        by_shape[shape] = by_shape[shape] + term if shape in by_shape else jnp.asarray(term)
+    return tuple(by_shape.values())
+
+
+def any_of(flags: Iterable[Flags]) -> Flags:
+    present = [flag for flag in flags if flag is not None]
+    return functools.reduce(jnp.logical_or, present) if present else None
+
+
+def collapsed(terms: Terms) -> Any:
+    """The sum as one array, broadcast no further than its terms are."""
+    return functools.reduce(jnp.add, sorted(terms, key=np.size)) if terms else 0.0
+
+
+def per_element(terms: Terms, outside: Flags, shape: Shape) -> jax.Array:
+    """Flagged elements are -inf, unless they are NaN: that comes from the user's data, and stays."""
+    values = collapsed(terms)
+    if outside is not None:
+        values = jnp.where(outside & ~jnp.isnan(values), -jnp.inf, values)
+    return jnp.broadcast_to(values, shape)
+
+
+def total(terms: Terms, outside: Flags, shape: Shape) -> Any:
+    """`per_element(...).sum()`, without broadcasting."""
+    size = math.prod(shape)
+    if size == 0:
+        return 0.0
+    if outside is not None:
+        small = tuple(term for term in terms if term.shape != shape)
+        terms = (*small, per_element(tuple(term for term in terms if term.shape == shape), outside, shape))
+    return sum(jnp.sum(term) * (size // term.size) for term in terms)
+
+
+def spread(per_event: Any, shape: Shape) -> jax.Array:
+    """Shares each value evenly among the elements on the trailing axes of `shape` that it lacks."""
+    event = shape[np.ndim(per_event) :]
+    shares = jnp.reshape(per_event, np.shape(per_event) + (1,) * len(event))
+    return shares / max(math.prod(event), 1) if event else shares
