@@ -121,7 +121,9 @@ class Lineage:
             )
         for branching in self._branchings:
             parents = _distinct(branching.parents)
-            clashes = parents[ordered[np.searchsorted(ordered, parents).clip(max=ordered.size - 1)] == parents]
+            clashes = parents[
+                ordered[np.searchsorted(ordered, parents).clip(max=ordered.size - 1)] == parents
+            ]
             if clashes.size:
                 draw = next(draw for draw, paths in zip(self.draws, used) if (paths == clashes[0]).any())
                 raise Refusal(
@@ -144,11 +146,15 @@ class Lineage:
             kept = np.flatnonzero(np.isin(parents, watched) & (parents != _FOREIGN))
             family = np.searchsorted(watched, parents[kept])
             if isinstance(branching.indices, Var):
-                index = jnp.broadcast_to(value_of(branching.indices, branching.equation), branching.parents.shape)
+                index = jnp.broadcast_to(
+                    value_of(branching.indices, branching.equation), branching.parents.shape
+                )
                 families.append(family)
                 indices.append(index.ravel()[kept])
             else:
-                fixed |= set(zip(family, np.broadcast_to(branching.indices, branching.parents.shape).ravel()[kept]))
+                fixed |= set(
+                    zip(family, np.broadcast_to(branching.indices, branching.parents.shape).ravel()[kept])
+                )
         pairs = np.array(sorted(fixed), np.uint32).reshape(-1, 2)
         family = np.concatenate([*families, pairs[:, 0]]).astype(np.uint32)
         if np.unique(family).size == family.size:

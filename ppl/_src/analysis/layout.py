@@ -50,7 +50,9 @@ class Layout(abc.ABC):
             return ALL
         if all(mask is NONE for mask in known) and not isinstance(self, _Indexed):
             return NONE
-        return masks.tidy(self.forward([np.broadcast_to(m, s) for m, s in zip(known, self.shapes.values())], True))
+        return masks.tidy(
+            self.forward([np.broadcast_to(m, s) for m, s in zip(known, self.shapes.values())], True)
+        )
 
     def _carry(self, offered: Mask, move: Transport) -> Mask:
         return ALL if offered is ALL else masks.tidy(move(np.broadcast_to(offered, self.shape)))
@@ -101,7 +103,10 @@ class _Sliced(Layout):
     def backward(self, operand: int, offered: Mask) -> tuple[Mask, Transport]:
         whole = self.shapes[0]
         # Axes that are taken whole stay compressed, so a long batch axis costs nothing.
-        kept = [part == size and np.shape(offered)[i : i + 1] in ((), (1,)) for i, (part, size) in enumerate(zip(self.shape, whole))]
+        kept = [
+            part == size and np.shape(offered)[i : i + 1] in ((), (1,))
+            for i, (part, size) in enumerate(zip(self.shape, whole))
+        ]
         revealed = np.zeros([1 if keep else size for keep, size in zip(kept, whole)], bool)
         revealed[tuple(slice(None) if keep else cut for keep, cut in zip(kept, self._window))] = offered
         padding = [
@@ -140,7 +145,9 @@ class _Indexed(Layout):
             i: np.arange(start, stop, dtype=np.int32).reshape(self.shapes[i])
             for i, (start, stop) in zip(self.operands, itertools.pairwise(self._starts))
         }
-        operands = [numbers[i] if i in numbers else self._graph.static(v) for i, v in enumerate(equation.invars)]
+        operands = [
+            numbers[i] if i in numbers else self._graph.static(v) for i, v in enumerate(equation.invars)
+        ]
         return np.asarray(evaluate(on_element_numbers(equation), operands)[0])
 
     def forward(self, arrays: Sequence[np.ndarray], fill: Any) -> np.ndarray:
@@ -208,7 +215,10 @@ def layout_of(equation: JaxprEqn, graph: Graph) -> Layout | None:
         or name in _REDUCTIONS
         or name in ("squeeze", "tile")
         or (name == "reshape" and params["dimensions"] is None)
-        or (name == "broadcast_in_dim" and list(params["broadcast_dimensions"]) == sorted(params["broadcast_dimensions"]))
+        or (
+            name == "broadcast_in_dim"
+            and list(params["broadcast_dimensions"]) == sorted(params["broadcast_dimensions"])
+        )
     )
     if keeps_order and math.prod(before) == math.prod(after):
         return _Rearranged(equation, lambda x: x.reshape(after), lambda x: x.reshape(before))

@@ -71,7 +71,9 @@ class Ranges:
             if values is None or not values.size:
                 self._found[var] = _fitted(REALS, var.aval)
             else:
-                self._found[var] = _spanning([values.min(), values.max()], bool((values == values.round()).all()))
+                self._found[var] = _spanning(
+                    [values.min(), values.max()], bool((values == values.round()).all())
+                )
         return self._found[var]
 
 
@@ -184,7 +186,18 @@ _MONOTONE = {
     "acosh": Interval(1, INF),
 }
 _ROUNDING = {"floor", "ceil", "round", "sign"}
-_PICKING = {"transpose", "rev", "squeeze", "slice", "concatenate", "stack", "reduce_max", "reduce_min", "cummax", "cummin"}
+_PICKING = {
+    "transpose",
+    "rev",
+    "squeeze",
+    "slice",
+    "concatenate",
+    "stack",
+    "reduce_max",
+    "reduce_min",
+    "cummax",
+    "cummin",
+}
 
 
 def _at_corners(equation: JaxprEqn, operands: Sequence[Interval]) -> Interval:

@@ -35,11 +35,15 @@ def types_of(examples: Any) -> Any:
     """Strong types, so that a Python float is not narrowed by the first float32 that it meets."""
     is_type = lambda leaf: isinstance(leaf, jax.ShapeDtypeStruct)
     arrays = jax.tree.map(lambda leaf: leaf if is_type(leaf) else as_data(leaf), as_arguments(examples))
-    dtype = lambda leaf: jax.dtypes.canonicalize_dtype(getattr(leaf, "dtype", float), allow_extended_dtype=True)
+    dtype = lambda leaf: jax.dtypes.canonicalize_dtype(
+        getattr(leaf, "dtype", float), allow_extended_dtype=True
+    )
     return jax.tree.map(lambda leaf: jax.core.ShapedArray(np.shape(leaf), dtype(leaf)), arrays)
 
 
-def staged_for_inversion(f: Function, types: Sequence[Any], kwargs: dict[str, Any], like: Any) -> tuple[Program, Any]:
+def staged_for_inversion(
+    f: Function, types: Sequence[Any], kwargs: dict[str, Any], like: Any
+) -> tuple[Program, Any]:
     """`like` holds the values that the derivation will start from."""
     axes = compat.varying_axes(map(jax.typeof, jax.tree.leaves(like)))
     types = jax.tree.map(lambda aval: compat.varying_type(aval, axes), types)
@@ -99,9 +103,16 @@ def inverse_and_ildj(f: Function, *trace_args: Any, reduce_ildj: bool = True) ->
             program, shapes = staged_for_inversion(f, types, kwargs, outputs)
             leaves = leaves_like(shapes, given, "function's output")
             with numpy_promotion():
-                derivation = invert(program, [y.astype(var.aval.dtype) for y, var in zip(leaves, program.outputs)])
-                cells, structure = [derivation.cells[var] for var in program.inputs], jax.tree.structure(types)
-                values = [c.value if c.outside is None else jnp.where(c.outside, jnp.nan, c.value) for c in cells]
+                derivation = invert(
+                    program, [y.astype(var.aval.dtype) for y, var in zip(leaves, program.outputs)]
+                )
+                cells, structure = (
+                    [derivation.cells[var] for var in program.inputs],
+                    jax.tree.structure(types),
+                )
+                values = [
+                    c.value if c.outside is None else jnp.where(c.outside, jnp.nan, c.value) for c in cells
+                ]
                 return _bare(structure.unflatten(values)), _log_jacobian(cells, structure, reduce_ildj)
 
     def call(*outputs: Any, **kwargs: Any) -> Any:
@@ -151,6 +162,8 @@ def forward_and_fldj(f: Function, *, reduce_fldj: bool = True) -> Function:
                 undefined = [(jnp.where(jnp.isnan(y), jnp.nan, 0.0),) for y in outputs]
                 derivation = invert(program, outputs, values, undefined)
                 cells = [derivation.cells[var] for var in program.inputs]
-                return jax.tree.structure(shapes).unflatten(outputs), _log_jacobian(cells, structure, reduce_fldj, -1)
+                return jax.tree.structure(shapes).unflatten(outputs), _log_jacobian(
+                    cells, structure, reduce_fldj, -1
+                )
 
     return lambda *inputs, **kwargs: forward_and_fldj(unlisted(as_data(inputs)), as_arguments(kwargs))

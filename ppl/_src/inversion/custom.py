@@ -77,10 +77,14 @@ class custom_inverse:
 
 
 def _needs_mark(operands: Any) -> bool:
-    return not _tracing_a_rule.get() and any(isinstance(x, jax.core.Tracer) for x in jax.tree.leaves(operands))
+    return not _tracing_a_rule.get() and any(
+        isinstance(x, jax.core.Tracer) for x in jax.tree.leaves(operands)
+    )
 
 
-def _bind(name: str, forward: Hoisted, meaning: Function, captured: Sequence[Any], arrays: Sequence[Any]) -> Any:
+def _bind(
+    name: str, forward: Hoisted, meaning: Function, captured: Sequence[Any], arrays: Sequence[Any]
+) -> Any:
     """`captured` starts with what `forward` closed over, and goes on with what the rule did."""
 
     def run(*operands: Any) -> list[Any]:
@@ -91,7 +95,12 @@ def _bind(name: str, forward: Hoisted, meaning: Function, captured: Sequence[Any
 
 
 def call_unary(
-    name: str, x: Any, f: Function, f_inv: Function | None, f_ildj: Function | None, f_fldj: Function | None = None
+    name: str,
+    x: Any,
+    f: Function,
+    f_inv: Function | None,
+    f_ildj: Function | None,
+    f_fldj: Function | None = None,
 ) -> Any:
     """`f(x)`, marked with its inverse. All are traced now, while any tracers that they close over are alive."""
     if not _needs_mark(x):
@@ -105,14 +114,20 @@ def call_unary(
         _tracing_a_rule.reset(token)
     captured = [value for pair in traced if pair for value in pair[1]]
     leaves, structure = jax.tree.flatten(x)
-    rule = _UnaryRule([pair[0] if pair else None for pair in traced], structure, list(map(jax.typeof, leaves)))
+    rule = _UnaryRule(
+        [pair[0] if pair else None for pair in traced], structure, list(map(jax.typeof, leaves))
+    )
     assert traced[0]
     return _bind(name, traced[0][0], rule, captured, leaves)
 
 
 def _per_element_if_ambiguous(f_ildj: Function, f: Function, x: Any, y: Any) -> Function:
     """A constant such as `-log(2)` could be a total or each element's term. On scalars the two agree."""
-    if not isinstance(y, jax.ShapeDtypeStruct) or y.size == 1 or jax.eval_shape(lambda v: jnp.asarray(f_ildj(v)), y).ndim:
+    if (
+        not isinstance(y, jax.ShapeDtypeStruct)
+        or y.size == 1
+        or jax.eval_shape(lambda v: jnp.asarray(f_ildj(v)), y).ndim
+    ):
         return f_ildj
     try:
         on_a_scalar = jacobian.bare_program(f, jax.ShapeDtypeStruct((), jax.tree.leaves(x)[0].dtype))
@@ -131,7 +146,9 @@ def _per_element(ildj: Any, values: Sequence[Any]) -> list[Any]:
         terms = [terms[0] / len(values)] * len(values)
     if len(terms) != len(values) or any(np.shape(t) != x.shape[: np.ndim(t)] for t, x in zip(terms, values)):
         shapes = [[np.shape(array) for array in arrays] for arrays in (values, terms)]
-        raise Refusal(f"expected a custom ILDJ with the shapes {shapes[0]} or their leading axes, but got {shapes[1]}")
+        raise Refusal(
+            f"expected a custom ILDJ with the shapes {shapes[0]} or their leading axes, but got {shapes[1]}"
+        )
     return [jnp.broadcast_to(spread(term, x.shape), x.shape) for term, x in zip(terms, values)]
 
 
@@ -160,10 +177,13 @@ class _UnaryRule:
     def __call__(self, operands: list[Any], outputs: list[Any], exact: list[Any] | None) -> Solved:
         first = len(operands) - len(self.avals)
         if any(value is None for value in operands[:first]) or any(v is not None for v in operands[first:]):
-            raise Refusal("a unary custom inverse needs its first argument unknown, and everything else known")
+            raise Refusal(
+                "a unary custom inverse needs its first argument unknown, and everything else known"
+            )
         remaining = iter(operands)
         f, f_inv, f_ildj, f_fldj = (
-            g and functools.partial(g, *(next(remaining) for _ in range(g.num_captured))) for g in self.functions
+            g and functools.partial(g, *(next(remaining) for _ in range(g.num_captured)))
+            for g in self.functions
         )
         assert f and self.functions[0]
         as_x, as_y = self.structure.unflatten, self.functions[0].out_tree.unflatten
@@ -174,10 +194,14 @@ class _UnaryRule:
         if exact is None:
             flags = _undefined(invert(lax.stop_gradient(outputs)), [*outputs, *operands[:first]])
             # Solving again from stand-ins keeps NaN out of the gradient.
-            ordinary = jax.tree.leaves(f(as_x([jnp.full(aval.shape, 0.5, aval.dtype) for aval in self.avals])))
+            ordinary = jax.tree.leaves(
+                f(as_x([jnp.full(aval.shape, 0.5, aval.dtype) for aval in self.avals]))
+            )
             aligned = [y.shape for y in outputs] == [aval.shape for aval in self.avals]
             unusable = flags if aligned else [jnp.stack([flag.any() for flag in flags]).any()] * len(outputs)
-            outputs = [jnp.where(bad, lax.stop_gradient(o), y) for bad, o, y in zip(unusable, ordinary, outputs)]
+            outputs = [
+                jnp.where(bad, lax.stop_gradient(o), y) for bad, o, y in zip(unusable, ordinary, outputs)
+            ]
             flags = flags if aligned else [jnp.broadcast_to(unusable[0], aval.shape) for aval in self.avals]
         values = invert(outputs) if exact is None else exact[first:]
 
@@ -202,7 +226,9 @@ class _UnaryRule:
         return terms if aligned else sum(map(jnp.sum, jax.tree.leaves(terms)))
 
 
-def _call_general(name: str, f: Function, rule: Function, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
+def _call_general(
+    name: str, f: Function, rule: Function, args: tuple[Any, ...], kwargs: dict[str, Any]
+) -> Any:
     if not _needs_mark(args):
         return f(*args, **kwargs)
     leaves, structure = jax.tree.flatten((args, kwargs))

@@ -55,7 +55,9 @@ class Step(NamedTuple):
 class Mode:
     principal_branch: bool = True  # else a many-to-one step must be shown one-to-one on its operand's range
     track_stand_ins: bool = True  # flags whatever is computed from a stand-in; a total does not need it
-    signs: Mapping[Var, int] = dataclasses.field(default_factory=dict)  # preimages to take, by a fold's output
+    signs: Mapping[Var, int] = dataclasses.field(
+        default_factory=dict
+    )  # preimages to take, by a fold's output
 
 
 class Derivation:
@@ -140,12 +142,16 @@ class Derivation:
     def unconsumed(self, equation: JaxprEqn) -> int:
         return self.given_count(equation.outvars) - self._consumed[equation]
 
-    def _arrive(self, var: Var, mask: Mask, value: Any, terms: Terms, outside: Flags, only_moved: bool) -> None:
+    def _arrive(
+        self, var: Var, mask: Mask, value: Any, terms: Terms, outside: Flags, only_moved: bool
+    ) -> None:
         if self.cells[var].known is ALL:  # an output that is returned twice, or is a constant
             return
         settled = NONE if var in self.graph.producer else mask
         value = vary_like(value, var.aval)
-        self.cells.update(var, InverseAndILDJ(var.aval, mask, value, mask, settled, terms, outside, only_moved))
+        self.cells.update(
+            var, InverseAndILDJ(var.aval, mask, value, mask, settled, terms, outside, only_moved)
+        )
 
     def _adopt(self, program: Program) -> None:
         for var, value in program.constants.items():
@@ -210,7 +216,9 @@ class Derivation:
             values = bind(equation, operands)
             if repairs or self.mode.track_stand_ins:
                 flags = forward.tainted(equation, layout, inputs, operands)
-        for var, cell, new, checked, value, flag in zip(equation.outvars, outputs, fresh, ripe, values, flags):
+        for var, cell, new, checked, value, flag in zip(
+            equation.outvars, outputs, fresh, ripe, values, flags
+        ):
             if checked is not NONE:
                 repaired = cell.value if flag is None else jnp.where(flag, value, cell.value)
                 self.settle(var, checked, repaired, any_of([flag, cell.outside]))

@@ -61,16 +61,23 @@ def _refusal(derivation: Derivation, equation: JaxprEqn, cause: Cause) -> Refusa
     reason, remedy = {
         Cause.LOSSY: ("maps many inputs to one output", CHOOSE_YOURSELF),
         Cause.NO_RULE: ("has no inversion rule", SUPPLY_YOURSELF),
-        Cause.REDUNDANT: ("gives outputs that are constant or follow from other outputs", "Return each quantity once."),
+        Cause.REDUNDANT: (
+            "gives outputs that are constant or follow from other outputs",
+            "Return each quantity once.",
+        ),
         Cause.ENTANGLED: ("combines several values of which none can be recovered first", SUPPLY_YOURSELF),
     }[cause]
     impossible = cause in (Cause.LOSSY, Cause.REDUNDANT)
-    return Refusal(f"`{name_of(equation)}` {reason}", location_of(equation), remedy=remedy, impossible=impossible)
+    return Refusal(
+        f"`{name_of(equation)}` {reason}", location_of(equation), remedy=remedy, impossible=impossible
+    )
 
 
 def find_stall(derivation: Derivation, sources: frozenset[JaxprEqn] = frozenset()) -> Stall | None:
     """The equation most to blame for outputs that were never consumed. `sources` may keep theirs."""
-    stalled = [e for e in reversed(derivation.cells.equations) if e not in sources and derivation.unconsumed(e)]
+    stalled = [
+        e for e in reversed(derivation.cells.equations) if e not in sources and derivation.unconsumed(e)
+    ]
     if stalled:
         equation = min(stalled, key=lambda candidate: _cause(derivation, candidate))
         cause = _cause(derivation, equation)

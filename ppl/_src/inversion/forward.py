@@ -82,7 +82,9 @@ def any_flag(cells: Cells) -> bool:
     return any(cell.outside is not None for cell in cells)
 
 
-def _moved_flags(equation: JaxprEqn, moved: Sequence[int], flags: Sequence[Flags], operands: Sequence[Any]) -> Flags:
+def _moved_flags(
+    equation: JaxprEqn, moved: Sequence[int], flags: Sequence[Flags], operands: Sequence[Any]
+) -> Flags:
     operands = list(operands)
     for i in moved:
         aval, flag = equation.invars[i].aval, flags[i]

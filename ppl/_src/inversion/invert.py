@@ -21,7 +21,9 @@ def require_real_inputs(program: Program) -> None:
     for number, var in enumerate(program.inputs):
         dtype = var.aval.dtype
         if jnp.issubdtype(dtype, jnp.complexfloating):
-            raise Refusal(f"input {number} is {dtype}", remedy="Pass its real and imaginary parts as real arrays.")
+            raise Refusal(
+                f"input {number} is {dtype}", remedy="Pass its real and imaginary parts as real arrays."
+            )
         if not jnp.issubdtype(dtype, jnp.floating):
             raise Refusal(
                 f"expected floating-point inputs, but input {number} is {dtype}, which has no Jacobian",
@@ -55,7 +57,9 @@ def require_complete(derivation: Derivation) -> None:
     number, lost = next((i, var) for i, var in enumerate(program.inputs) if not derivation.cells[var].top())
     missing = lost.aval.size - masks.count(derivation.cells[lost].known, lost.aval.shape)
     unknown = {var for var in program.descendants([lost]) if not derivation.cells[var].top()}
-    dropping = [e for e in program.equations if unknown.intersection(e.invars) and unknown.isdisjoint(e.outvars)]
+    dropping = [
+        e for e in program.equations if unknown.intersection(e.invars) and unknown.isdisjoint(e.outvars)
+    ]
     raise Refusal(
         f"{missing} of the {lost.aval.size} elements of input {number} do not reach the output",
         *map(location_of, dropping[:1]),

@@ -30,12 +30,18 @@ def bare_program(function: Callable[..., Any], *examples: Any) -> Program:
         if hidden := next(_misleading(_bodies(equation)), None):
             reason = f"`{hidden.primitive.name}` inside `{equation.primitive.name}` hides the Jacobian from autodiff"
             raise Refusal(reason, location_of(hidden), remedy="Supply the log-Jacobian yourself.")
-    copied = lambda e: e.replace(primitive=lax.copy_p, params={}) if e.primitive.name == "stop_gradient" else e
+    copied = lambda e: (
+        e.replace(primitive=lax.copy_p, params={}) if e.primitive.name == "stop_gradient" else e
+    )
     return dataclasses.replace(program, equations=tuple(map(copied, program.equations)))
 
 
 def _bodies(equation: JaxprEqn) -> list[JaxprEqn]:
-    values = [item for value in equation.params.values() for item in (value if isinstance(value, tuple) else [value])]
+    values = [
+        item
+        for value in equation.params.values()
+        for item in (value if isinstance(value, tuple) else [value])
+    ]
     return [inner for body in filter(is_jaxpr, values) for inner in opened(body)[0].eqns]
 
 
@@ -50,7 +56,9 @@ def _misleading(equations: Iterable[JaxprEqn]) -> Any:
 
 def is_elementwise(program: Program) -> bool:
     """Whether element i of the one output depends on element i of the one input, and on no other."""
-    if len(program.inputs) != 1 or [var.aval.shape for var in program.outputs] != [program.inputs[0].aval.shape]:
+    if len(program.inputs) != 1 or [var.aval.shape for var in program.outputs] != [
+        program.inputs[0].aval.shape
+    ]:
         return False
     varying = program.descendants(program.inputs)
     steps = [equation for equation in program.equations if equation.outvars[0] in varying]
@@ -65,6 +73,8 @@ def log_abs_determinant(function: Callable[[Any], Any], x: Any) -> jax.Array:
         return log_abs(jax.jvp(program, leaves, [jnp.ones_like(leaves[0])])[1][0])
     flat, unravel = ravel_pytree(leaves)
     if flat.size > MAX_DENSE_SIZE or flat.size != sum(var.aval.size for var in program.outputs):
-        reason = f"a dense Jacobian must be square with at most {MAX_DENSE_SIZE} inputs, and this has {flat.size}"
+        reason = (
+            f"a dense Jacobian must be square with at most {MAX_DENSE_SIZE} inputs, and this has {flat.size}"
+        )
         raise Refusal(reason, remedy="Supply the log-Jacobian yourself, or `vmap` the function over a batch.")
     return jnp.linalg.slogdet(jax.jacfwd(lambda v: ravel_pytree(program(*unravel(v)))[0])(flat))[1]

@@ -21,9 +21,15 @@ Function = Callable[..., Any]
 def _register(primitive: Primitive, inverses: list[Function | None], ildjs: list[Function | None]) -> None:
     if not isinstance(primitive, Primitive):
         raise TypeError(f"Expected a jax.extend.core.Primitive, but got {type(primitive).__name__}.")
-    if primitive.multiple_results or not any(inverses) or not all(map(callable, filter(None, inverses + ildjs))):
+    if (
+        primitive.multiple_results
+        or not any(inverses)
+        or not all(map(callable, filter(None, inverses + ildjs)))
+    ):
         raise TypeError("Expected a primitive with one output, and a function for its inverse.")
-    elementwise.FORMULAS[primitive] = [solve and _formula(solve, ildj) for solve, ildj in zip(inverses, ildjs)]
+    elementwise.FORMULAS[primitive] = [
+        solve and _formula(solve, ildj) for solve, ildj in zip(inverses, ildjs)
+    ]
     RULES[primitive] = elementwise.invert
     ELEMENTWISE.add(primitive.name)
 

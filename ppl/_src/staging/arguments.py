@@ -85,7 +85,9 @@ def leaves_like(expected: Any, given: Any, what: str) -> list[jax.Array]:
 
     def mismatch() -> TypeError:
         shapes = lambda tree: jax.tree.map(lambda leaf: _Text(f"array{list(np.shape(leaf))}"), unlisted(tree))
-        return TypeError(f"Expected the {what} to have the structure {shapes(expected)}, but got {shapes(given)}.")
+        return TypeError(
+            f"Expected the {what} to have the structure {shapes(expected)}, but got {shapes(given)}."
+        )
 
     def walk(want: Any, got: Any, path: str) -> list[jax.Array]:
         if isinstance(want, jax.ShapeDtypeStruct):

@@ -135,7 +135,12 @@ class Builder:
         return self.call(lambda x: x.transpose(call.axis_order), [draw], where)
 
     def emit(
-        self, primitive: Primitive, operands: Sequence[Var], params: dict[str, Any], aval: Any, where: SourceInfo
+        self,
+        primitive: Primitive,
+        operands: Sequence[Var],
+        params: dict[str, Any],
+        aval: Any,
+        where: SourceInfo,
     ) -> Var:
         result = Var(aval)
         self.append(new_jaxpr_eqn(list(operands), [result], primitive, params, set(), where))
@@ -176,7 +181,11 @@ class Builder:
 
     def _concrete(self, var: Atom | None) -> Any:
         value = self._constants.get(var)  # type: ignore[arg-type]
-        return None if value is None or isinstance(value, jax.core.Tracer) or is_key(jax.typeof(value)) else value
+        return (
+            None
+            if value is None or isinstance(value, jax.core.Tracer) or is_key(jax.typeof(value))
+            else value
+        )
 
 
 def _same_params(one: dict[str, Any], other: dict[str, Any]) -> bool:

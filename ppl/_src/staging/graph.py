@@ -85,7 +85,9 @@ _IN_NUMPY: dict[str, Callable[..., Any]] = {
     "mul": lambda x, y, **_: x * y,
     "neg": lambda x, **_: -x,
     "lt": lambda x, y, **_: x < y,
-    "select_n": lambda which, *cases, **_: np.select([which == i for i in range(len(cases))], cases, cases[0]),
+    "select_n": lambda which, *cases, **_: np.select(
+        [which == i for i in range(len(cases))], cases, cases[0]
+    ),
     "concatenate": lambda *parts, dimension, **_: np.concatenate(parts, dimension),
 }
 

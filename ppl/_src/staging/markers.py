@@ -85,7 +85,9 @@ def _marker(name: str) -> Primitive:
     primitive = Primitive(name)
     primitive.multiple_results = True
 
-    def batch(_: Any, operands: Sequence[Any], axes: Sequence[int | None], *, mark: Mark, in_axes: Batching) -> Any:
+    def batch(
+        _: Any, operands: Sequence[Any], axes: Sequence[int | None], *, mark: Mark, in_axes: Batching
+    ) -> Any:
         mapped = any(axis is not None for axis in axes)
         outputs = primitive.bind(*operands, mark=mark, in_axes=(tuple(axes), *in_axes) if mapped else in_axes)
         return outputs, [0 if mapped else None] * len(outputs)

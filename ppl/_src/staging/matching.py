@@ -88,7 +88,9 @@ def producers(equations: Iterable[JaxprEqn]) -> dict[Var, JaxprEqn]:
 
 
 def _origin(atom: Atom, made_by: Mapping[Var, JaxprEqn]) -> tuple[Atom, JaxprEqn | None]:
-    while (equation := None if isinstance(atom, Literal) else made_by.get(atom)) and _changes_nothing(equation):
+    while (equation := None if isinstance(atom, Literal) else made_by.get(atom)) and _changes_nothing(
+        equation
+    ):
         atom = equation.invars[0]
     return atom, equation
 

@@ -65,14 +65,20 @@ class Recogniser:
                 span = _span(jaxpr.eqns, position, entry)
                 run = jaxpr.eqns[span]
                 searched.update((entry, member) for member in run)
-                wanted = {var for member in run for var in member.outvars if last_use.get(var, 0) >= span.stop}
+                wanted = {
+                    var for member in run for var in member.outvars if last_use.get(var, 0) >= span.stop
+                }
                 for end, call in self._calls_in(entry, run, wanted, constant):
                     found[end] = call
                     explained.update(call.equations)
         return found
 
     def _calls_in(
-        self, entry: LibraryFunction, run: Sequence[JaxprEqn], wanted: set[Var], constant: Callable[[Var], Any]
+        self,
+        entry: LibraryFunction,
+        run: Sequence[JaxprEqn],
+        wanted: set[Var],
+        constant: Callable[[Var], Any],
     ) -> Iterator[tuple[JaxprEqn, Call]]:
         """A run may hold several calls back to back, and each may feed the next."""
         made_by = matching.producers(e for e in run if e.primitive.name != "random_wrap")
@@ -84,7 +90,11 @@ class Recogniser:
                     yield end, call
 
     def _identify(
-        self, entry: LibraryFunction, result: Var, made_by: dict[Var, JaxprEqn], constant: Callable[[Var], Any]
+        self,
+        entry: LibraryFunction,
+        result: Var,
+        made_by: dict[Var, JaxprEqn],
+        constant: Callable[[Var], Any],
     ) -> Call | None:
         nearby = _ancestors(result, made_by, ())
         words = matching.vocabulary(nearby)
@@ -103,7 +113,9 @@ class Recogniser:
                 break
         return None
 
-    def _pattern(self, entry: LibraryFunction, avals: Sequence[Any], in_axes: Batching, options: Options) -> Any:
+    def _pattern(
+        self, entry: LibraryFunction, avals: Sequence[Any], in_axes: Batching, options: Options
+    ) -> Any:
         signature = (entry, tuple(avals), in_axes, tuple(options.items()))
         if signature not in self._patterns:
             function = batched(functools.partial(entry.function, **options), in_axes)
@@ -192,7 +204,9 @@ def _guesses(
                 yield (key, *avals), in_axes, options
 
 
-def _batchings(shapes: Sequence[Shape], depth: int, keyed: bool) -> Iterator[tuple[Batching, Sequence[Shape]]]:
+def _batchings(
+    shapes: Sequence[Shape], depth: int, keyed: bool
+) -> Iterator[tuple[Batching, Sequence[Shape]]]:
     """Each way for `depth` vmaps to map operands, and the shapes left. A key is mapped by every one."""
     if depth == 0:
         yield (), shapes

@@ -41,7 +41,10 @@ def _slice_of_concatenation(builder: Builder, equation: JaxprEqn, operands: list
         return None
     axis, offset = joined.params["dimension"], 0
     for part in joined.invars:
-        if offset == equation.params["start_indices"][axis] and part.aval.shape == equation.outvars[0].aval.shape:
+        if (
+            offset == equation.params["start_indices"][axis]
+            and part.aval.shape == equation.outvars[0].aval.shape
+        ):
             return [part]
         offset += part.aval.shape[axis]
     return None

@@ -22,7 +22,9 @@ _NEEDS_A_CONCRETE_VALUE = (
 
 def require_callable(function: Any, caller: str) -> None:
     if not callable(function):
-        raise TypeError(f"ppl.{caller} expects a function, but got {type(function).__name__}: {function!r:.80}")
+        raise TypeError(
+            f"ppl.{caller} expects a function, but got {type(function).__name__}: {function!r:.80}"
+        )
 
 
 def trace_users(function: Callable[..., Any], *examples: Any) -> tuple[compat.ClosedJaxpr, Any]:

@@ -72,7 +72,12 @@ def integer_power(n: int) -> Formula | None:
 
 ADD = _exact("y - c", lambda y, c: y - c)
 MUL = Formula(
-    "y / c", "-log|c|", lambda y, c: y / c, scale_power=-1, fault=_is_zero, integer=lambda y, c: y // (c + (c == 0))
+    "y / c",
+    "-log|c|",
+    lambda y, c: y / c,
+    scale_power=-1,
+    fault=_is_zero,
+    integer=lambda y, c: y // (c + (c == 0)),
 )
 _XOR = _exact("y ^ c", lambda y, c: y ^ c)
 
@@ -97,13 +102,25 @@ FORMULAS: dict[str, tuple[Formula | None, ...]] = {
             fault=_is_zero,
         ),
     ),
-    "abs": (Formula("y", "0", lambda y: y, None, lambda y: y < 0, branch=even, mirror=always, integer=lambda y: y),),
+    "abs": (
+        Formula(
+            "y", "0", lambda y: y, None, lambda y: y < 0, branch=even, mirror=always, integer=lambda y: y
+        ),
+    ),
     "square": (integer_power(2),),
     "sqrt": (Formula("y ** 2", "log(2 y)", jnp.square, lambda x, y: jnp.log(y) + LOG_2, lambda y: y < 0),),
     "rsqrt": (
-        Formula("y ** -2", "log 2 - 3 log y", lambda y: y**-2, lambda x, y: LOG_2 - 3 * jnp.log(y), lambda y: y <= 0),
+        Formula(
+            "y ** -2",
+            "log 2 - 3 log y",
+            lambda y: y**-2,
+            lambda x, y: LOG_2 - 3 * jnp.log(y),
+            lambda y: y <= 0,
+        ),
     ),
-    "cbrt": (Formula("y ** 3", "log 3 + 2 log|y|", lambda y: y**3, lambda x, y: math.log(3) + 2 * log_abs(y)),),
+    "cbrt": (
+        Formula("y ** 3", "log 3 + 2 log|y|", lambda y: y**3, lambda x, y: math.log(3) + 2 * log_abs(y)),
+    ),
     "pow": (
         Formula(
             "y ** (1/c)",

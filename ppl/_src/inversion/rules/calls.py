@@ -72,7 +72,10 @@ def _handed_over(outputs: Cells, shapes: list[Any], depth: int) -> list[tuple[An
     """Deals the outputs' terms and flags to the recovered elements, in order, within each mapped call."""
 
     def deal(arrays: list[Any]) -> list[Any]:
-        rows = [jnp.broadcast_to(a, c.aval.shape).reshape(*c.aval.shape[:depth], -1) for a, c in zip(arrays, outputs)]
+        rows = [
+            jnp.broadcast_to(a, c.aval.shape).reshape(*c.aval.shape[:depth], -1)
+            for a, c in zip(arrays, outputs)
+        ]
         stops = itertools.accumulate(math.prod(shape[depth:]) for shape in shapes)
         parts = jnp.split(jnp.concatenate(rows, -1), list(stops)[:-1], -1)
         return [part.reshape(shape) for part, shape in zip(parts, shapes)]

@@ -27,7 +27,9 @@ def _holds(dtype: Any, values: Interval) -> bool:
         exact = 2 ** (jnp.finfo(dtype).nmant + 1)
         return dtype.itemsize >= 4 or values.within(-exact, exact)
     limits = jnp.iinfo(dtype)
-    return values.within(limits.min, limits.max) or (limits.bits >= 32 and (limits.min < 0 or values.low >= 0))
+    return values.within(limits.min, limits.max) or (
+        limits.bits >= 32 and (limits.min < 0 or values.low >= 0)
+    )
 
 
 def invert(derivation: Derivation, equation: JaxprEqn, inputs: Cells, outputs: Cells) -> None:
@@ -43,4 +45,6 @@ def invert(derivation: Derivation, equation: JaxprEqn, inputs: Cells, outputs: C
             return
         # Whatever is off the integers is caught when the program is run forward on the answer.
         x = jnp.round(y.value) if _is_float(target) and not _is_float(source) else y.value
-        derivation.give(equation, 0, mask, x.astype(source), y.terms, y.outside, Wording("cast back"), y.only_moved)
+        derivation.give(
+            equation, 0, mask, x.astype(source), y.terms, y.outside, Wording("cast back"), y.only_moved
+        )

@@ -51,10 +51,14 @@ def invert(derivation: Derivation, equation: JaxprEqn, inputs: Cells, outputs: C
     if mask is NONE:
         return
     if dtype.kind == "c" or (name == "cumprod" and not jnp.issubdtype(dtype, jnp.floating)):
-        derivation.decline(equation, f"`{name}` of {dtype} values", "Do this step in real floating-point numbers.")
+        derivation.decline(
+            equation, f"`{name}` of {dtype} values", "Do this step in real floating-point numbers."
+        )
         return
     outside = None if y.outside is None else any_of([y.outside, before(y.outside, False)])
     exact = derivation.forward_values and derivation.forward_values[equation.invars[0]]
     use = Application(formula, primitive, (), 0)
-    solved = apply(use, y.value, [before(y.value, first)], y.terms, outside, None if mask is ALL else mask, exact)
+    solved = apply(
+        use, y.value, [before(y.value, first)], y.terms, outside, None if mask is ALL else mask, exact
+    )
     derivation.give(equation, 0, mask, *solved, wording(name))

@@ -61,7 +61,9 @@ def solvable(derivation: Derivation, equation: JaxprEqn) -> Iterator[tuple[int, 
 
 def _with_explicit_broadcast(equation: JaxprEqn, index: int) -> Callable[..., Any]:
     shape = equation.outvars[0].aval.shape
-    return lambda *xs: bind(equation, [jnp.broadcast_to(x, shape) if i == index else x for i, x in enumerate(xs)])
+    return lambda *xs: bind(
+        equation, [jnp.broadcast_to(x, shape) if i == index else x for i, x in enumerate(xs)]
+    )
 
 
 def branch_of(ranges: Ranges, equation: JaxprEqn, index: int, formula: Formula) -> Branch | None:
@@ -174,7 +176,9 @@ def _log_abs_from_parts(derivation: Derivation, var: Var, depth: int = 3) -> Log
         return []
     plain = lambda operand: [(1, lambda: log_abs(cells[operand].value))]
     weighted = zip(_LOG_WEIGHTS[name], producer.invars, parts)
-    return [(weight * sign, log) for weight, operand, logs in weighted for sign, log in logs or plain(operand)]
+    return [
+        (weight * sign, log) for weight, operand, logs in weighted for sign, log in logs or plain(operand)
+    ]
 
 
 def invert_composition(derivation: Derivation, equation: JaxprEqn, inputs: Cells, outputs: Cells) -> None:
@@ -186,10 +190,14 @@ def invert_bound(derivation: Derivation, equation: JaxprEqn, inputs: Cells, outp
     """`max`, `min` and `clamp` are the identity where the ranges show that the bound is never met."""
     name = equation.primitive.name
     for index, _ in solvable(derivation, equation):
-        x, *limits = (derivation.ranges[var] for var in (equation.invars[index], *_others(equation.invars, index)))
+        x, *limits = (
+            derivation.ranges[var] for var in (equation.invars[index], *_others(equation.invars, index))
+        )
         above = name == "min" or x.low >= limits[0].high
         below = name == "max" or x.high <= limits[-1].low
         if above and below and (name != "clamp" or index == 1):
             derivation.expand(equation, lambda *xs, i=index: vary_like(xs[i], equation.outvars[0].aval))
             return
-        derivation.decline(equation, f"`{name}` is flat wherever its bound is met", CHOOSE_YOURSELF, impossible=True)
+        derivation.decline(
+            equation, f"`{name}` is flat wherever its bound is met", CHOOSE_YOURSELF, impossible=True
+        )

@@ -41,7 +41,9 @@ def _log1mexp(x: Any) -> Any:
 def _box_cox(name: str, undo_log: Callable[..., Any], log: Callable[..., Any]) -> tuple[Formula, None]:
     solve = lambda y, c: undo_log(jnp.where(c == 0, y, jnp.log1p(c * y) / jnp.where(c == 0, 1, c)))
     ildj = lambda x, y, c: (1 - c) * log(x)
-    return Formula(f"{name}(log1p(c y) / c)", f"(1 - c) {log.__name__} x", solve, ildj, lambda y, c: c * y <= -1), None
+    return Formula(
+        f"{name}(log1p(c y) / c)", f"(1 - c) {log.__name__} x", solve, ildj, lambda y, c: c * y <= -1
+    ), None
 
 
 LOGADDEXP = Formula(
@@ -56,13 +58,17 @@ LOGADDEXP = Formula(
 
 FORMULAS: dict[str, tuple[Formula | None, ...]] = {
     "exp": (Formula("log y", "-log y", jnp.log, lambda x, y: -x, _not_positive),),
-    "exp2": (Formula("log2 y", "-log(y log 2)", jnp.log2, lambda x, y: -x * LOG_2 - _LOG_LOG_2, _not_positive),),
+    "exp2": (
+        Formula("log2 y", "-log(y log 2)", jnp.log2, lambda x, y: -x * LOG_2 - _LOG_LOG_2, _not_positive),
+    ),
     "expm1": (Formula("log1p y", "-log1p y", jnp.log1p, lambda x, y: -x, lambda y: y <= -1),),
     "log": (Formula("exp y", "y", jnp.exp, lambda x, y: y),),
     "log2": (Formula("2 ** y", "y log 2 + log log 2", jnp.exp2, lambda x, y: y * LOG_2 + _LOG_LOG_2),),
     "log1p": (Formula("expm1 y", "y", jnp.expm1, lambda x, y: y),),
     "logaddexp": (LOGADDEXP, LOGADDEXP),
-    "log1mexp": (Formula("-log(1 - exp y)", "x + y", lambda y: -_log1mexp(-y), lambda x, y: x + y, lambda y: y >= 0),),
+    "log1mexp": (
+        Formula("-log(1 - exp y)", "x + y", lambda y: -_log1mexp(-y), lambda x, y: x + y, lambda y: y >= 0),
+    ),
     "logistic": (
         Formula(
             "logit y",
@@ -73,7 +79,11 @@ FORMULAS: dict[str, tuple[Formula | None, ...]] = {
             ildj_of_input=lambda x: -_log_logistic_slope(x),
         ),
     ),
-    "logit": (Formula("sigmoid y", "log x + log(1 - x)", nn.sigmoid, lambda x, y: _log_logistic_slope(y), point=0.5),),
+    "logit": (
+        Formula(
+            "sigmoid y", "log x + log(1 - x)", nn.sigmoid, lambda x, y: _log_logistic_slope(y), point=0.5
+        ),
+    ),
     "soft_sign": (
         Formula(
             "y / (1 - |y|)",

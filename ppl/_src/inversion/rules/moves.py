@@ -48,7 +48,9 @@ def invert(derivation: Derivation, equation: JaxprEqn, inputs: Cells, outputs: C
                 derivation.give(equation, index, mask, *carried(y, fetch), WORDING, y.only_moved)
 
 
-def _invert_without_static_layout(derivation: Derivation, equation: JaxprEqn, inputs: Cells, y: InverseAndILDJ) -> None:
+def _invert_without_static_layout(
+    derivation: Derivation, equation: JaxprEqn, inputs: Cells, y: InverseAndILDJ
+) -> None:
     name = equation.primitive.name
     if name == "gather" and inputs[1].top() and inputs[0].aval.size == y.aval.size:
         if y.given is ALL and inputs[0].known is NONE:
@@ -57,7 +59,9 @@ def _invert_without_static_layout(derivation: Derivation, equation: JaxprEqn, in
         derivation.decline(equation, f"`{name}` combines several unknown elements", SUPPLY_YOURSELF)
     else:
         reason = f"`{name}` picks its elements by values that are not known at trace time"
-        derivation.decline(equation, reason, "Use a NumPy array for the indices or mask, closed over by the function.")
+        derivation.decline(
+            equation, reason, "Use a NumPy array for the indices or mask, closed over by the function."
+        )
 
 
 def _invert_permutation(derivation: Derivation, equation: JaxprEqn, indices: Any, y: InverseAndILDJ) -> None:
@@ -89,13 +93,17 @@ def invert_scatter(derivation: Derivation, equation: JaxprEqn, inputs: Cells, ou
     if _has_distinct_indices(derivation, equation):
 
         def separated(x: Any, indices: Any, updates: Any) -> Any:
-            placed = lax.scatter(lax.full_like(x, neutral), indices, updates, params["dimension_numbers"], mode=params["mode"])
+            placed = lax.scatter(
+                lax.full_like(x, neutral), indices, updates, params["dimension_numbers"], mode=params["mode"]
+            )
             return combine(x, placed)
 
         derivation.expand(equation, separated)
     elif inputs[1].top() and inputs[2].top():
         merge = lax.mul if neutral else lax.add
-        derivation.expand(equation, lambda x, *rest: merge(x, bind(equation, [lax.full_like(x, neutral), *rest])[0]))
+        derivation.expand(
+            equation, lambda x, *rest: merge(x, bind(equation, [lax.full_like(x, neutral), *rest])[0])
+        )
     else:
         derivation.decline(equation, f"`{name}` may pile unknown values onto one element", SUPPLY_YOURSELF)
 
@@ -104,6 +112,12 @@ def _has_distinct_indices(derivation: Derivation, equation: JaxprEqn) -> bool:
     target, indices, updates = equation.invars
     if not derivation.graph.is_static(indices):
         return False
-    placing = on_element_numbers(equation.replace(primitive=lax.scatter_p, params=equation.params | {"update_jaxpr": None}))
-    operands = [np.zeros(target.aval.shape, np.int32), derivation.graph.static(indices), np.ones(updates.aval.shape, np.int32)]
+    placing = on_element_numbers(
+        equation.replace(primitive=lax.scatter_p, params=equation.params | {"update_jaxpr": None})
+    )
+    operands = [
+        np.zeros(target.aval.shape, np.int32),
+        derivation.graph.static(indices),
+        np.ones(updates.aval.shape, np.int32),
+    ]
     return int(np.sum(np.asarray(evaluate(placing, operands)[0]))) == updates.aval.size

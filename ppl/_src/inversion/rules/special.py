@@ -36,7 +36,10 @@ def _log_beta_density(x: Any, a: Any, b: Any) -> Any:
 
 
 def _solved(
-    monotone: Monotone, outside: Callable[..., Any] | None, log_slope: Callable[..., Any] | None = None, **more: Any
+    monotone: Monotone,
+    outside: Callable[..., Any] | None,
+    log_slope: Callable[..., Any] | None = None,
+    **more: Any,
 ) -> Formula:
     log_slope = log_slope or (lambda x, *c: log_abs(monotone.slope(x, *c)))
     solve = functools.partial(root, monotone)
@@ -45,18 +48,28 @@ def _solved(
 
 def _gamma_cdf(cdf: Callable[..., Any], increasing: bool) -> tuple[None, Formula]:
     monotone = Monotone(lambda x, a: cdf(a, x), 0, INF, increasing)
-    return None, _solved(monotone, outside_unit, _log_gamma_density, point=lambda a: a, fault=lambda a: a <= 0)
+    return None, _solved(
+        monotone, outside_unit, _log_gamma_density, point=lambda a: a, fault=lambda a: a <= 0
+    )
 
 
 def _gamma_quantile(cdf: Callable[..., Any]) -> tuple[None, Formula]:
     ildj = lambda x, y, a: _log_gamma_density(y, a)
     text = f"{cdf.__name__}(c, y)"
-    return None, Formula(text, "log gamma density(y)", lambda y, a: cdf(a, y), ildj, lambda y, a: y < 0, point=0.5)
+    return None, Formula(
+        text, "log gamma density(y)", lambda y, a: cdf(a, y), ildj, lambda y, a: y < 0, point=0.5
+    )
 
 
 FORMULAS: dict[str, tuple[Formula | None, ...]] = {
     "erf": (
-        Formula("erfinv y", "-log erf'(x)", special.erfinv, lambda x, y: -_log_erf_slope(x), lambda y: jnp.abs(y) >= 1),
+        Formula(
+            "erfinv y",
+            "-log erf'(x)",
+            special.erfinv,
+            lambda x, y: -_log_erf_slope(x),
+            lambda y: jnp.abs(y) >= 1,
+        ),
     ),
     "erfc": (
         Formula(
@@ -69,14 +82,28 @@ FORMULAS: dict[str, tuple[Formula | None, ...]] = {
     ),
     "erf_inv": (Formula("erf y", "log erf'(y)", special.erf, lambda x, y: _log_erf_slope(y), point=0.5),),
     "erfcinv": (Formula("erfc y", "log erf'(y)", special.erfc, lambda x, y: _log_erf_slope(y)),),
-    "ndtr": (Formula("ndtri y", "-log normal density(x)", special.ndtri, lambda x, y: -_log_normal(x), outside_unit),),
-    "ndtri": (Formula("ndtr y", "log normal density(y)", special.ndtr, lambda x, y: _log_normal(y), point=0.5),),
+    "ndtr": (
+        Formula(
+            "ndtri y", "-log normal density(x)", special.ndtri, lambda x, y: -_log_normal(x), outside_unit
+        ),
+    ),
+    "ndtri": (
+        Formula("ndtr y", "log normal density(y)", special.ndtr, lambda x, y: _log_normal(y), point=0.5),
+    ),
     "ndtri_exp": (
-        Formula("log_ndtr y", "log normal density(y) - x", special.log_ndtr, lambda x, y: _log_normal(y) - x, point=-1.0),
+        Formula(
+            "log_ndtr y",
+            "log normal density(y) - x",
+            special.log_ndtr,
+            lambda x, y: _log_normal(y) - x,
+            point=-1.0,
+        ),
     ),
     "log_ndtr": (
         _solved(
-            Monotone(special.log_ndtr, -INF, INF, True), lambda y: y >= 0, lambda x: _log_normal(x) - special.log_ndtr(x)
+            Monotone(special.log_ndtr, -INF, INF, True),
+            lambda y: y >= 0,
+            lambda x: _log_normal(x) - special.log_ndtr(x),
         ),
     ),
     "erfcx": (_solved(Monotone(lambda x: special.erfcx(x), -30, INF, False), lambda y: y <= 0),),

@@ -72,16 +72,42 @@ FORMULAS: dict[str, tuple[Formula | None, ...]] = {
     "sin": _wave("arcsin", jnp.arcsin, jnp.cos, -PI / 2),
     "cos": _wave("arccos", jnp.arccos, jnp.sin, 0.0),
     "tan": (
-        Formula("arctan y", "-log(1 + y ** 2)", jnp.arctan, lambda x, y: -log_one_plus_square(y), branch=_tangent_branch),
+        Formula(
+            "arctan y",
+            "-log(1 + y ** 2)",
+            jnp.arctan,
+            lambda x, y: -log_one_plus_square(y),
+            branch=_tangent_branch,
+        ),
     ),
     "asin": (
-        Formula("sin y", "log cos y", jnp.sin, lambda x, y: log_abs(jnp.cos(y)), lambda y: jnp.abs(y) > PI / 2, point=0.5),
+        Formula(
+            "sin y",
+            "log cos y",
+            jnp.sin,
+            lambda x, y: log_abs(jnp.cos(y)),
+            lambda y: jnp.abs(y) > PI / 2,
+            point=0.5,
+        ),
     ),
     "acos": (
-        Formula("cos y", "log sin y", jnp.cos, lambda x, y: log_abs(jnp.sin(y)), lambda y: (y < 0) | (y > PI), point=0.5),
+        Formula(
+            "cos y",
+            "log sin y",
+            jnp.cos,
+            lambda x, y: log_abs(jnp.sin(y)),
+            lambda y: (y < 0) | (y > PI),
+            point=0.5,
+        ),
     ),
     "atan": (
-        Formula("tan y", "log(1 + x ** 2)", jnp.tan, lambda x, y: log_one_plus_square(x), lambda y: jnp.abs(y) >= PI / 2),
+        Formula(
+            "tan y",
+            "log(1 + x ** 2)",
+            jnp.tan,
+            lambda x, y: log_one_plus_square(x),
+            lambda y: jnp.abs(y) >= PI / 2,
+        ),
     ),
     "atan2": (
         _angle("c tan y", "log|c| - 2 log|cos y|", jnp.cos, jnp.sin),
@@ -110,7 +136,9 @@ FORMULAS: dict[str, tuple[Formula | None, ...]] = {
         ),
     ),
     "asinh": (Formula("sinh y", "log cosh y", jnp.sinh, lambda x, y: _log_cosh(y)),),
-    "acosh": (Formula("cosh y", "log sinh y", jnp.cosh, lambda x, y: _log_abs_sinh(y), lambda y: y < 0, point=2.0),),
+    "acosh": (
+        Formula("cosh y", "log sinh y", jnp.cosh, lambda x, y: _log_abs_sinh(y), lambda y: y < 0, point=2.0),
+    ),
     "atanh": (Formula("tanh y", "-2 log cosh y", jnp.tanh, lambda x, y: -2 * _log_cosh(y), point=0.5),),
 }
 
