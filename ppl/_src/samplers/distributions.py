@@ -10,7 +10,7 @@ from collections.abc import Sequence
 import jax
 import jax.numpy as jnp
 import numpy as np
-from jax import Array, lax
+from jax import Array
 from jax.typing import ArrayLike, DTypeLike
 
 from ppl._src.samplers.arguments import (
@@ -49,7 +49,7 @@ def standard_gamma(
 
     Args:
       key: a PRNG key, typed or raw.
-      alpha: the shape parameter. Zero gives 0, infinity gives infinity, and a negative or NaN value gives NaN.
+      alpha: the shape parameter. Zero gives 0, infinity gives infinity; a negative or NaN value gives NaN.
       shape: the result's shape, to which `alpha` is broadcast. If empty, `alpha`'s own.
       dtype: the result's float dtype.
     """

@@ -3,6 +3,7 @@
 On CPU, XLA calls the C library once per element for a float64 `log`; these forms vectorise.
 """
 
+import functools
 from collections.abc import Sequence
 
 import jax
@@ -11,16 +12,31 @@ import numpy as np
 from jax import Array, lax
 
 
-def polynomial(x: Array, coefficients: Sequence[float]) -> Array:
-    """`sum(c[k] * x**k)`. A long one is split into even and odd halves, which the processor overlaps."""
+def _horner(x: Array, coefficients: Sequence[float]) -> Array:
+    # A long polynomial is split into even and odd halves, which the processor overlaps.
     if len(coefficients) > 8:
         square = x * x
-        return polynomial(square, coefficients[::2]) + x * polynomial(square, coefficients[1::2])
+        return _horner(square, coefficients[::2]) + x * _horner(square, coefficients[1::2])
     constants = np.asarray(coefficients, x.dtype)
     total = lax.full_like(x, constants[-1])
     for constant in constants[-2::-1]:
         total = lax.add(lax.mul(total, x), constant)
     return total
+
+
+@functools.partial(jax.custom_jvp, nondiff_argnums=(1,))
+def polynomial(x: Array, coefficients: Sequence[float]) -> Array:
+    """`sum(c[k] * x**k)`."""
+    return _horner(x, coefficients)
+
+
+@polynomial.defjvp
+def _polynomial_jvp(
+    coefficients: Sequence[float], primals: tuple[Array], tangents: tuple[Array]
+) -> tuple[Array, Array]:
+    # Autodiff of Horner's rule reuses every partial sum, and XLA then compiles a kernel for each.
+    slope = polynomial(*primals, [k * c for k, c in enumerate(coefficients)][1:] or [0.0])
+    return polynomial(*primals, coefficients), slope * tangents[0]
 
 
 def _log_scaled(exponent: Array, ratio: Array) -> Array:

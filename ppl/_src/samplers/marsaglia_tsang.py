@@ -28,7 +28,8 @@ def _log_acceptance(x: Array, y: Array, d: Array, log1p_y: Array) -> Array:
     return jnp.where(abs(y) < _SERIES_RADIUS, series, closed)
 
 
-def _log_uniform(words: tuple[Array, Array], dtype: np.dtype) -> Array:
+def log_uniform(words: tuple[Array, Array], dtype: np.dtype) -> Array:
+    """The logarithm of the uniform that a 64-bit block encodes, accurate at both ends."""
     upper, tail = folded_uniform(words, dtype)
     return log_near_one(jnp.where(upper, 1 - tail, tail), jnp.where(upper, -tail, tail - 1))
 
@@ -44,7 +45,7 @@ def attempt_gamma(
     x = normal_from_bits(block(streams, 2 * number), dtype)
     y = x * jnp.sqrt((1 / 9) / d)
     log1p_y = log_near_one(1 + y, y)
-    margin = _log_acceptance(x, y, d, log1p_y) - _log_uniform(block(streams, 2 * number + 1), dtype)
+    margin = _log_acceptance(x, y, d, log1p_y) - log_uniform(block(streams, 2 * number + 1), dtype)
     log_boost = jnp.where(boosted, -margin * (1 / alpha), 0)
 
     if log_space:

@@ -22,7 +22,7 @@ Attempt = Callable[..., Array]
 
 
 def rejection_mark(dtype: np.dtype) -> np.floating:
-    """What an attempt returns in place of a draw. XLA's CPU fusions have one output, so no room for a flag."""
+    """What an attempt returns in place of a draw. A flag would be a second output, which CPU fusions lack."""
     return np.finfo(dtype).min
 
 

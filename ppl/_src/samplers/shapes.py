@@ -16,7 +16,7 @@ def promote_shapes(*args: ArrayLike, shape: Sequence[int] = ()) -> list[Array]:
       shape: a further shape, whose rank the results reach too.
 
     Returns:
-      The arrays, in order. For shapes `(3,)` and `()` with `shape=(2, 3)` they have shapes `(1, 3)`, `(1, 1)`.
+      The arrays, in order. With `shape=(2, 3)`, shapes `(3,)` and `()` become `(1, 3)` and `(1, 1)`.
 
     Raises:
       ValueError: if the shapes do not broadcast.
@@ -27,6 +27,6 @@ def promote_shapes(*args: ArrayLike, shape: Sequence[int] = ()) -> list[Array]:
         rank = len(np.broadcast_shapes(tuple(shape), *shapes))
     except ValueError:
         raise ValueError(
-            f"promote_shapes: the arguments' shapes {shapes} and shape={tuple(shape)} do not broadcast together."
+            f"promote_shapes: the shapes {shapes} and shape={tuple(shape)} do not broadcast together."
         ) from None
     return [lax.expand_dims(array, range(rank - array.ndim)) for array in arrays]
