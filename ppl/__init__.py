@@ -1,6 +1,7 @@
 """Write the sampler, get the density: probabilistic programming for JAX by function inversion."""
 
 from ppl import random
+from ppl._src.density.log_prob import log_prob
 from ppl._src.engine.cell import Cell
 from ppl._src.engine.propagate import propagate
 from ppl._src.errors import NoDensityError, NonInvertibleError
@@ -23,6 +24,7 @@ __all__ = [
     "ildj",
     "inverse",
     "inverse_and_ildj",
+    "log_prob",
     "promote_shapes",
     "propagate",
     "random",

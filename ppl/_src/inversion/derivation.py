@@ -88,9 +88,9 @@ class Derivation:
     def know(self, var: Var, value: Any) -> None:
         self.cells.update(var, InverseAndILDJ(var.aval, ALL, value, settled=ALL))
 
-    def observe(self, var: Var, value: Any, terms: Terms = ()) -> None:
+    def observe(self, var: Var, value: Any, terms: Terms = (), outside: Flags = None) -> None:
         """Gives the value of an output."""
-        self._arrive(var, ALL, value, terms, None, True)
+        self._arrive(var, ALL, value, terms, outside, True)
 
     def run(self) -> None:
         self.cells.run()

@@ -124,7 +124,9 @@ class Builder:
         if entry.primitive is not None:
             if call.in_axes or len(operands) > 1:
                 operands = self.call(functools.partial(aligned, call), operands, where)
-            return [self.emit(entry.primitive, operands, {}, aval, where)]
+            scalar = jax.core.ShapedArray((), aval.dtype)
+            defaults = [self._constant(scalar, np.asarray(value, aval.dtype)) for value in entry.defaults]
+            return [self.emit(entry.primitive, [*operands, *defaults], {}, aval, where)]
         assert entry.law is not None
         mark = Mark(entry.name, lambda *xs: [entry.function(*xs, **call.options)], entry.law(call.options))
         params = {"mark": mark, "in_axes": call.in_axes}

@@ -34,6 +34,7 @@ class LibraryFunction:
     options: Callable[[Shape, Any, Sequence[Shape]], Iterable[Options]] = lambda *_: [{}]
     law: Callable[[Options], Any] | None = None
     primitive: LibraryPrimitive | None = None
+    defaults: tuple[float, ...] = ()  # the primitive's last operands, where the call leaves them out
 
 
 # By the name of the Python function, each with the prefix that its file must have.
@@ -76,6 +77,10 @@ def _register_elementwise(module: Any, arity: int, names: str) -> None:
             entry = LibraryFunction(name, function, arity, primitive=LibraryPrimitive(name, function))
             _REGISTRY.setdefault(name, []).append((JAX_FOLDER, entry))
             ELEMENTWISE.add(name)
+            default = list(inspect.signature(function).parameters.values())[arity - 1].default
+            if isinstance(default, int | float):
+                shorter = dataclasses.replace(entry, arity=arity - 1, defaults=(float(default),))
+                _REGISTRY[name].append((JAX_FOLDER, shorter))
 
 
 _register_elementwise(jnp, 2, "logaddexp logaddexp2 hypot")

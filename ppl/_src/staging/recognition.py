@@ -183,7 +183,8 @@ def _guesses(
     keys = [var.aval for var in free if is_key(var.aval)]
     arrays = [var.aval for var in free if not is_key(var.aval)]
     scalars = [atom.aval for atom in atoms if isinstance(atom, Literal)]
-    choices = list(dict.fromkeys([*arrays, *scalars, result.aval]))[:8]
+    ranges = [e.outvars[0].aval for e in equations if e.primitive.name == "iota"]  # `choice` makes its own items
+    choices = list(dict.fromkeys([*arrays, *scalars, *ranges, result.aval]))[:8]
     needed = collections.Counter(arrays)
 
     def unlikeliness(avals: Sequence[Any]) -> tuple[int, int]:

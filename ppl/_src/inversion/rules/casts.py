@@ -11,6 +11,7 @@ from ppl._src.analysis.ranges import Interval
 from ppl._src.inversion.derivation import Derivation, Wording
 from ppl._src.inversion.forward import Cells
 from ppl._src.inversion.rules.elementwise import solvable
+from ppl._src.inversion.terms import any_of, plus
 
 
 def _is_float(dtype: Any) -> bool:
@@ -43,8 +44,11 @@ def invert(derivation: Derivation, equation: JaxprEqn, inputs: Cells, outputs: C
             reason = f"`convert_element_type` from {source} to {target} {what}"
             derivation.decline(equation, reason, "Keep one dtype from start to end.", not complex_step)
             return
-        # Whatever is off the integers is caught when the program is run forward on the answer.
-        x = jnp.round(y.value) if _is_float(target) and not _is_float(source) else y.value
-        derivation.give(
-            equation, 0, mask, x.astype(source), y.terms, y.outside, Wording("cast back"), y.only_moved
-        )
+        x, terms, outside = y.value, y.terms, y.outside
+        if _is_float(target) and not _is_float(source):
+            x, terms = jnp.round(x), plus(terms, jnp.where(jnp.isnan(x), jnp.nan, 0.0))
+        x = x.astype(source)
+        # After arithmetic, what is off the integers is caught when the program is run forward on the answer.
+        if y.only_moved and not _is_float(source):
+            outside = any_of([outside, x.astype(target) != y.value])
+        derivation.give(equation, 0, mask, x, terms, outside, Wording("cast back"), y.only_moved)

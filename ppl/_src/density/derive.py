@@ -1,0 +1,141 @@
+"""The log density of a staged program: runs it backwards to its draws, and scores them."""
+
+from __future__ import annotations
+
+import functools
+from collections.abc import Sequence
+from typing import Any
+
+import jax
+import jax.numpy as jnp
+from jax import lax
+from jax.extend.core import JaxprEqn, Var
+
+from ppl._src.analysis import masks
+from ppl._src.analysis.keys import Lineage
+from ppl._src.analysis.masks import NONE
+from ppl._src.density import lattice, samplers  # noqa: F401  (importing `samplers` registers them)
+from ppl._src.density.diagnosis import require_density
+from ppl._src.density.draws import Score, confine, law_of, score
+from ppl._src.errors import Refusal
+from ppl._src.inversion.derivation import Derivation, Mode, Rule
+from ppl._src.inversion.rules import rule_for
+from ppl._src.inversion.terms import Flags, Terms, collapsed, plus
+from ppl._src.staging.graph import Graph
+from ppl._src.staging.program import Program
+from ppl._src.staging.source import location_of
+
+
+class Density:
+    """The density of a program whose one input is its key, at one sample."""
+
+    def __init__(self, program: Program, sample: Sequence[jax.Array]) -> None:
+        self.program = program
+        self._lineage = Lineage(program, Graph(program), program.inputs[0])
+        self.draws = self._lineage.draws
+        atoms = lattice.made_of_atoms(program, self.draws)
+        self._outputs = [
+            _admitted(var, y, var in atoms) for var, y in zip(program.outputs, sample, strict=True)
+        ]
+        # The sample is only as exact as the dtype that it came in.
+        self._eps = max((float(jnp.finfo(y.dtype).eps) for y in sample if _is_float(y)), default=0.0)
+        self.dtype = _result_dtype(program, self.draws)
+
+    def started(self, seeds: Sequence[Any] | None = None) -> Derivation:
+        """The derivation, run as far as it goes. `seeds` are added to the output elements' terms."""
+        draws, for_draw = set(self.draws), functools.partial(confine, eps=self._eps)
+
+        def rule_with_draws(equation: JaxprEqn) -> Rule | None:
+            return for_draw if equation in draws else rule_for(equation)
+
+        derivation = Derivation(self.program, rule_with_draws, Mode(False, track_stand_ins=seeds is not None))
+        for index, (var, (value, terms, outside)) in enumerate(zip(self.program.outputs, self._outputs)):
+            derivation.observe(var, value, terms if seeds is None else plus(terms, seeds[index]), outside)
+        derivation.run()
+        return derivation
+
+    def total(self) -> jax.Array:
+        derivation = self.started()
+        require_density(derivation, self.draws)
+        if self._needs_lattice_check(derivation):
+            total = sum(jnp.sum(terms) for terms in self.per_element())
+        else:
+            total = sum(score(derivation, draw).total() for draw in self._scored(derivation))
+            total += self._key_fault(derivation)
+        total = jnp.asarray(total, self.dtype)
+        return jnp.where(total == -jnp.inf, -jnp.inf, total)  # no gradient comes from an impossible sample
+
+    def per_element(self) -> list[jax.Array]:
+        """A term for each output element.
+
+        Each output element's terms travel to the one element of a draw that it reveals. So the transpose
+        of that journey, which autodiff finds, takes the draws' scores back to the outputs.
+        """
+
+        def journey(seeds: list[jax.Array]) -> tuple[list[jax.Array], Any]:
+            derivation = self.started(seeds)
+            require_density(derivation, self.draws)
+            draws = self._scored(derivation)
+            cells = [derivation.cells[draw.outvars[0]] for draw in draws]
+            arrived = [jnp.broadcast_to(collapsed(c.terms), c.aval.shape).astype(self.dtype) for c in cells]
+            scores: list[Score] = [score(derivation, draw) for draw in draws]
+            checks = None
+            if self._needs_lattice_check(derivation):
+                is_mass = [masks.select(s.mask, law_of(d).discrete, False) for d, s in zip(draws, scores)]
+                sample = [value for value, _, _ in self._outputs]
+                checks = is_mass, lattice.misses(derivation, self.draws, sample, self._eps)
+            return arrived, ([s.per_element() for s in scores], checks, self._key_fault(derivation))
+
+        seeds = [jnp.zeros_like(value, self.dtype) for value, _, _ in self._outputs]
+        arrived, pull_back, (scores, checks, fault) = jax.vjp(journey, seeds, has_aux=True)
+        to_outputs = lambda arrays: pull_back(
+            [lax.full_like(like, 0) + jnp.asarray(a, like.dtype) for a, like in zip(arrays, arrived)]
+        )[0]
+        terms = [term + fault for term in to_outputs(scores)]
+        if checks is None:
+            return terms
+        off = [(is_mass > 0) & missed for is_mass, missed in zip(to_outputs(checks[0]), checks[1])]
+        return [jnp.where(flags & ~jnp.isnan(term), -jnp.inf, term) for flags, term in zip(off, terms)]
+
+    def _scored(self, derivation: Derivation) -> list[JaxprEqn]:
+        return [draw for draw in self.draws if derivation.cells[draw.outvars[0]].given is not NONE]
+
+    def _needs_lattice_check(self, derivation: Derivation) -> bool:
+        return any(law_of(d).discrete and not derivation.cells[d.outvars[0]].only_moved for d in self.draws)
+
+    def _key_fault(self, derivation: Derivation) -> Any:
+        """NaN if traced `fold_in` data make two draws share a key, and else zero."""
+
+        def value_of(var: Var, equation: JaxprEqn) -> Any:
+            if not derivation.cells[var].top():
+                raise Refusal(
+                    "`fold_in` takes data that cannot be recovered from the sample", location_of(equation)
+                )
+            return derivation.cells[var].value
+
+        collides = self._lineage.collides(value_of)
+        return 0.0 if collides is None else jnp.where(collides, jnp.nan, 0.0)
+
+
+def _is_float(array: Any) -> bool:
+    return jnp.issubdtype(array.dtype, jnp.floating)
+
+
+def _admitted(var: Var, y: jax.Array, may_be_infinite: bool) -> tuple[jax.Array, Terms, Flags]:
+    """An output's value in the program's dtype, with its first terms and flags."""
+    value = y.astype(var.aval.dtype)
+    if jnp.issubdtype(value.dtype, jnp.inexact):
+        if may_be_infinite or not _is_float(y):  # as the log of a count is
+            return value, (), None
+        return jnp.where(jnp.isinf(value), 1, value), (), jnp.isinf(value)
+    if y.dtype == value.dtype:
+        return value, (), None
+    changed = (value.astype(y.dtype) != y) | ((value < 0) != (y < 0))
+    return value, (jnp.where(jnp.isnan(y), jnp.nan, 0.0),) if _is_float(y) else (), changed
+
+
+def _result_dtype(program: Program, draws: Sequence[JaxprEqn]) -> Any:
+    parameters = [var for draw in draws if law_of(draw).discrete for var in draw.invars[1:]]
+    avals = [var.aval for var in (*program.outputs, *(draw.outvars[0] for draw in draws), *parameters)]
+    dtypes = {aval.dtype for aval in avals if _is_float(aval) and not aval.weak_type}
+    return jnp.result_type(jnp.float32, *dtypes) if dtypes else jnp.result_type(float)

@@ -1,0 +1,134 @@
+"""Checks that a derivation accounts for the whole sample, and words the reason if it does not."""
+
+from __future__ import annotations
+
+from collections.abc import Sequence
+
+from jax.extend.core import JaxprEqn, Var
+
+from ppl._src.analysis import masks
+from ppl._src.analysis.masks import NONE
+from ppl._src.density.draws import law_of, whole_events
+from ppl._src.errors import Refusal
+from ppl._src.inversion.derivation import Derivation
+from ppl._src.inversion.diagnosis import Cause, Stall, find_stall
+from ppl._src.staging.markers import draw_p
+from ppl._src.staging.primitives import is_key
+from ppl._src.staging.source import JAX_FOLDER, frames, location_of
+
+_OBJECT_LIBRARIES = ("tensorflow_probability", "numpyro", "distrax")
+_WRAP_OBJECT = "Draw with `ppl.random_variable(distribution)(key)` in place of its `sample` method."
+
+
+def require_density(derivation: Derivation, draws: Sequence[JaxprEqn]) -> None:
+    """Every output element must have reached a draw, and every such draw must be ready to score."""
+    outputs = sum(var.aval.size for var in derivation.program.outputs)
+    if derivation.given_count([draw.outvars[0] for draw in draws]) != outputs:
+        stall = find_stall(derivation, frozenset(draws))
+        assert stall is not None
+        raise _reworded(derivation, draws, stall)
+    for draw in draws:
+        y, law = derivation.cells[draw.outvars[0]], law_of(draw)
+        if y.given is NONE:
+            continue
+        if unknown := [var for var in draw.invars[1:] if not derivation.cells[var].top()]:
+            subject = f"a parameter of `{law.name}`"
+            raise _behind(derivation, draws, unknown, subject, draw) or Refusal(
+                f"{subject} depends on the key by some way other than a draw", location_of(draw)
+            )
+        if masks.without(y.given, whole_events(y.given, law)) is not NONE:
+            reason = (
+                f"the elements of a `{law.name}` draw are not independent, and only some of them are returned"
+            )
+            raise Refusal(reason, location_of(draw), remedy="Return all of them.")
+        if law.support.manifold and not law.discrete and not y.only_moved:
+            reason = f"a `{law.name}` draw has a density only in its own convention, which no map of it keeps"
+            raise Refusal(reason, location_of(draw), remedy="Return the draw as it is, or rearranged.")
+
+
+def _reworded(derivation: Derivation, draws: Sequence[JaxprEqn], stall: Stall) -> Refusal:
+    refusal, equation = stall.refusal, stall.equation
+    if equation is None:
+        return refusal
+    unknown = [var for var in equation.invars if not derivation.cells[var].top()]
+    if found := _unrecognised(derivation, equation.outvars):
+        return found
+    if stall.cause is Cause.ENTANGLED and (
+        found := _behind(derivation, draws, unknown, "the sample", equation)
+    ):
+        return found
+    if stall.cause is not Cause.REDUNDANT:
+        # A map with no inverse may well leave a density, or a mass function.
+        refusal.impossible = False
+        if "custom_inverse" in refusal.remedy and stall.cause is not Cause.NO_RULE:
+            refusal.remedy = (
+                "Return the value before this step, or use a distribution object that has this law."
+            )
+    if _is_inside_an_object(equation):
+        refusal.remedy = _WRAP_OBJECT
+    return refusal
+
+
+def _behind(
+    derivation: Derivation, draws: Sequence[JaxprEqn], unknown: Sequence[Var], subject: str, at: JaxprEqn
+) -> Refusal | None:
+    """Blames a draw that the unknown variables depend on, if there are more such draws than outputs."""
+    if found := _unrecognised(derivation, unknown):
+        return found
+    known = {var for var, cell in derivation.cells.cells.items() if cell.top()}
+    ancestry = set(derivation.graph.ancestry(unknown, known))
+    hidden = [draw for draw in draws if draw in ancestry]
+    if not hidden or (len(hidden) == 1 and at.primitive is not draw_p):
+        return None
+    names = ", ".join(dict.fromkeys(f"`{law_of(draw).name}`" for draw in hidden))
+    return Refusal(
+        f"{subject} depends, at `{law_of(at).name if at in draws else at.primitive.name}`, on a draw that"
+        f" cannot be recovered from the sample ({names})",
+        location_of(at),
+        *map(location_of, hidden[:3]),
+        remedy=_WRAP_OBJECT
+        if _is_inside_an_object(at)
+        else "Return the hidden draw too, and score them jointly.",
+    )
+
+
+def _unrecognised(derivation: Derivation, targets: Sequence[Var]) -> Refusal | None:
+    """Blames a sampler without a law, if the variables come from one."""
+    known = {var for var, cell in derivation.cells.cells.items() if cell.top()}.difference(targets)
+    ancestry = derivation.graph.ancestry(targets, known)
+    makes_numbers = lambda e: (
+        e.primitive is not draw_p and not is_key(e.outvars[0].aval) and e.primitive.name != "random_unwrap"
+    )
+    users = [e for e in ancestry if any(is_key(var.aval) for var in e.invars) and makes_numbers(e)]
+    for equation in [*users, *ancestry[-1:]]:
+        if _is_inside_an_object(equation) and equation in users:
+            return Refusal(
+                "a distribution object's `sample` method hides its law",
+                location_of(equation),
+                remedy=_WRAP_OBJECT,
+            )
+        inside = [
+            frame
+            for frame in frames(equation)
+            if frame.file.startswith(f"{JAX_FOLDER}_src/random".replace("/", JAX_FOLDER[-1]))
+        ]
+        if inside:
+            return Refusal(
+                f"`jax.random.{inside[-1].function}` has no known law as it is called here",
+                location_of(equation),
+                remedy="Use its exact method, with a key of its own for each mapped call; or a distribution object.",
+            )
+        if equation in users:
+            return Refusal(
+                f"`{equation.primitive.name}` takes a key, and is not a known sampler", location_of(equation)
+            )
+    return None
+
+
+def _is_inside_an_object(equation: JaxprEqn) -> bool:
+    return any(
+        name in frame.file
+        for frame in frames(equation)
+        if "sample" in frame.function
+        for name in _OBJECT_LIBRARIES
+    )

@@ -1,0 +1,168 @@
+"""The two things done to a recovered draw: it is confined to its support, and then scored."""
+
+from __future__ import annotations
+
+import functools
+from collections.abc import Sequence
+from typing import Any, NamedTuple
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+from jax import lax
+from jax.extend.core import JaxprEqn, Var
+
+from ppl._src.analysis import masks
+from ppl._src.analysis.masks import ALL, NONE, Mask
+from ppl._src.density.law import Law
+from ppl._src.inversion.derivation import Derivation
+from ppl._src.inversion.forward import Cells
+from ppl._src.inversion.terms import Flags, Terms, any_of, collapsed, per_element, plus, spread, total
+from ppl._src.staging.markers import Batching, batched
+from ppl._src.staging.program import attributed_to
+
+ULPS = 4  # how far from an atom a value may lie and still be taken for it
+
+
+def law_of(draw: JaxprEqn) -> Law:
+    return draw.params["mark"].meaning
+
+
+def whole_events(mask: Mask, law: Law) -> Mask:
+    if mask is ALL or mask is NONE or not law.event_rank:
+        return mask
+    return masks.tidy(mask.all(tuple(range(-law.event_rank, 0)), keepdims=True))
+
+
+def _is_float(array: Any) -> bool:
+    return jnp.issubdtype(array.dtype, jnp.floating)
+
+
+def _in_working_precision(law: Law, x: Any, parameters: Sequence[Any]) -> list[Any]:
+    if not law.takes_floats:
+        return [x, *parameters]
+    dtype = jnp.result_type(1.0, *(array for array in (x, *parameters) if _is_float(array)))
+    dtype = jnp.promote_types(dtype if law.discrete else x.dtype, jnp.float32)
+    return [array.astype(dtype) for array in (x, *parameters)]
+
+
+def _for_each_call(function: Any, in_axes: Batching, x: Any, parameters: Sequence[Any]) -> Any:
+    """The draw's result takes the place of its key, and is mapped over its leading axes."""
+    return batched(function, tuple((0, *axes[1:]) for axes in in_axes))(x, *parameters)
+
+
+@functools.partial(jax.jit, static_argnums=(0, 1, 2), inline=True)
+def _confined(law: Law, in_axes: Batching, eps: float, x: Any, parameters: Sequence[Any], mask: Any) -> Any:
+    """x with stand-ins, and its flags. A positive `eps` also flags values that lie between atoms."""
+
+    def confine(x: Any, *parameters: Any) -> tuple[Any, Any]:
+        working, *parameters = lax.stop_gradient(_in_working_precision(law, x, parameters))  # type: ignore[assignment]
+        support, flags = law.support, jnp.zeros(x.shape, bool)
+        if support.snap and _is_float(x):
+            snapped = jnp.where(jnp.isnan(x), working, support.snap(working, *parameters))
+            flags |= jnp.abs(working - snapped) > (ULPS * eps * jnp.abs(snapped) if eps else jnp.inf)
+            x, working = snapped.astype(x.dtype), snapped
+        if support.outside:
+            outside = support.outside(working, *parameters) & ~jnp.isnan(x).any(_event_axes(law))
+            flags |= jnp.expand_dims(outside, _event_axes(law))
+        flags = jnp.broadcast_to(flags.any(_event_axes(law), keepdims=True), x.shape)
+        return jnp.asarray(jnp.broadcast_to(support.point(working, *parameters), x.shape), x.dtype), (
+            x,
+            flags,
+        )
+
+    point, (x, flags) = _for_each_call(confine, in_axes, x, parameters)
+    flags = flags if mask is None else flags & mask
+    return jnp.where(flags if mask is None else flags | ~mask, point, x), flags
+
+
+def _event_axes(law: Law) -> tuple[int, ...]:
+    return tuple(range(-law.event_rank, 0))
+
+
+def confine(derivation: Derivation, draw: JaxprEqn, inputs: Cells, outputs: Cells, eps: float) -> None:
+    """The rule for a draw: settles its given elements, before any later code can read an impossible one."""
+    law, (y,), (var,) = law_of(draw), outputs, draw.outvars
+    mask = whole_events(y.given, law)
+    if masks.without(mask, y.settled) is NONE or not all(cell.top() for cell in inputs[1:]):
+        return
+    value, flags = y.value, None
+    if law.support.outside or law.discrete:
+        parameters = [cell.value for cell in inputs[1:]]
+        exactness = (
+            max(eps, float(jnp.finfo(var.aval.dtype).eps)) if y.only_moved and _is_float(var.aval) else 0.0
+        )
+        value, flags = _confined(
+            law, draw.params["in_axes"], exactness, value, parameters, None if mask is ALL else mask
+        )
+    derivation.settle(var, mask, value, any_of([flags, y.outside]))
+
+
+class Score(NamedTuple):
+    """One draw's share of the log density. Only the elements in `mask` count: the others integrate to one."""
+
+    shape: tuple[int, ...]
+    mask: Mask
+    terms: Terms
+    outside: Flags
+
+    def per_element(self) -> jax.Array:
+        return masks.select(self.mask, per_element(self.terms, self.outside, self.shape), 0)
+
+    def total(self) -> Any:
+        return total(self.terms, self.outside, self.shape) if self.mask is ALL else self.per_element().sum()
+
+
+@functools.partial(jax.jit, static_argnums=(0, 1), inline=True)
+def _log_density(law: Law, in_axes: Batching, x: Any, parameters: Sequence[Any]) -> Terms:
+    def terms_of(x: Any, *parameters: Any) -> Terms:
+        working, *parameters = _in_working_precision(law, x, parameters)  # type: ignore[assignment]
+        found = law.log_density(working, *parameters)
+        addends = list(found) if isinstance(found, tuple) else [found]
+        if law.invalid:
+            addends.append(jnp.where(law.invalid(*parameters), jnp.nan, 0))
+        if _is_float(x) and (law.support.outside or law.discrete):  # the density may not read x
+            addends.append(jnp.where(jnp.isnan(x).any(_event_axes(law)), jnp.nan, 0))
+        rank = x.ndim - law.event_rank
+        padded = (jnp.reshape(a, (1,) * (rank - np.ndim(a)) + np.shape(a)) for a in addends)
+        return plus((), *(spread(addend, x.shape) for addend in padded))
+
+    return _for_each_call(terms_of, in_axes, x, parameters)
+
+
+def _linked(derivation: Derivation, law: Law, parameters: list[Var]) -> tuple[Law, list[Var]]:
+    """The law in terms of a logit or a log rate, if the program computed its parameter from one."""
+    for (index, name), linked in law.links.items():
+        producer = derivation.graph.producer.get(parameters[index])
+        while producer and producer.primitive.name == "convert_element_type" and _keeps_dtype(producer):
+            producer = derivation.graph.producer.get(producer.invars[0])
+        if producer and producer.primitive.name == name and derivation.cells[producer.invars[0]].top():
+            return linked, [*parameters[:index], producer.invars[0], *parameters[index + 1 :]]
+    return law, parameters
+
+
+def _keeps_dtype(cast: JaxprEqn) -> bool:
+    return cast.invars[0].aval.dtype == cast.outvars[0].aval.dtype
+
+
+def score(derivation: Derivation, draw: JaxprEqn) -> Score:
+    """For a draw whose given elements are all settled."""
+    y, in_axes = derivation.cells[draw.outvars[0]], draw.params["in_axes"]
+    law, parameters = _linked(derivation, law_of(draw), list(draw.invars[1:]))
+    values = [derivation.cells[var].value for var in parameters]
+    with attributed_to(draw):
+        x, jacobian, outside = y.value, y.terms, y.outside
+        if y.given is not ALL:
+            x = _confined(law, in_axes, 0.0, x, values, y.given)[0]
+        if law.discrete and jacobian:  # mass takes no Jacobian, but a fault on the way back still counts
+            jacobian = (jnp.where(jnp.isnan(collapsed(jacobian)), jnp.nan, 0.0),)
+        if not (law.discrete or law.support.outside or y.only_moved) and any(term.ndim for term in jacobian):
+            overflowed = jnp.isinf(x)  # its Jacobian term may be infinite too, with the other sign
+            jacobian, outside = (
+                (jnp.where(overflowed, 0, collapsed(jacobian)),),
+                any_of([outside, overflowed]),
+            )
+        if derivation.mode.track_stand_ins and not in_axes and not law.event_rank:
+            flags = (derivation.cells[var].outside for var in parameters if var.aval.shape in ((), x.shape))
+            outside = any_of([outside, *flags])
+        return Score(x.shape, y.given, plus(jacobian, *_log_density(law, in_axes, x, values)), outside)

@@ -1,0 +1,73 @@
+"""Whether a sample lies on the atoms that a program makes of its discrete draws.
+
+`0.1 * 3 / 0.1` is not 3, so a recovered count is rounded, the program is run forward on it, and the
+result is compared with the sample. The tolerance follows the size of what was added on the way.
+"""
+
+from __future__ import annotations
+
+from collections.abc import Callable, Sequence
+from typing import Any
+
+import jax.numpy as jnp
+from jax.extend.core import JaxprEqn, Var
+
+from ppl._src.density.draws import ULPS, law_of
+from ppl._src.inversion.derivation import Derivation
+from ppl._src.staging.compat import vary_like
+from ppl._src.staging.markers import draw_p
+from ppl._src.staging.program import Program, bind
+
+_SIZES: dict[str, Callable[..., Any]] = {
+    **dict.fromkeys(["add", "add_any", "sub"], jnp.add),
+    **dict.fromkeys(["neg", "convert_element_type"], lambda size: size),
+    "mul": jnp.multiply,
+}
+
+
+def made_of_atoms(program: Program, draws: Sequence[JaxprEqn]) -> set[Var]:
+    """The discrete draws, and what is computed from them other than by drawing again."""
+    found = {draw.outvars[0] for draw in draws if law_of(draw).discrete}
+    for equation in program.equations if found else ():
+        if equation.primitive is not draw_p and not found.isdisjoint(equation.invars):
+            found.update(equation.outvars)
+    return found
+
+
+def misses(derivation: Derivation, draws: Sequence[JaxprEqn], sample: Sequence[Any], eps: float) -> list[Any]:
+    """For each output, the elements that the recovered draws do not reproduce."""
+    program, downstream = derivation.program, made_of_atoms(derivation.program, draws)
+    values: dict[Var, Any] = {}
+    sizes: dict[Var, Any] = {}
+
+    def value_of(var: Var) -> Any:
+        value = values.get(var, derivation.cells[var].value)
+        return vary_like(
+            jnp.ones(var.aval.shape, var.aval.dtype) if value is None else jnp.asarray(value), var.aval
+        )
+
+    size_of = lambda var: sizes[var] if var in sizes else jnp.abs(value_of(var))
+    is_float = lambda var: jnp.issubdtype(var.aval.dtype, jnp.floating)
+    for equation in program.equations:
+        if equation.primitive is draw_p or equation.outvars[0] not in downstream:
+            continue
+        values.update(zip(equation.outvars, bind(equation, [value_of(var) for var in equation.invars])))
+        name, result = equation.primitive.name, equation.outvars[0]
+        if not is_float(result):
+            continue
+        if name in _SIZES:
+            sizes[result] = _SIZES[name](*map(size_of, equation.invars)).astype(result.aval.dtype)
+        elif name == "div":
+            sizes[result] = size_of(equation.invars[0]) / jnp.abs(value_of(equation.invars[1]))
+        elif name == "cumsum" or derivation.layout(equation):
+            sizes[result] = bind(
+                equation, [(size_of if is_float(v) else value_of)(v) for v in equation.invars]
+            )[0]
+
+    def missed(var: Var, y: Any) -> Any:
+        if not is_float(var):
+            return value_of(var) != y
+        tolerance = ULPS * max(eps, float(jnp.finfo(y.dtype).eps)) * size_of(var)
+        return (value_of(var) != y) & ~(jnp.abs(value_of(var) - y) < tolerance)
+
+    return [missed(var, y) if var in downstream else False for var, y in zip(program.outputs, sample)]

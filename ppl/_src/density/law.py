@@ -1,0 +1,102 @@
+"""What the library knows about the distribution of one draw."""
+
+from __future__ import annotations
+
+import dataclasses
+import math
+from collections.abc import Callable, Mapping
+from typing import Any
+
+import jax.numpy as jnp
+
+from ppl._src.analysis.ranges import REALS, Interval
+
+# Stand-ins avoid round numbers, at which later code such as `log(s) * z` is the likeliest to be singular.
+ODD_FRACTION = 0.5831
+
+
+@dataclasses.dataclass(frozen=True, eq=False)
+class Support:
+    """Where a draw can fall. Every function takes the law's parameters, `*p`, last."""
+
+    outside: Callable[..., Any] | None = None  # (x, *p) -> a flag for each event; false at NaN
+    point: Callable[..., Any] = lambda x, *p: ODD_FRACTION  # a possible value, which broadcasts to x's shape
+    bounds: Callable[..., Interval] = lambda *p: REALS  # from the parameters' intervals
+    snap: Callable[..., Any] | None = None  # (x, *p) -> the nearest atom; only a discrete law has one
+    manifold: bool = False  # the density is not with respect to volume, so no Jacobian applies
+
+
+@dataclasses.dataclass(frozen=True, eq=False)
+class Law:
+    """`log_density(x, *p)` sees only an x inside the support, and gives a value for each event.
+
+    It may give a tuple of addends: those that do not depend on x are then summed without broadcasting.
+    """
+
+    name: str
+    log_density: Callable[..., Any]
+    support: Support = dataclasses.field(default_factory=Support)
+    invalid: Callable[..., Any] | None = None  # (*p) -> the events whose parameters define no law
+    event_rank: int = 0  # the elements on this many trailing axes are not independent
+    # By (parameter, primitive that computes it): the same law in terms of that primitive's operand.
+    links: Mapping[tuple[int, str], Law] = dataclasses.field(default_factory=dict)
+    takes_floats: bool = True  # else x and the parameters keep their own dtypes
+
+    @property
+    def discrete(self) -> bool:
+        return self.support.snap is not None
+
+    def bounds(self, *parameters: Interval) -> Interval:
+        return self.support.bounds(*parameters)
+
+
+def positive(vanishes_at_zero: Callable[..., Any] = lambda *p: False) -> Support:
+    """Zero is excluded where the density vanishes there, which keeps its infinite slope out of gradients."""
+    return Support(
+        lambda x, *p: (x < 0) | ((x == 0) & vanishes_at_zero(*p)) | (x == math.inf),
+        lambda x, *p: 1 + ODD_FRACTION,
+        lambda *p: Interval(0, math.inf),
+    )
+
+
+def between(low: int, high: int) -> Support:
+    """The closed interval between two of the parameters, either of which may be infinite."""
+
+    def point(x: Any, *p: Any) -> Any:
+        width = jnp.where(jnp.isinf(p[low]) | jnp.isinf(p[high]), 1, p[high] - p[low])
+        start = jnp.where(jnp.isinf(p[low]), jnp.minimum(p[high], 1) - 1, p[low])
+        return start + ODD_FRACTION * width
+
+    return Support(
+        lambda x, *p: (x < p[low]) | (x > p[high]) | jnp.isinf(x),
+        point,
+        lambda *p: Interval(p[low].low, p[high].high),
+    )
+
+
+def nearest_integer(x: Any, *_: Any) -> Any:
+    return jnp.round(x)
+
+
+def counts(
+    first: int, last: Callable[..., Any] | None = None, most: Callable[..., float] | None = None
+) -> Support:
+    """The integers from `first` to `last(*p)`, which `most` bounds from the parameters' intervals."""
+    if last is None:
+        outside, point = lambda x, *p: (x < first) | (x == math.inf), lambda x, *p: 1
+    else:
+        outside, point = lambda x, *p: (x < first) | (x > last(*p)), lambda x, *p: jnp.minimum(last(*p), 1)
+    return Support(
+        outside, point, lambda *p: Interval(first, most(*p) if most else math.inf, True), nearest_integer
+    )
+
+
+def safe_log(p: Any) -> Any:
+    """`log`, with a slope of zero at zero."""
+    return jnp.where(p == 0, -math.inf, jnp.log(jnp.where(p == 0, 1, p)))
+
+
+def weighted(weight: Any, log: Any) -> Any:
+    """`weight * log`, where no weight on an impossible outcome gives zero."""
+    impossible = log == -math.inf
+    return jnp.where(impossible & (weight != 0), -math.inf, weight * jnp.where(impossible, 0, log))

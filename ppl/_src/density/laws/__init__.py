@@ -1,0 +1,1 @@
+"""The laws of the samplers in `jax.random` and `ppl.random`."""

@@ -1,0 +1,96 @@
+"""`log_prob`: from a sampler to its log density."""
+
+from __future__ import annotations
+
+from collections.abc import Callable
+from typing import Any
+
+import jax
+import jax.numpy as jnp
+
+from ppl._src.density.derive import Density
+from ppl._src.density.objects import draw_from, is_distribution
+from ppl._src.errors import NoDensityError, Refusal, refusing_with
+from ppl._src.inversion.api import numpy_promotion
+from ppl._src.staging import compat
+from ppl._src.staging.arguments import as_arguments, as_data, derived_once, leaves_like
+from ppl._src.staging.markers import draw_p
+from ppl._src.staging.primitives import is_key
+from ppl._src.staging.program import Program
+from ppl._src.staging.source import location_of_definition, location_of_error
+from ppl._src.staging.stage import program_of, require_callable
+
+Function = Callable[..., Any]
+
+
+def staged_sampler(f: Function, args: Any, kwargs: dict[str, Any], like: Any = ()) -> tuple[Program, Any]:
+    """The program of `f(key, *args, **kwargs)`, and its output's shapes. `like` is the sample, if any."""
+    axes = compat.varying_axes(map(jax.typeof, jax.tree.leaves(like)))
+
+    def staged(make_key: Function) -> tuple[Program, Any]:
+        key = jax.eval_shape(make_key, 0)
+        aval = compat.varying_type(jax.core.ShapedArray(key.shape, key.dtype), axes)
+        return program_of(lambda key: f(key, *args, **kwargs), aval)
+
+    try:
+        program, shapes = staged(jax.random.key)
+    except (TypeError, ValueError, IndexError, AttributeError, NotImplementedError) as error:
+        try:  # older code may look into the words of a raw key
+            program, shapes = staged(jax.random.PRNGKey)
+        except (TypeError, ValueError, IndexError, AttributeError):
+            raise _explained(error) from error.__cause__
+        if not any(equation.primitive is draw_p for equation in program.equations):
+            raise _not_a_key(error) from error
+    if any(is_key(var.aval) for var in program.outputs):
+        raise Refusal("the function returns a PRNG key", remedy="Return only the sample.", impossible=True)
+    return program, shapes
+
+
+def _explained(error: Exception) -> Exception:
+    about_keys = any(word in str(error) for word in ("key<", "PRNG key", "PRNGKey", "single key"))
+    return _not_a_key(error) if about_keys else error
+
+
+def _not_a_key(error: Exception) -> TypeError:
+    failure = TypeError(
+        "Expected a function `f(key, *args)` whose first argument is a PRNG key, but it failed when given one:"
+        f"\n  {location_of_error(error) or 'in the call itself'}\n  {error}"
+    )
+    failure.__cause__ = error
+    return failure
+
+
+def log_prob(f: Any, *, reduce: bool = True) -> Function:
+    """Returns the exact log density of what `f(key, *args, **kwargs)` returns.
+
+    The result is called as `(sample, *args, **kwargs)`, with a sample of the structure and shapes that `f`
+    returns. It is -inf outside the support. Discrete draws contribute their log mass.
+
+    Args:
+      f: a JAX function whose first argument is a PRNG key, or a distribution object.
+      reduce: if false, gives one term for each element, in the structure of the sample. Elements that
+        are drawn jointly, such as those of a Dirichlet vector, share their term evenly.
+
+    Raises:
+      NoDensityError: when the result is first called, if no density can be derived.
+    """
+    if is_distribution(f):
+        f = draw_from(f)
+    require_callable(f, "log_prob")
+
+    @derived_once
+    def log_prob(sample: Any, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
+        with refusing_with(NoDensityError, location_of_definition(f)):
+            program, shapes = staged_sampler(f, args, kwargs, sample)
+            leaves = leaves_like(shapes, sample, "sample")
+            if any(is_key(leaf) for leaf in leaves):
+                raise TypeError("Expected a sample as the first argument, but got a PRNG key.")
+            with numpy_promotion():
+                density = Density(program, [jnp.asarray(leaf) for leaf in leaves])
+                return (
+                    density.total() if reduce else jax.tree.structure(shapes).unflatten(density.per_element())
+                )
+
+    return lambda sample, /, *args, **kwargs: log_prob(
+        as_data(sample), as_arguments(args), as_arguments(kwargs)
+    )
