@@ -82,3 +82,12 @@ def test_an_empty_shape_means_alphas_own_in_standard_gamma_only():
     assert jax.eval_shape(lambda: random.standard_gamma(key, np.ones(3), ())).shape == (3,)
     with pytest.raises(ValueError, match="cannot be broadcast"):
         random.gamma(key, np.ones(3), ())
+
+
+@each_sampler
+def test_a_draw_is_one_named_call_on_the_key_and_parameters(name):
+    parameters = [jnp.ones(3)] * (2 if name == "beta" else 1)
+    jaxpr = jax.make_jaxpr(getattr(random, name))(jax.random.key(0), *parameters).jaxpr
+    (call,) = jaxpr.eqns
+    assert call.params["name"] == f"_{name}"
+    assert list(call.invars) == list(jaxpr.invars)

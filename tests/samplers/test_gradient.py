@@ -64,6 +64,32 @@ def test_hessian_through_a_draw_against_mpmath(float32):
     np.testing.assert_allclose(hessian, np.diag(expected), rtol=1e-3)
 
 
+def test_third_derivative_against_differences_of_mpmath(float32):
+    def draw(alpha):
+        return random.gamma(jax.random.key(3), alpha)
+
+    alpha, step = np.array([0.3, 1.5, 20.0], np.float32), 1e-4
+    z, third = jax.jit(lambda a: (draw(a), along(along(along(draw, 1), 1), 1)(a)))(alpha)
+    a = alpha.astype(float)
+    quantile = special.gammainc(a, np.asarray(z, float))
+    above, below = (
+        np.array([oracle["derivatives"](*point)[1] for point in zip(b, special.gammaincinv(b, quantile))])
+        for b in (a + step, a - step)
+    )
+    np.testing.assert_allclose(third, (above - below) / (2 * step), rtol=1e-3)
+
+
+def test_tiny_shapes_in_float32_log_space(float32):
+    # Below 1e-19 the derivative in the shape, about alpha**-2, exceeds float32; that in its log does not.
+    alpha = np.array([1e-30, 1e-18, 1e-3, 0.5, 50.0], np.float32)
+    draw = functools.partial(random.loggamma, jax.random.key(0))
+    s, by_log_alpha = jax.jit(lambda a: jax.jvp(draw, (a,), (a,)))(alpha)
+    expected = [
+        float(a) * oracle["derivatives"](a, x, log_space=True)[0] for a, x in zip(alpha, np.asarray(s))
+    ]
+    np.testing.assert_allclose(by_log_alpha, expected, rtol=3e-6)
+
+
 def test_partial_derivatives_of_the_gradient(float32):
     alpha, z = np.array([[0.2, 0.2, 2.0, 8.0, 8.0], [0.1, 3.0, 1.5, 6.0, 30.0]], np.float32)
     by_alpha, by_sample = jax.jit(jax.vmap(jax.grad(random.standard_gamma_grad, (0, 1))))(alpha, z)
@@ -91,3 +117,18 @@ def test_gradients_of_beta_are_unbiased_and_never_nan(float32):
     for gradients in map(np.asarray, (forward, reverse)):
         assert abs(gradients[0].mean() - 3 / 25) < 4.5 * gradients[0].std() / np.sqrt(20_000)
         np.testing.assert_array_equal(gradients[1:], 0)
+
+
+@pytest.mark.parametrize(
+    "statistic, expected",
+    [
+        # E[t**2] = df / (df - 2), and E[x_0] = a / (a + 3).
+        (lambda key, df: random.t(key, df) ** 2, -2 / 10**2),
+        (lambda key, a: random.dirichlet(key, jnp.stack(jnp.broadcast_arrays(a, 1, 2), -1))[:, 0], 3 / 15**2),
+    ],
+    ids=["t", "dirichlet"],
+)
+def test_gradients_of_expectations(statistic, expected, float32):
+    gradient = jax.jit(jax.grad(lambda a: statistic(jax.random.key(4), a).sum()))
+    gradients = np.asarray(gradient(np.full(20_001, 12.0, np.float32)))
+    assert abs(gradients.mean() - expected) < 4.5 * gradients.std() / np.sqrt(gradients.size)

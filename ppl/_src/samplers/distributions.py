@@ -239,4 +239,6 @@ def _t(key: Array, df: Array, shape: Shape, dtype: np.dtype) -> Array:
     half_df = jnp.where(infinite, 1, half_df)
     # In log space, because for a small `df` the gamma draw underflows long before the result overflows.
     log_variance = jnp.log(half_df) - draw_gamma(streams, half_df, log_space=True)
-    return (normal * jnp.exp(jnp.where(infinite, 0, log_variance / 2))).astype(dtype)
+    # A normal that has rounded to zero must not meet a scale that has overflowed.
+    unscaled = infinite | ((normal == 0) & (log_variance > 0))
+    return (normal * jnp.exp(jnp.where(unscaled, 0, log_variance / 2))).astype(dtype)

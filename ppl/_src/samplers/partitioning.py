@@ -32,6 +32,13 @@ def lower_per_shard(kernel: Kernel, ctx: mlir.LoweringRuleContext, *operands: An
     return mlir.lower_fun(kernel, multiple_results=False)(ctx.replace(avals_in=invariant), *operands)
 
 
+def on_one_device(ctx: mlir.LoweringRuleContext) -> bool:
+    """Whether the operation being lowered has no mesh and no other device to reckon with."""
+    axes = ctx.module_context.axis_context
+    alone = isinstance(axes, mlir.ShardingContext) and axes.num_devices == 1
+    return alone and not any(aval.sharding.mesh.explicit_axes for aval in ctx.avals_out)
+
+
 def _over_explicit_axes(kernel: Kernel, sharding: NamedSharding) -> Kernel:
     def spec(operand: Array) -> PartitionSpec:
         return PartitionSpec(
