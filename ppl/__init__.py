@@ -1,6 +1,7 @@
 """Write the sampler, get the density: probabilistic programming for JAX by function inversion."""
 
 from ppl import random
+from ppl._src.density.explain import explain
 from ppl._src.density.log_prob import log_prob
 from ppl._src.engine.cell import Cell
 from ppl._src.engine.propagate import propagate
@@ -9,6 +10,16 @@ from ppl._src.inversion.api import forward_and_fldj, ildj, inverse, inverse_and_
 from ppl._src.inversion.cell import InverseAndILDJ
 from ppl._src.inversion.custom import custom_inverse
 from ppl._src.inversion.register import register_binary, register_elementwise
+from ppl._src.model.effects import make_effect_handler
+from ppl._src.model.graph import graph
+from ppl._src.model.harvest import call_and_reap, harvest, plant, reap
+from ppl._src.model.joint import joint_log_prob, trace_log_prob
+from ppl._src.model.noncentre import noncentre
+from ppl._src.model.programs import block, conditional, graph_replace, intervene, joint_sample, trace
+from ppl._src.model.random_variable import random_variable, rv
+from ppl._src.model.sites import factor, plate, site
+from ppl._src.model.tagging import nest, sow, sow_cond, tie_in
+from ppl._src.model.unzip import unzip, variable
 from ppl._src.samplers.cumprod import cumprod
 from ppl._src.samplers.shapes import promote_shapes
 from ppl._src.staging.stage import stage
@@ -18,17 +29,44 @@ __all__ = [
     "InverseAndILDJ",
     "NoDensityError",
     "NonInvertibleError",
+    "block",
+    "call_and_reap",
+    "conditional",
     "cumprod",
     "custom_inverse",
+    "explain",
+    "factor",
     "forward_and_fldj",
+    "graph",
+    "graph_replace",
+    "harvest",
     "ildj",
+    "intervene",
     "inverse",
     "inverse_and_ildj",
+    "joint_log_prob",
+    "joint_sample",
     "log_prob",
+    "make_effect_handler",
+    "nest",
+    "noncentre",
+    "plant",
+    "plate",
     "promote_shapes",
     "propagate",
     "random",
+    "random_variable",
+    "reap",
     "register_binary",
     "register_elementwise",
+    "rv",
+    "site",
+    "sow",
+    "sow_cond",
     "stage",
+    "tie_in",
+    "trace",
+    "trace_log_prob",
+    "unzip",
+    "variable",
 ]

@@ -43,6 +43,7 @@ class Wording(NamedTuple):
 
     inverse: str
     ildj: str = "0"
+    inner: Sequence[Step] = ()  # the steps of a loop's body or a branch
 
 
 class Step(NamedTuple):

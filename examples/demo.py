@@ -1,0 +1,40 @@
+"""Derives the likelihood of a simulator written in plain JAX, and fits it by maximum likelihood."""
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+from scipy import optimize
+
+import ppl
+
+jax.config.update("jax_enable_x64", True)
+
+
+def claims(key, params, age):
+    """Each customer's risk, their number of claims, and the size of a claim."""
+    keys = jax.random.split(key, 3)
+    shape, spread = jnp.exp(params["log_shape"]), jnp.exp(params["log_spread"])
+    risk = jax.random.gamma(keys[0], shape, age.shape) / shape
+    count = jax.random.poisson(keys[1], risk * jnp.exp(params["intercept"] + params["slope"] * age))
+    size = jnp.sqrt(risk) * jnp.exp(spread * jax.random.normal(keys[2], age.shape))
+    return {"risk": risk, "count": count, "size": size}
+
+
+def main():
+    truth = {"log_shape": 1.0, "intercept": 0.5, "slope": -0.8, "log_spread": -1.2}
+    age = jnp.linspace(-1, 1, 5000)
+    data = claims(jax.random.key(0), truth, age)
+    print(ppl.explain(claims, truth, age))
+
+    log_prob = ppl.log_prob(claims)
+    loss = lambda vector: -log_prob(data, dict(zip(truth, vector)), age)
+    fit = optimize.minimize(jax.jit(jax.value_and_grad(loss)), np.full(4, 0.5), jac=True)
+    errors = np.sqrt(np.diag(np.linalg.inv(jax.jit(jax.hessian(loss))(fit.x))))
+
+    print(f"\n{'parameter':<12}{'truth':>8}{'estimate':>10}{'std. error':>12}")
+    for (name, value), estimate, error in zip(truth.items(), fit.x, errors):
+        print(f"{name:<12}{value:>8.3f}{estimate:>10.3f}{error:>12.3f}")
+
+
+if __name__ == "__main__":
+    main()

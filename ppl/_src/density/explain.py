@@ -1,0 +1,147 @@
+"""`explain`: a derivation, step by step."""
+
+from __future__ import annotations
+
+import dataclasses
+import html
+from collections.abc import Callable, Sequence
+from typing import Any, NamedTuple
+
+import jax
+from jax.extend.core import JaxprEqn
+
+from ppl._src.density.derive import Density
+from ppl._src.density.diagnosis import require_density
+from ppl._src.density.draws import law_of
+from ppl._src.density.log_prob import staged_sampler
+from ppl._src.errors import NoDensityError, NonInvertibleError, Refusal
+from ppl._src.inversion import invert
+from ppl._src.inversion.api import numpy_promotion, staged_for_inversion, types_of
+from ppl._src.inversion.derivation import Derivation, Step
+from ppl._src.inversion.diagnosis import name_of
+from ppl._src.inversion.rules import moves
+from ppl._src.staging.arguments import as_arguments
+from ppl._src.staging.matching import vocabulary
+from ppl._src.staging.program import Program, trace
+from ppl._src.staging.source import location_of, location_of_definition
+from ppl._src.staging.stage import require_callable
+
+
+class Row(NamedTuple):
+    line: str
+    code: str
+    operation: str
+    inverse: str
+    term: str
+
+
+_HEADINGS = Row("line", "code", "operation", "inverse", "log term")
+_LEGEND = "x is a step's unknown operand, y its result, and c what is already known."
+
+
+@dataclasses.dataclass(frozen=True, repr=False)
+class Explanation:
+    """`rows` are the steps from the output backwards; `refusal` is the error that stopped them, if any."""
+
+    title: str
+    rows: Sequence[Row]
+    refusal: ValueError | None
+
+    def __repr__(self) -> str:
+        lines = [self.title]
+        steps = [row[2:] for row in self.rows]
+        widths = [max(map(len, column)) for column in zip(_HEADINGS[2:], *steps)]
+        aligned = lambda cells: "    " + "  ".join(c.ljust(width) for c, width in zip(cells, widths)).rstrip()
+        lines += [aligned(_HEADINGS[2:])] if steps else []
+        for row in self._without_repeats():
+            lines += [f"  {row.line}  {row.code}".rstrip()] if row.line else []
+            lines.append(aligned(row[2:]))
+        return "\n".join([*lines, *([_LEGEND] if steps else []), *([str(self.refusal)] if self.refusal else [])])
+
+    def _repr_html_(self) -> str:
+        cell = lambda tag, text: f'<{tag} style="text-align: left">{text}</{tag}>'
+        code = lambda text: f"<code>{html.escape(text)}</code>" if text else ""
+        head = "".join(cell("th", heading) for heading in _HEADINGS)
+        rows = ((html.escape(r.line), code(r.code), *map(html.escape, r[2:])) for r in self._without_repeats())
+        body = "".join(f"<tr>{''.join(cell('td', text) for text in row)}</tr>" for row in rows)
+        ending = f"<pre>{html.escape(str(self.refusal))}</pre>" if self.refusal else f"<p>{_LEGEND}</p>"
+        return f"<p><b>{html.escape(self.title)}</b></p><table><tr>{head}</tr>{body}</table>{ending}"
+
+    def _without_repeats(self) -> list[Row]:
+        earlier = [None, *(row.line for row in self.rows)]
+        return [row._replace(line="", code="") if row.line == last else row for row, last in zip(self.rows, earlier)]
+
+
+def _row(equation: JaxprEqn, operation: str, inverse: str, term: str) -> Row:
+    place = location_of(equation)
+    return Row(place.label if place else "?", place.text if place else "", operation, inverse, term)
+
+
+def _rows_of(steps: Sequence[Step], indent: str = "") -> list[Row]:
+    rows = []
+    for equation, _, wording in steps:
+        if wording != moves.WORDING or equation.primitive.name not in ("copy", "squeeze"):
+            rows.append(_row(equation, indent + name_of(equation), wording.inverse, wording.ildj))
+            rows += _rows_of(wording.inner, indent + "> ")
+    return [row for row, before in zip(rows, [None, *rows]) if row != before]
+
+
+def _draw_rows(derivation: Derivation, draws: Sequence[JaxprEqn]) -> list[Row]:
+    def row(draw: JaxprEqn) -> Row:
+        law, (var,) = law_of(draw), draw.outvars
+        term = "log mass, and no Jacobian" if law.discrete else "log density"
+        found = f"{derivation.given_count([var])} of {var.aval.size} recovered"
+        return _row(draw, f"draw{list(var.aval.shape)}", found, f"{law.name} {term}")
+
+    return list(map(row, draws))
+
+
+def _explain_density(program: Program, rows: list[Row], *sample: Any) -> None:
+    density = Density(program, sample)
+    derivation = density.started()
+    rows += _rows_of(derivation.steps) + _draw_rows(derivation, density.draws)
+    require_density(derivation, density.draws)
+
+
+def _explain_inverse(program: Program, rows: list[Row], *outputs: Any) -> None:
+    derivation = invert.started(program, outputs)
+    rows += _rows_of(derivation.steps)
+    invert.require_complete(derivation)
+
+
+def _as_sampler(f: Callable[..., Any], args: Any, kwargs: dict[str, Any]) -> Program | TypeError:
+    try:
+        program, _ = staged_sampler(f, args, kwargs)
+    except TypeError as error:
+        return error
+    draws = {"draw", "random_bits"} & vocabulary(program.equations)
+    return program if draws or not args else TypeError("The function draws nothing.")
+
+
+def explain(f: Callable[..., Any], /, *args: Any, **kwargs: Any) -> Explanation:
+    """Shows how the density or the inverse of `f` is derived, or where the derivation stalls.
+
+    If `f(key, *args, **kwargs)` is a sampler, this explains `log_prob(f)`. Otherwise it explains the inverse
+    of `f`, with `args` as example inputs. The result prints as text, and renders as a table in a notebook.
+    Its `rows` are the steps, and its `refusal` is the error that the derivation would raise, or None.
+    """
+    require_callable(f, "explain")
+    args, kwargs = as_arguments((args, kwargs))
+    kind: type[ValueError] = NoDensityError
+    rows: list[Row] = []
+    refusal = None
+    try:
+        program, derive = _as_sampler(f, args, kwargs), _explain_density
+        if isinstance(program, TypeError):
+            kind, derive = NonInvertibleError, _explain_inverse
+            try:
+                program = staged_for_inversion(f, types_of(args), kwargs, ())[0]
+            except TypeError as error:
+                raise error from program  # type: ignore[misc]
+        types = [jax.core.ShapedArray(var.aval.shape, var.aval.dtype) for var in program.outputs]
+        with numpy_promotion():
+            trace(lambda *outputs: derive(program, rows, *outputs), *types)  # type: ignore[arg-type]
+    except Refusal as stall:
+        refusal = stall.as_error(kind, location_of_definition(f))
+    subject = "Density" if kind is NoDensityError else "Inverse"
+    return Explanation(f"{subject} of {getattr(f, '__name__', type(f).__name__)}", rows, refusal)
