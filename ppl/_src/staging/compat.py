@@ -7,7 +7,9 @@ from typing import Any
 
 import jax
 from jax import lax
-from jax._src import core
+from jax._src import core, source_info_util
+from jax._src.interpreters import partial_eval
+from jax.extend.core import ClosedJaxpr as _ClosedJaxpr
 from jax.extend.core import JaxprEqn, Literal, Var
 
 # A closed jaxpr is its own class in JAX 0.10, and a `Jaxpr` that holds its constants in 0.12.
@@ -20,7 +22,7 @@ def opened(jaxpr: Any) -> tuple[Any, Sequence[Any]]:
 
 
 def is_jaxpr(value: Any) -> bool:
-    return isinstance(value, core.Jaxpr | core.ClosedJaxpr)
+    return isinstance(value, core.Jaxpr | _ClosedJaxpr)
 
 
 def closed_jaxpr(
@@ -29,7 +31,7 @@ def closed_jaxpr(
     names = core.DebugInfo("ppl.stage", "staged", None, None)
     effects = set().union(*(equation.effects for equation in equations))
     jaxpr = core.Jaxpr(list(constants), list(inputs), list(outputs), list(equations), effects, names)
-    return core.ClosedJaxpr(jaxpr, list(constants.values()))
+    return _ClosedJaxpr(jaxpr, list(constants.values()))
 
 
 def is_dropped(var: Var | Literal) -> bool:
@@ -58,3 +60,26 @@ def vary_like(value: Any, aval: Any) -> Any:
         return value
     missing = aval.mat.varying - jax.typeof(value).mat.varying
     return lax.pcast(value, tuple(missing), to="varying") if missing else value
+
+
+def name_stack_of(equation: JaxprEqn) -> tuple[list[str], list[str]]:
+    """The named scopes and the transformations around an equation, within its own jaxpr."""
+    stack = equation.source_info.name_stack.stack
+    named = lambda kind: [entry.name for entry in stack if isinstance(entry, kind)]
+    return named(source_info_util.Scope), named(source_info_util.Transform)
+
+
+def scan_operands(equation: JaxprEqn, operands: Sequence[Any]) -> tuple[list[Any], list[Any], list[Any]]:
+    """Splits values that stand for a `scan`'s operands into constants, initial carry and scanned inputs."""
+    params = equation.params
+    if "ft_in" in params:
+        constants, carry, _ = (len(list(part)) for part in params["ft_in"].unpack())
+    else:
+        constants, carry = params["num_consts"], params["num_carry"]
+    values = list(operands)
+    return values[:constants], values[constants : constants + carry], values[constants + carry :]
+
+
+def without_dead_code(jaxpr: Any, used_outputs: Sequence[bool]) -> tuple[Any, Sequence[bool]]:
+    """A jaxpr that has no constants, cut down at every depth to some outputs; and which inputs it keeps."""
+    return partial_eval.dce_jaxpr(opened(jaxpr)[0], list(used_outputs))

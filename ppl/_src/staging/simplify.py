@@ -55,6 +55,11 @@ def _several_hints(builder: Builder, equation: JaxprEqn, operands: list[Var], wh
     return operands if len(operands) > 1 else None
 
 
+def _annotation(builder: Builder, equation: JaxprEqn, operands: list[Var], where: Any) -> Simpler:
+    """The value passes through; the other operands only matter to the transforms over named sites."""
+    return operands[:1] if len(operands) > 1 else None
+
+
 _REWRITES: dict[str, Callable[..., Simpler]] = {
     "mul": _product_with_itself,
     "split": _split,
@@ -62,6 +67,9 @@ _REWRITES: dict[str, Callable[..., Simpler]] = {
     "slice": _slice_of_concatenation,
     "device_put": _several_hints,
     "optimization_barrier": _several_hints,
+    "sow": _annotation,
+    "tie_in": _annotation,
+    "location_scale": _annotation,
 }
 
 
