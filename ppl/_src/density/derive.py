@@ -17,6 +17,7 @@ from ppl._src.analysis.masks import NONE
 from ppl._src.density import lattice, samplers  # noqa: F401  (importing `samplers` registers them)
 from ppl._src.density.diagnosis import require_density
 from ppl._src.density.draws import Score, confine, law_of, score
+from ppl._src.density.plates import Plates, summed_over
 from ppl._src.errors import Refusal
 from ppl._src.inversion.derivation import Derivation, Mode, Rule
 from ppl._src.inversion.rules import rule_for
@@ -33,6 +34,7 @@ class Density:
         self.program = program
         self._lineage = Lineage(program, Graph(program), program.inputs[0])
         self.draws = self._lineage.draws
+        self._plates = Plates(program)
         atoms = lattice.made_of_atoms(program, self.draws)
         self._outputs = [
             _admitted(var, y, var in atoms) for var, y in zip(program.outputs, sample, strict=True)
@@ -56,11 +58,12 @@ class Density:
 
     def total(self) -> jax.Array:
         derivation = self.started()
-        require_density(derivation, self.draws)
+        self._require_density(derivation)
         if self._needs_lattice_check(derivation):
-            total = sum(jnp.sum(terms) for terms in self.per_element())
+            total = self._plates.total(zip(self.program.outputs, map(jnp.sum, self.per_element())))
         else:
-            total = sum(score(derivation, draw).total() for draw in self._scored(derivation))
+            scored = self._scored(derivation)
+            total = self._plates.total((d.outvars[0], score(derivation, d).total()) for d in scored)
             total += self._key_fault(derivation)
         total = jnp.asarray(total, self.dtype)
         return jnp.where(total == -jnp.inf, -jnp.inf, total)  # no gradient comes from an impossible sample
@@ -74,7 +77,7 @@ class Density:
 
         def journey(seeds: list[jax.Array]) -> tuple[list[jax.Array], Any]:
             derivation = self.started(seeds)
-            require_density(derivation, self.draws)
+            self._require_density(derivation)
             draws = self._scored(derivation)
             cells = [derivation.cells[draw.outvars[0]] for draw in draws]
             arrived = [jnp.broadcast_to(collapsed(c.terms), c.aval.shape).astype(self.dtype) for c in cells]
@@ -97,6 +100,13 @@ class Density:
         off = [(is_mass > 0) & missed for is_mass, missed in zip(to_outputs(checks[0]), checks[1])]
         return [jnp.where(flags & ~jnp.isnan(term), -jnp.inf, term) for flags, term in zip(off, terms)]
 
+    def _require_density(self, derivation: Derivation) -> None:
+        require_density(derivation, self.draws)
+        if self._plates.axes:
+            self._plates.require_independent(
+                self.draws, [derivation.given_count(d.outvars) for d in self.draws]
+            )
+
     def _scored(self, derivation: Derivation) -> list[JaxprEqn]:
         return [draw for draw in self.draws if derivation.cells[draw.outvars[0]].given is not NONE]
 
@@ -114,7 +124,7 @@ class Density:
             return derivation.cells[var].value
 
         collides = self._lineage.collides(value_of)
-        return 0.0 if collides is None else jnp.where(collides, jnp.nan, 0.0)
+        return 0.0 if collides is None else summed_over(self._plates.axes, jnp.where(collides, jnp.nan, 0.0))
 
 
 def _is_float(array: Any) -> bool:

@@ -10,6 +10,7 @@ import jax.numpy as jnp
 
 from ppl._src.density.derive import Density
 from ppl._src.density.objects import draw_from, is_distribution
+from ppl._src.density.plates import Plates
 from ppl._src.errors import NoDensityError, Refusal, refusing_with
 from ppl._src.inversion.api import numpy_promotion
 from ppl._src.staging import compat
@@ -27,10 +28,13 @@ def staged_sampler(f: Function, args: Any, kwargs: dict[str, Any], like: Any = (
     """The program of `f(key, *args, **kwargs)`, and its output's shapes. `like` is the sample, if any."""
     axes = compat.varying_axes(map(jax.typeof, jax.tree.leaves(like)))
 
-    def staged(make_key: Function) -> tuple[Program, Any]:
+    def staged(make_key: Function, axes: frozenset[Any] = axes) -> tuple[Program, Any]:
         key = jax.eval_shape(make_key, 0)
         aval = compat.varying_type(jax.core.ShapedArray(key.shape, key.dtype), axes)
-        return program_of(lambda key: f(key, *args, **kwargs), aval)
+        program, shapes = program_of(lambda key: f(key, *args, **kwargs), aval)
+        # The members of a plate share one key, and whatever is drawn outside the plate.
+        plates = axes and axes & Plates(program).axes
+        return staged(make_key, axes - plates) if plates else (program, shapes)
 
     try:
         program, shapes = staged(jax.random.key)
