@@ -1,0 +1,1 @@
+"""Named sites, and the transforms over them."""

@@ -1,0 +1,88 @@
+"""`graph`: a model's sites, what each depends on, and the plates around them."""
+
+from __future__ import annotations
+
+import contextlib
+from collections.abc import Callable, Iterator
+from typing import Any
+
+import jax
+
+from ppl._src.errors import NoDensityError, Refusal, refusing_with
+from ppl._src.model.names import spelled
+from ppl._src.model.nesting import Place
+from ppl._src.model.picture import Box, ModelGraph, Vertex
+from ppl._src.model.sites import UnboundPlate
+from ppl._src.model.structure import Draw, Structure
+from ppl._src.model.survey import Slot
+from ppl._src.model.tagging import FACTOR
+from ppl._src.staging.arguments import as_arguments
+from ppl._src.staging.source import location_of_definition
+from ppl._src.staging.stage import require_callable
+
+
+def graph(f: Callable[..., Any], /, *args: Any, **kwargs: Any) -> ModelGraph:
+    """The dependency graph of the model `f(key, *args, **kwargs)`, which is traced but not run.
+
+    The result is a string of DOT, and shows as a picture in a notebook. Its `nodes` map each name to
+    "random", "deterministic" or "factor", its `edges` are pairs `(parent, child)`, and its `plates` map each
+    name to the labels of the plates, `vmap`s and `scan`s around it.
+    """
+    require_callable(f, "graph")
+    args, kwargs = as_arguments((args, kwargs))
+    found: list[ModelGraph] = []
+    axes: list[tuple[str, int]] = []
+
+    def look() -> None:
+        found.append(_described(Structure(lambda key: f(key, *args, **kwargs))))
+
+    with refusing_with(NoDensityError, location_of_definition(f)):
+        while not found:
+            try:
+                jax.make_jaxpr(look, axis_env=axes)()
+            except UnboundPlate as unbound:  # the caller will bind it; its size does not show
+                axes.append((str(unbound.name), 1))
+    return found[0]
+
+
+def _described(structure: Structure) -> ModelGraph:
+    random = set(structure.maybe_random)
+    with contextlib.suppress(Refusal):  # a model with no density still has a graph
+        random = set(structure.random())
+    vertices: dict[str, Vertex] = {}
+    edges = {}
+    order = {slot: number for number, slot in enumerate(structure.plots)}
+    for slot, plot in structure.plots.items():
+        name = spelled(slot.path)
+        kind = "factor" if plot.label.tag == FACTOR else "random" if slot in random else "deterministic"
+        if name not in vertices or kind == "random":
+            vertices[name] = Vertex(kind, tuple(_boxes(structure, slot)))
+        sources = structure.nodes[slot].sources
+        parents = {source for source in sources if isinstance(source, Slot)}
+        for draw in (source for source in sources if isinstance(source, Draw)):
+            readers = structure.revealers.get(draw, [])
+            parents.update(r for r in readers[:1] if order[r] < order[slot] and slot not in random)
+        for parent in sorted(parents, key=order.__getitem__):
+            if parent.path != slot.path or order[parent] >= order[slot]:
+                edges[spelled(parent.path), name] = None
+    return ModelGraph(vertices, list(edges))
+
+
+def _boxes(structure: Structure, slot: Slot) -> Iterator[Box]:
+    """What repeats a site, outermost first."""
+    node, plot = structure.nodes[slot], structure.plots[slot]
+    outer = sorted(structure.plates_of(slot))
+    inner = [name for name in dict.fromkeys(node.place.plates) if name not in outer]
+    yield from (Box(name, name) for name in outer)
+    sizes, depths, place = iter(plot.shape), list(plot.depths), Place()
+    for length, equation in enumerate(node.trail, 1):
+        place = place.at(equation)
+        while depths and (depths[0] < place.vmaps or length == len(node.trail)):
+            name = plot.tag.params["axis_names"][depths.pop(0)]
+            label = f"{name or 'vmap'}: {next(sizes)}"
+            yield Box(label, label)
+        if equation.primitive.name == "scan":
+            yield Box(f"scan: {next(sizes)}", node.trail[:length])
+        elif equation.primitive.name == "shard_map":
+            for name in (axis for axis in equation.params["mesh"].axis_names if axis in inner):
+                yield Box(f"{name}: {next(sizes, '')}", name)

@@ -1,0 +1,125 @@
+"""`noncentre`: moves a site `x = loc + scale * z` to its standard noise `z`."""
+
+from __future__ import annotations
+
+import collections
+import dataclasses
+import functools
+from collections.abc import Callable, Iterable, Sequence
+from typing import Any
+
+import jax.numpy as jnp
+from jax.extend.core import JaxprEqn
+
+from ppl._src.model.control import rebind
+from ppl._src.model.effects import handled
+from ppl._src.model.flow import Sources, flow, is_draw, union
+from ppl._src.model.harvest import Traced
+from ppl._src.model.location_scale import location_scale_p, redrawn
+from ppl._src.model.names import as_names, error_at, paths_named, spelled
+from ppl._src.model.nesting import Path, Place, Trail, bodies_of
+from ppl._src.model.sites import site
+from ppl._src.model.tagging import SITE, nest, sow_p, tie_p
+from ppl._src.staging.primitives import IDENTITIES, is_key
+from ppl._src.staging.source import location_of
+from ppl._src.staging.stage import require_callable
+
+Function = Callable[..., Any]
+
+SUFFIX = "_standard"
+
+_SHIFTS_AND_SCALINGS = {"add", "sub", "mul", "div", "dot_general"}
+_MOVES = {*IDENTITIES, "neg", "convert_element_type", "broadcast_in_dim", "reshape", "squeeze", "transpose"}
+_A_SITE = "site"  # the source of whatever a site has a say in
+
+
+@dataclasses.dataclass(frozen=True)
+class _Noise:
+    """The source of a value that is an affine function of the output of one equation."""
+
+    trail: Trail
+    place: Place
+    is_standard: bool  # no site moves it, except as a draw's shape parameter
+    is_moved: bool  # a location or a scale has been applied since
+
+
+def _noise_behind(traced: Traced, wanted: set[Path]) -> dict[Trail, dict[Path, Place]]:
+    """For each equation that makes standard noise, the wanted sites that shift and scale it."""
+    found: dict[tuple[Trail, Path], Sources] = {}
+
+    def follow(trail: Trail, place: Place, inputs: list[Sources]) -> Sources | None:
+        equation, name = trail[-1], trail[-1].primitive.name
+        if equation.primitive is sow_p and equation.params["label"].tag == SITE:
+            if place.path_of(equation) in wanted:
+                found[trail, place.path_of(equation)] = set(inputs[0])
+            return {_A_SITE}
+        if equation.primitive in (sow_p, tie_p):
+            return inputs[0]
+        if equation.primitive is location_scale_p or is_draw(equation):
+            return {_Noise(trail, place, True, equation.primitive is location_scale_p)}
+        noisy = [number for number, sources in enumerate(inputs) if sources - {_A_SITE}]
+        if not noisy or bodies_of(equation):
+            return None
+        sites = union(inputs) & {_A_SITE}
+        if len(noisy) == 1 and name in _SHIFTS_AND_SCALINGS and (name, noisy) != ("div", [1]):
+            return sites | {dataclasses.replace(x, is_moved=True) for x in union(inputs) - sites}
+        if noisy == [0] and name in _MOVES:
+            return None
+        return sites | {_Noise(trail, place, not sites, False)}
+
+    flow(traced.jaxpr, [], follow)
+    targets: dict[Trail, dict[Path, Place]] = collections.defaultdict(dict)
+    for (trail, path), sources in found.items():
+        noise = _the_only(trail[-1], path, list(sources - {_A_SITE}))
+        targets[noise.trail][path] = noise.place
+    return targets
+
+
+def _the_only(tag: JaxprEqn, path: Path, noises: Sequence[_Noise]) -> _Noise:
+    if len(noises) == 1 and noises[0].is_standard and noises[0].is_moved:
+        outputs = noises[0].trail[-1].outvars
+        is_real = not is_key(outputs[0].aval) and jnp.issubdtype(outputs[0].aval.dtype, jnp.floating)
+        if len(outputs) == 1 and is_real and tag.params["label"].tree.num_leaves == 1:
+            return noises[0]
+    raise error_at(
+        f"The site {spelled(path)!r} is not a location-scale draw, so it cannot be non-centred.",
+        location_of(tag),
+        remedy="Write it as `loc + scale * noise`, or draw it from a Normal, StudentT, Cauchy, Laplace, "
+        "Logistic or Gumbel object.",
+    )
+
+
+def _named(sites: dict[Path, Place], noise: Any) -> Any:
+    for (*scopes, name), place in sites.items():
+        mark = functools.partial(site, name + SUFFIX)
+        if tuple(scopes[: len(place.scopes)]) == place.scopes:  # the noise may be drawn outside a scope
+            for scope in reversed(scopes[len(place.scopes) :]):
+                mark = nest(mark, scope=scope)
+        noise = mark(noise)
+    return noise
+
+
+def noncentre(f: Function, names: str | Iterable[str]) -> Function:
+    """Returns `f` with each named site `x = loc + scale * z` deterministic, and `z` the site `x_standard`.
+
+    The model's distribution is unchanged, but its joint density has no funnel between `x` and its scale.
+    A site may be written that way, or drawn from a location-scale distribution object.
+    """
+    require_callable(f, "noncentre")
+    listed = as_names(names)
+
+    def noncentred(*args: Any, **kwargs: Any) -> Any:
+        traced = Traced.of(lambda: f(*args, **kwargs))
+        targets = _noise_behind(traced, set(paths_named(listed, traced.paths(SITE))))
+
+        def handle(trail: Trail, state: None, *operands: Any, **_: Any) -> tuple[Any, None]:
+            equation, mark = trail[-1], functools.partial(_named, targets[trail])
+            if equation.primitive is location_scale_p:
+                return redrawn(equation, list(operands), mark), state
+            noise = mark(rebind(equation, operands)[0])
+            return [noise] if equation.primitive.multiple_results else noise, state
+
+        return handled(traced, None, lambda t: functools.partial(handle, t) if t in targets else None)[0]
+
+    noncentred.__wrapped__ = f  # type: ignore[attr-defined]
+    return noncentred

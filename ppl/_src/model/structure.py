@@ -1,0 +1,144 @@
+"""A model's structure: what each site depends on, and which sites are deterministic."""
+
+from __future__ import annotations
+
+import collections
+import dataclasses
+import functools
+from collections.abc import Callable, Sequence
+from typing import Any, NamedTuple
+
+import jax
+import jax.numpy as jnp
+
+from ppl._src.density.derive import Density
+from ppl._src.density.log_prob import staged_sampler
+from ppl._src.density.plates import plate_opened_by, plates_after
+from ppl._src.inversion.api import numpy_promotion
+from ppl._src.model.cultivate import cultivate
+from ppl._src.model.flow import Axis, Sources, flow, is_draw, union
+from ppl._src.model.harvest import Traced
+from ppl._src.model.location_scale import location_scale_p
+from ppl._src.model.nesting import Path, Place, Trail, bodies_of
+from ppl._src.model.survey import Fate, Slot, survey
+from ppl._src.model.tagging import FACTOR, SITE, Label, sow_p, tie_p
+
+Sampler = Callable[[Any], Any]
+
+_KEY = "key"
+
+
+class Draw(NamedTuple):
+    """The source of one draw's randomness, until a site names it."""
+
+    trail: Trail
+
+
+def _sites_and_factors(label: Label, path: Path) -> Fate:
+    return Fate.REAP if label.tag in (SITE, FACTOR) else Fate.KEEP
+
+
+def _traced(model: Sampler) -> Traced:
+    try:
+        return Traced.of(model, jax.eval_shape(jax.random.key, 0))
+    except (TypeError, ValueError, IndexError, AttributeError, NotImplementedError):
+        staged_sampler(model, (), {})  # words the failure, unless a raw key cures it
+        return Traced.of(model, jax.eval_shape(jax.random.PRNGKey, 0))
+
+
+@dataclasses.dataclass
+class Node:
+    """One slot of a site or a factor. Its `sources` are other slots, unnamed `Draw`s and plates' `Axis`es."""
+
+    trail: Trail
+    place: Place
+    sources: Sources
+
+
+class Structure:
+    """The sites and factors of `model(key)`, in program order."""
+
+    def __init__(self, model: Sampler) -> None:
+        self.model = model
+        jaxpr = _traced(model).jaxpr
+        self.plots = survey(jaxpr, _sites_and_factors).plots
+        self.nodes: dict[Slot, Node] = {}
+        self._plates: set[Any] = set()
+        flow(jaxpr, [{_KEY}], self._follow)
+
+    def _follow(self, trail: Trail, place: Place, inputs: list[Sources]) -> Sources | None:
+        equation = trail[-1]
+        if equation.primitive is sow_p and equation.params["label"].tag in (SITE, FACTOR):
+            slot = Slot(place.path_of(equation), equation.params["leaf"])
+            self.nodes.setdefault(slot, Node(trail, place, set())).sources |= inputs[0]
+            if equation.params["label"].tag == SITE:  # the untagged value is the same one
+                inputs[0].intersection_update([x for x in inputs[0] if isinstance(x, Axis)])
+                inputs[0].add(slot)
+        if equation.primitive in (sow_p, tie_p, location_scale_p):
+            return inputs[0]
+        sources = union(inputs)
+        if _KEY in sources and is_draw(equation):
+            return sources - {_KEY} | {Draw(trail)}
+        if bodies_of(equation):
+            return None
+        self._plates |= plate_opened_by(equation)
+        axes = {source for source in sources if isinstance(source, Axis)}
+        return sources - axes | set(map(Axis, plates_after(equation, frozenset(x.name for x in axes))))
+
+    def slots(self, tag: str) -> list[Slot]:
+        return [slot for slot, plot in self.plots.items() if plot.label.tag == tag]
+
+    def plates_of(self, slot: Slot) -> frozenset[Any]:
+        """The axes, bound outside the model, over which the slot's term is summed."""
+        node = self.nodes[slot]
+        axes = {source.name for source in node.sources if isinstance(source, Axis)}
+        if self.plots[slot].label.tag == FACTOR:
+            axes |= self._plates.intersection(node.place.plates)
+        inner = (equation.params.get("newly_manual_axes", ()) for equation in node.trail)
+        return frozenset(axes.difference(*inner))
+
+    def values(self, key: Any, slots: Sequence[Slot]) -> list[Any]:
+        """Runs the model. It is traced anew, because the key's type may be another under `shard_map`."""
+        field = survey(Traced.of(lambda: self.model(key)).jaxpr, _sites_and_factors)
+        reaped = cultivate(field, [], {})[1]
+        return [reaped[slot] for slot in slots]
+
+    @functools.cached_property
+    def revealers(self) -> dict[Draw, list[Slot]]:
+        """The sites whose values read each draw directly."""
+        found = collections.defaultdict(list)
+        for slot in self.slots(SITE):
+            for source in self.nodes[slot].sources:
+                if isinstance(source, Draw):
+                    found[source].append(slot)
+        return found
+
+    @functools.cached_property
+    def maybe_random(self) -> list[Slot]:
+        """The slots that are not plain functions of earlier sites."""
+        is_noise = lambda source: source == _KEY or isinstance(source, Draw)
+        return [slot for slot in self.slots(SITE) if any(map(is_noise, self.nodes[slot].sources))]
+
+    def random(self) -> list[Slot]:
+        """The slots that earlier sites do not determine.
+
+        One that reads a draw for the first time is among them. For one that only reads earlier sites' draws,
+        the inversion engine says whether those sites give the draws away.
+        """
+        slots, first_readers = self.maybe_random, {readers[0] for readers in self.revealers.values()}
+        if first_readers.issuperset(slots):
+            return slots
+        program, _ = staged_sampler(lambda key: self.values(key, slots), (), {})
+        found = []
+
+        def observe_in_turn() -> None:
+            derivation = Density(dataclasses.replace(program, outputs=()), []).started()
+            for slot, var in zip(slots, program.outputs):
+                if slot in first_readers or not derivation.cells[var].top():
+                    found.append(slot)
+                    derivation.observe(var, jnp.zeros(var.aval.shape, var.aval.dtype))
+                    derivation.run()
+
+        with numpy_promotion():
+            jax.eval_shape(observe_in_turn)
+        return found
