@@ -22,6 +22,7 @@ from ppl._src.errors import Refusal
 from ppl._src.inversion.derivation import Derivation, Mode, Rule
 from ppl._src.inversion.rules import rule_for
 from ppl._src.inversion.terms import Flags, Terms, collapsed, plus
+from ppl._src.staging.compat import vary_like
 from ppl._src.staging.graph import Graph
 from ppl._src.staging.program import Program
 from ppl._src.staging.source import location_of
@@ -89,7 +90,8 @@ class Density:
                 checks = is_mass, lattice.misses(derivation, self.draws, sample, self._eps)
             return arrived, ([s.per_element() for s in scores], checks, self._key_fault(derivation))
 
-        seeds = [jnp.zeros_like(value, self.dtype) for value, _, _ in self._outputs]
+        outputs = zip(self.program.outputs, self._outputs)
+        seeds = [vary_like(jnp.zeros_like(value, self.dtype), var.aval) for var, (value, _, _) in outputs]
         arrived, pull_back, (scores, checks, fault) = jax.vjp(journey, seeds, has_aux=True)
         to_outputs = lambda arrays: pull_back(
             [lax.full_like(like, 0) + jnp.asarray(a, like.dtype) for a, like in zip(arrays, arrived)]

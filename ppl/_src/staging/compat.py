@@ -50,7 +50,8 @@ def varying_axes(avals: Iterable[Any]) -> frozenset[Any]:
 def varying_type(aval: Any, axes: frozenset[Any]) -> Any:
     if not axes:
         return aval
-    placed = core.ShapedArray(aval.shape, aval.dtype, weak_type=aval.weak_type)
+    sharding = jax.NamedSharding(jax.sharding.get_abstract_mesh(), jax.P())
+    placed = core.ShapedArray(aval.shape, aval.dtype, weak_type=aval.weak_type, sharding=sharding)
     return placed.update(manual_axis_type=core.ManualAxisType(varying=axes))
 
 
