@@ -100,7 +100,7 @@ def _unrecognised(derivation: Derivation, targets: Sequence[Var]) -> Refusal | N
         e.primitive is not draw_p and not is_key(e.outvars[0].aval) and e.primitive.name != "random_unwrap"
     )
     users = [e for e in ancestry if any(is_key(var.aval) for var in e.invars) and makes_numbers(e)]
-    for equation in [*users, *ancestry[-1:]]:
+    for equation in [*users, *(e for e in ancestry[-1:] if e.primitive is not draw_p)]:
         if _is_inside_an_object(equation) and equation in users:
             return Refusal(
                 "a distribution object's `sample` method hides its law",
