@@ -209,7 +209,7 @@ def seeds(plots: Plots, values: Mapping[Path, Any]) -> Channel:
 
 def _converted(slot: Slot, plot: Plot, value: jax.Array) -> jax.Array:
     if value.dtype == plot.dtype:
-        return lax.convert_element_type(value, plot.dtype) if value.weak_type else value
+        return lax.convert_element_type(value, plot.dtype) if jax.typeof(value).weak_type else value
     if not is_key(value) and not is_key(plot):
         if jnp.issubdtype(plot.dtype, jnp.inexact):
             return value.astype(plot.dtype)

@@ -5,6 +5,7 @@ from __future__ import annotations
 from collections.abc import Callable, Mapping, Sequence
 from typing import Any
 
+import jax
 import jax.numpy as jnp
 from jax.extend.core import JaxprEqn, Primitive
 
@@ -61,7 +62,10 @@ def _checked(equation: JaxprEqn, result: Any) -> tuple[list[Any], Any]:
     avals = [var.aval for var in equation.outvars]
     fits = lambda x, aval: (
         x.shape == aval.shape
-        and (x.dtype == aval.dtype or (x.weak_type and jnp.result_type(x, aval.dtype) == aval.dtype))
+        and (
+            x.dtype == aval.dtype
+            or (jax.typeof(x).weak_type and jnp.result_type(x, aval.dtype) == aval.dtype)
+        )
     )
     if len(outputs) != len(avals) or not all(map(fits, outputs, avals)):
         types = lambda arrays: ", ".join(f"{x.dtype}{list(x.shape)}" for x in arrays)

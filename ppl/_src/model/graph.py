@@ -82,7 +82,7 @@ def _boxes(structure: Structure, slot: Slot) -> Iterator[Box]:
             label = f"{name or 'vmap'}: {next(sizes)}"
             yield Box(label, label)
         if equation.primitive.name == "scan":
-            yield Box(f"scan: {next(sizes)}", node.trail[:length])
+            yield Box(f"scan: {next(sizes)}", tuple(map(id, node.trail[:length])))
         elif equation.primitive.name == "shard_map":
             for name in (axis for axis in equation.params["mesh"].axis_names if axis in inner):
                 yield Box(f"{name}: {next(sizes, '')}", name)

@@ -4,7 +4,6 @@ from __future__ import annotations
 
 import dataclasses
 import enum
-import os
 from collections.abc import Callable, Sequence
 from typing import Any, NamedTuple
 
@@ -12,12 +11,13 @@ import jax
 from jax.extend.core import JaxprEqn
 
 from ppl._src.errors import Location
+from ppl._src.model.branches import flattened_branches
 from ppl._src.model.control import manual_axes
 from ppl._src.model.names import error_at, spelled
 from ppl._src.model.nesting import Path, Place, bodies_of, equations_of, holds_tags, inner_jaxprs
 from ppl._src.model.tagging import CONDITIONAL, STACKED, Label, sow_p
 from ppl._src.staging import compat
-from ppl._src.staging.source import frames, location_of
+from ppl._src.staging.source import location_of
 
 
 class Fate(enum.Enum):
@@ -107,12 +107,11 @@ def survey(jaxpr: Any, choose: Choice) -> Field:
 def _field(jaxpr: Any, choose: Choice, place: Place) -> Field:
     plots: Plots = {}
     entries = {}
-    flattened = None  # how many conditionals deep the last one that `vmap` flattened was
-    for equation in equations_of(jaxpr):
-        if equation.primitive.name == "eq" and _opens_a_flattened_branch(equation):
-            flattened = _conditionals_around(equation)
-        if holds_tags(equation) and (entry := _entry(equation, choose, place.at(equation))):
-            if flattened and _conditionals_around(equation) >= flattened:
+    tagged = list(filter(holds_tags, equations_of(jaxpr)))
+    conditional = flattened_branches(equations_of(jaxpr)) if tagged else ()
+    for equation in tagged:
+        if entry := _entry(equation, choose, place.at(equation)):
+            if equation in conditional:
                 _refuse_in_flattened_branch(entry.plots)
             entries[equation] = entry
             for slot, plot in entry.plots.items():
@@ -251,25 +250,6 @@ def _sharded(equation: JaxprEqn, body: Field, place: Place) -> Entry:
         plot = _with_axes(plot, place, [equation.params["mesh"].shape[axis] for axis in axes])
         plots[slot] = dataclasses.replace(plot, varying=plot.varying.difference(axes))
     return Entry(place, plots, [body], mesh_axes)
-
-
-# `vmap` over a `cond`'s predicate inlines every branch, each after a comparison of the index with its number.
-# Only the equations' Python stacks still tell which of them were conditional.
-_CONDITIONALS = os.path.join("lax", "control_flow", "conditionals.py")
-
-
-def _opens_a_flattened_branch(equation: JaxprEqn) -> bool:
-    for frame in frames(equation):
-        if frame.file.endswith(_CONDITIONALS):
-            return True
-        if f"{os.sep}jax{os.sep}" not in frame.file:
-            break
-    return False
-
-
-def _conditionals_around(equation: JaxprEqn) -> int:
-    calls = [frame for frame in frames(equation) if frame.file.endswith(_CONDITIONALS)]
-    return sum(frame.function in ("cond", "switch") for frame in calls)
 
 
 def _refuse_in_flattened_branch(plots: Plots) -> None:
