@@ -3,6 +3,9 @@
 from ppl import random
 from ppl._src.density.explain import explain
 from ppl._src.density.log_prob import log_prob
+from ppl._src.density.objects.bijector import bijector
+from ppl._src.density.objects.registry import register_distribution
+from ppl._src.density.objects.to_tfp import as_bijector, as_distribution
 from ppl._src.engine.cell import Cell
 from ppl._src.engine.propagate import propagate
 from ppl._src.errors import NoDensityError, NonInvertibleError
@@ -29,6 +32,9 @@ __all__ = [
     "InverseAndILDJ",
     "NoDensityError",
     "NonInvertibleError",
+    "as_bijector",
+    "as_distribution",
+    "bijector",
     "block",
     "call_and_reap",
     "conditional",
@@ -58,6 +64,7 @@ __all__ = [
     "random_variable",
     "reap",
     "register_binary",
+    "register_distribution",
     "register_elementwise",
     "rv",
     "site",

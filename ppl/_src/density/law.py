@@ -16,6 +16,22 @@ ODD_FRACTION = 0.5831
 
 
 @dataclasses.dataclass(frozen=True, eq=False)
+class FromReals:
+    """A one-to-one map `(u, *p) -> x` from an unconstrained array of `shape` onto a set that holds the support.
+
+    `log_jacobian(u, *p)` is one total, in the law's own convention: added to the total log density at x, it
+    gives the log density of u. Both describe one call of the draw, before any `vmap`.
+    """
+
+    shape: tuple[int, ...]
+    forward: Callable[..., Any]
+    log_jacobian: Callable[..., Any]
+
+    def __call__(self, u: Any, *parameters: Any) -> Any:
+        return self.forward(u, *parameters)
+
+
+@dataclasses.dataclass(frozen=True, eq=False)
 class Support:
     """Where a draw can fall. Every function takes the law's parameters, `*p`, last."""
 
@@ -24,6 +40,7 @@ class Support:
     bounds: Callable[..., Interval] = lambda *p: REALS  # from the parameters' intervals
     snap: Callable[..., Any] | None = None  # (x, *p) -> the nearest atom; only a discrete law has one
     manifold: bool = False  # the density is not with respect to volume, so no Jacobian applies
+    from_reals: FromReals | None = None  # for inference; None for a discrete law, or where no map is known
 
 
 @dataclasses.dataclass(frozen=True, eq=False)
