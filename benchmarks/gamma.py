@@ -48,6 +48,13 @@ def million(dtype):
     return competitors
 
 
+def odd_size(dtype):
+    """A size that no number of threads divides, where XLA's kernels are apt to lose their vectorisation."""
+    alpha = shapes(1_000_003, dtype)
+    numpy = functools.partial(np.random.default_rng(0).standard_gamma, alpha, dtype=dtype)
+    return {"ppl": jitted(ppl.random.gamma, jax.random.key(0), alpha), "numpy": numpy}
+
+
 def gradient(dtype):
     def sample_and_gradient(library):
         return lambda key, a: jax.jvp(lambda a: library.gamma(key, a), (a,), (jnp.ones_like(a),))
@@ -79,7 +86,9 @@ def scalar_loop(dtype):
     return both(chain, jax.random.key(0), shapes(1000, dtype))
 
 
-CASES = {case.__name__: case for case in (million, gradient, thousand, vmap, dirichlet, scalar_loop)}
+CASES = {
+    case.__name__: case for case in (million, odd_size, gradient, thousand, vmap, dirichlet, scalar_loop)
+}
 
 
 def first_call(dtype, rounds=3):

@@ -13,7 +13,7 @@ def attempt(number, position, failures):
     return jnp.where(number < failures, rejection_mark(failures.dtype), 100.0 * position + number)
 
 
-@pytest.mark.parametrize("size, longest_lane", [(64, 16), (65, 16), (40_001, 1), (40_001, 16), (2**17, 16)])
+@pytest.mark.parametrize("size, longest_lane", [(256, 16), (257, 16), (40_001, 1), (40_001, 16), (2**17, 16)])
 def test_first_accepted_attempt(size, longest_lane):
     run = jax.jit(lambda *operands: sample_by_rejection(attempt, *operands, longest_lane=longest_lane))
     position, rng = np.arange(size), np.random.default_rng(0)

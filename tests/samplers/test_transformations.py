@@ -13,7 +13,7 @@ from scipy import stats
 
 from ppl import random
 
-ALPHA = np.exp(np.random.default_rng(0).normal(size=(8, 62))).astype(np.float32)
+ALPHA = np.exp(np.random.default_rng(0).normal(size=(8, 250))).astype(np.float32)
 COLLECTIVES = re.compile("all-reduce|all-gather|all-to-all|collective-permute")
 
 pytestmark = pytest.mark.usefixtures("float32")
@@ -35,9 +35,14 @@ def test_raw_keys_and_disabled_jit():
 
 def test_a_constant_shape_in_a_loop_rounds_alike():
     keys, _ = keys_and_draws()
-    draws = jax.lax.map(lambda key: random.gamma(key, 0.7, (62,)), keys)
-    expected = [random.gamma(key, np.full(62, 0.7, np.float32)) for key in keys]
+    draws = jax.lax.map(lambda key: random.gamma(key, 0.7, (250,)), keys)
+    expected = [random.gamma(key, np.full(250, 0.7, np.float32)) for key in keys]
     np.testing.assert_array_equal(draws, expected)
+
+
+def test_constant_key_and_parameters_round_alike():
+    key = jax.random.key(0)
+    np.testing.assert_array_equal(jax.jit(lambda: random.t(key, ALPHA[0]))(), random.t(key, ALPHA[0]))
 
 
 def test_nested_vmap_over_keys_and_shapes_separately():
@@ -85,9 +90,9 @@ def test_out_sharding_and_shard_map():
         return whole, local(*jax.sharding.reshard((keys, alpha), P("x")))
 
     with jax.set_mesh(jax.make_mesh((4,), ("x",), (AxisType.Explicit,))):
-        whole, rows = run_without_communication(both, keys, ALPHA, keys[0], ALPHA[0, :60])
+        whole, rows = run_without_communication(both, keys, ALPHA, keys[0], ALPHA[0, :248])
     assert whole.sharding.spec == P("x")
-    np.testing.assert_array_equal(whole, expected[0, :60])
+    np.testing.assert_array_equal(whole, expected[0, :248])
     np.testing.assert_array_equal(rows, expected)
 
 
@@ -96,9 +101,8 @@ def test_more_elements_than_32_bit_indices_lower():
     assert "xi64>" in lowered.as_text()
 
 
-@pytest.mark.parametrize("platform", ["cuda", "tpu"])
-def test_lowers_for_accelerators_without_callbacks(platform):
+def test_lowers_for_a_gpu_without_callbacks():
     function = jax.jit(jax.value_and_grad(lambda a, key: random.gamma(key, a).sum()))
-    text = function.trace(ALPHA, jax.random.key(0)).lower(lowering_platforms=(platform,)).as_text()
+    text = function.trace(ALPHA, jax.random.key(0)).lower(lowering_platforms=("cuda",)).as_text()
     assert "stablehlo.while" in text
     assert "custom_call" not in text

@@ -46,7 +46,8 @@ def threefry(key: tuple[Array, Array], counter: tuple[ArrayLike, ArrayLike]) -> 
 
 def make_streams(key: Array, shape: tuple[int, ...]) -> Streams:
     """One stream for each element of `shape`, from a single typed key of any PRNG implementation."""
-    words = list(jax.random.key_data(key))
+    # Given a constant key, XLA would work out part of a draw as it compiles, and round it differently.
+    words = list(lax.optimization_barrier(jax.random.key_data(key)))
     words += [jnp.zeros_like(words[0])] * (len(words) % 2)
     pair = (words[0], words[1])
     for extra in zip(words[2::2], words[3::2]):

@@ -10,7 +10,7 @@ from collections.abc import Sequence
 import jax
 import jax.numpy as jnp
 import numpy as np
-from jax import Array
+from jax import Array, lax
 from jax.typing import ArrayLike, DTypeLike
 
 from ppl._src.samplers.arguments import (
@@ -236,7 +236,8 @@ def _t(key: Array, df: Array, shape: Shape, dtype: np.dtype) -> Array:
     streams = make_streams(key, shape)
     normal = normal_from_bits(block(streams, _NORMAL_BLOCK), half_df.dtype)
     infinite = half_df == np.inf
-    half_df = jnp.where(infinite, 1, half_df)
+    # The barrier keeps a constant `df` from being folded, and so rounded differently.
+    half_df = lax.optimization_barrier(jnp.where(infinite, 1, half_df))
     # In log space, because for a small `df` the gamma draw underflows long before the result overflows.
     log_variance = jnp.log(half_df) - draw_gamma(streams, half_df, log_space=True)
     # A normal that has rounded to zero must not meet a scale that has overflowed.

@@ -20,7 +20,7 @@ from jax.typing import ArrayLike
 
 from ppl._src.samplers.elementary import log_ratio, polynomial
 
-_TERMS = {"float32": 18, "float64": 42}
+_TERMS = {"float32": 18, "float64": 48}
 # The upper fraction converges slowly below this draw, and the lower formula cancels above it.
 _CROSSOVER = {"float32": 1.0, "float64": 1.75}
 _DIGAMMA_SHIFT = {"float32": 3, "float64": 9}

@@ -18,8 +18,8 @@ from ppl._src.samplers.rows import ROW_LENGTH, from_rows, to_rows
 
 # Longer lanes stand idle less, as their loads even out; but a turn needs enough lanes to repay its overhead.
 _FEWEST_LANES = 256
-# Up to this size it is quicker to retry the whole array, and that halves the code to compile.
-_WHOLE_ARRAY_LIMIT = 64
+# Up to this size it is as quick to retry the whole array, and that halves the code to compile.
+_WHOLE_ARRAY_LIMIT = 256
 
 # attempt(number, *operands) -> a draw or the rejection mark, elementwise.
 Attempt = Callable[..., Array]
