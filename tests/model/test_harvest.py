@@ -177,6 +177,22 @@ def test_a_custom_rule_survives_reaping_and_yields_to_planting(kind):
     assert jax.grad(lambda p, x: plant(f)({"x": p}, x), (0, 1))(5.0, 3.0) == (3, 5)
 
 
+def test_a_second_harvest_can_plant_inside_a_custom_rule():
+    f = jax.custom_jvp(lambda x: sow(ppl.sow(x**2, tag="other", name="o") + 1) * x)
+    f.defjvp(lambda primals, tangents: (f(*primals), 100 * tangents[0]))
+    planted = lambda p: ppl.plant(harvest(f), tag="other")({"o": p}, {}, 3.0)[0]
+    assert jax.value_and_grad(planted)(5.0) == (18, 3)
+
+
+def test_a_custom_vjp_whose_body_has_no_derivative():
+    f = jax.custom_vjp(lambda x, n: jax.pure_callback(np.sin, jax.ShapeDtypeStruct((), float), sow(n * x)))
+    f.defvjp(
+        lambda x, n: (f(x, n), (x, n)), lambda saved, c: (c * saved[1] * jnp.cos(saved[1] * saved[0]), None)
+    )
+    slope, reaps = jax.grad(lambda x: harvest(f)({}, x, 2), has_aux=True)(0.5)
+    assert_allclose([slope, reaps["x"]], [2 * np.cos(1), 1])
+
+
 def test_remat_is_still_there():
     jaxpr = jax.make_jaxpr(
         jax.grad(lambda x: harvest(jax.checkpoint(lambda x: jnp.sin(sow(x**2))))({}, x)[0])
@@ -215,6 +231,13 @@ def test_a_duplicate_gives_both_lines():
 
     with pytest.raises(ValueError, match=r"(?s)'x' is used twice.*first = ppl.sow.*return ppl.sow"):
         reap(f)(1.0)
+
+    def through_a_helper(x):
+        first = sow(x)
+        return sow(first + 1)
+
+    with pytest.raises(ValueError, match=r"(?s)return ppl.sow.*first = sow.*return sow"):
+        reap(through_a_helper)(1.0)
 
 
 @pytest.mark.parametrize(

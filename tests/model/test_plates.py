@@ -86,6 +86,17 @@ def test_objects_counts_and_factors_in_a_sharded_plate(mesh):
     assert_allclose(found, wanted - 4 * 2 + 10)
 
 
+def test_a_factor_counts_for_each_member_only_inside_the_plate(mesh):
+    def f(key):
+        ppl.factor("once", 1.0)
+        ppl.plate(lambda key: ppl.factor("each", 10.0), "devices")(key)
+
+    sharded = jax.shard_map(f, mesh=mesh, in_specs=P(), out_specs=P())
+    assert over_members(lambda: ppl.joint_log_prob(f)({}), axis_size=4)() == 41
+    assert ppl.joint_log_prob(over_members(f, None, axis_size=4))({}) == 41
+    assert ppl.joint_log_prob(lambda _: sharded(KEY))({}) == 41
+
+
 def test_a_contraction_over_the_axis_runs_forward(mesh):
     def f(key, x):
         a, b = random.split(key)

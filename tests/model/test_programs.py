@@ -76,7 +76,7 @@ def test_a_site_has_the_axes_of_the_loops_and_maps_around_it():
 def test_values_may_be_lists_series_or_whole_floats():
     f = lambda key: (ppl.site("x", random.normal(key, (2,))), ppl.site("n", random.randint(key, (), 0, 5)))
     for x in ([1, 2], pd.Series([1.0, 2.0]), np.array([1, 2], np.float32)):
-        found, n = ppl.intervene(f, x=x, n=3.0)(KEY)
+        found, n = jax.jit(ppl.intervene(f, x=x, n=3.0))(KEY)
         assert_array_equal(found, np.array([1.0, 2.0]), strict=True)
         assert_array_equal(n, np.array(3), strict=True)
 

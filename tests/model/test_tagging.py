@@ -21,7 +21,7 @@ def test_tags_compile_to_nothing():
     def build(tag, nest):
         def step(carry, x):
             tag(jnp.tan(x), "dead")
-            return tag(carry * jnp.sin(x), "carry"), tag({"a": x, "b": carry}, "pair")["b"]
+            return tag(carry * jnp.sin(x), "carry"), tag({"a": x, "b": carry + x}, "pair")["b"]
 
         row = nest(lambda xs: lax.scan(step, xs[0], xs)[1].sum())
         return jax.value_and_grad(lambda xs: jax.vmap(row, 1)(tag(xs, "xs")).sum())

@@ -15,12 +15,15 @@ from typing import Any
 import jax
 import jax.numpy as jnp
 from jax import lax
+from jax.custom_derivatives import SymbolicZero, custom_vjp_primal_tree_values
 from jax.extend.core import JaxprEqn
+from jax.interpreters import ad
 from jax.sharding import AxisType, NamedSharding, PartitionSpec
 
 from ppl._src.staging import compat
 from ppl._src.staging.program import attributed_to, bind
 
+Function = Callable[..., Any]
 Channel = dict[Any, Any]
 Results = tuple[list[Any], Channel, Channel]  # outputs, carried, made
 
@@ -182,33 +185,50 @@ def _shard_map(equation: JaxprEqn, operands: Sequence[Any], passage: Passage) ->
 
 
 def _custom_derivative(equation: JaxprEqn, operands: Sequence[Any], passage: Passage) -> Results:
-    """Opens the call. If it still computes the same, its outputs get the user's rule back."""
-    outputs, carried, made = _inline(equation, operands, passage)
-    if passage.unchanged:
-        count = equation.params["num_consts"]
-        attach = _with_jvp_of if equation.primitive.name == "custom_jvp_call" else _with_vjp_of
-        original = lambda constants, arguments: bind(equation, [*constants, *arguments])
-        fixed = lax.stop_gradient((outputs, list(operands[:count])))
-        outputs = attach(original)(*fixed, list(operands[count:]))
-    return outputs, carried, made
+    """If the outputs are as before, they keep the user's rule, and the channels get the body's derivative."""
+    if not passage.unchanged:
+        return _inline(equation, operands, passage)
+    count = equation.params["num_consts"]
+    body = lambda operands, carried: passage.step(0, operands, carried, {})
+    original = lambda constants, arguments: bind(equation, [*constants, *arguments])
+    rebuild = _with_jvp if equation.primitive.name == "custom_jvp_call" else _with_vjp
+    return rebuild(body, original, count)(list(operands), passage.carried)
 
 
-def _with_jvp_of(original: Callable[..., Any]) -> Callable[..., Any]:
+def _with_jvp(body: Function, original: Function, count: int) -> Function:
     def rule(primals: Any, tangents: Any) -> Any:
-        return jax.jvp(functools.partial(original, primals[1]), primals[2:], tangents[2:])
+        own = functools.partial(original, primals[0][:count])
+        outputs, slopes = jax.jvp(own, [primals[0][count:]], [tangents[0][count:]])
+        channels, channel_slopes = jax.jvp(lambda *xs: body(*xs)[1:], primals, tangents)
+        return (outputs, *channels), (slopes, *channel_slopes)
 
-    attached = jax.custom_jvp(lambda outputs, constants, arguments: outputs)
-    attached.defjvp(rule)
-    return attached
+    rebuilt = jax.custom_jvp(body)
+    rebuilt.defjvp(rule)
+    return rebuilt
 
 
-def _with_vjp_of(original: Callable[..., Any]) -> Callable[..., Any]:
-    attached = jax.custom_vjp(lambda outputs, constants, arguments: outputs)
-    attached.defvjp(
-        lambda outputs, constants, arguments: jax.vjp(functools.partial(original, constants), arguments),
-        lambda pull_back, cotangents: (None, None, *pull_back(cotangents)),
-    )
-    return attached
+def _with_vjp(body: Function, original: Function, count: int) -> Function:
+    """The body may have no derivative, so it is differentiated only if a channel needs that."""
+    is_zero = lambda cotangent: isinstance(cotangent, SymbolicZero)
+
+    def forward(*marked: Any) -> Any:
+        operands, carried = custom_vjp_primal_tree_values(marked)
+        outputs, pull_back = jax.vjp(functools.partial(original, operands[:count]), operands[count:])
+        return (outputs, *body(operands, carried)[1:]), (pull_back, operands, carried)
+
+    def backward(residuals: Any, cotangents: Any) -> Any:
+        pull_back, *inputs = residuals
+        dense = jax.tree.map(lambda c: ad.instantiate_zeros(ad.Zero(c.aval)) if is_zero(c) else c, cotangents)
+        by_rule = [None] * count + pull_back(dense[0])[0]
+        if all(map(is_zero, jax.tree.leaves(cotangents[1:]))):
+            return by_rule, None
+        by_body, for_carried = jax.vjp(lambda *xs: body(*xs)[1:], *inputs)[1](tuple(dense[1:]))
+        pairs = zip(by_rule, by_body)
+        return [b if a is None or a.dtype == jax.dtypes.float0 else a + b for a, b in pairs], for_carried
+
+    rebuilt = jax.custom_vjp(body)
+    rebuilt.defvjp(forward, backward, symbolic_zeros=True)
+    return rebuilt
 
 
 _RULES = {

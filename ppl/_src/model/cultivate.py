@@ -188,7 +188,7 @@ def assembled(plots: Plots, arrays: Channel) -> dict[Path, Any]:
 
 def taken_apart(plots: Plots, values: Mapping[Path, Any]) -> Channel:
     """The inverse of `assembled`, for a user's values: checks their structure and shapes."""
-    arrays = {}
+    arrays: Channel = {}
     for path, slots in by_value({s: p for s, p in plots.items() if s.path in values}).items():
         tree = plots[slots[0]].label.tree
         types = [jax.ShapeDtypeStruct(plots[slot].shape, plots[slot].dtype) for slot in slots]
@@ -204,20 +204,24 @@ def taken_apart(plots: Plots, values: Mapping[Path, Any]) -> Channel:
 
 def seeds(plots: Plots, values: Mapping[Path, Any]) -> Channel:
     """A user's values as arrays that can be planted."""
-    return {slot: _converted(slot, plots[slot], x) for slot, x in taken_apart(plots, values).items()}
+    arrays = taken_apart(plots, values)
+    return {slot: _converted(slot, plots[slot], x, values[slot.path]) for slot, x in arrays.items()}
 
 
-def _converted(slot: Slot, plot: Plot, value: jax.Array) -> jax.Array:
+def _converted(slot: Slot, plot: Plot, value: jax.Array, whole: Any) -> jax.Array:
+    """`value` is a leaf of `whole`. Only the user's own object is still concrete under `jit`."""
     if value.dtype == plot.dtype:
         return lax.convert_element_type(value, plot.dtype) if jax.typeof(value).weak_type else value
     if not is_key(value) and not is_key(plot):
         if jnp.issubdtype(plot.dtype, jnp.inexact):
             return value.astype(plot.dtype)
-        if isinstance(value, jax.core.Tracer):
+        leaves = jax.tree.leaves(as_data(whole))
+        given = leaves[slot.leaf] if len(leaves) == plot.label.tree.num_leaves else value
+        if isinstance(given, jax.core.Tracer):
             is_exact = plot.dtype != bool and not jnp.issubdtype(value.dtype, jnp.inexact)
         else:
             with np.errstate(invalid="ignore"):
-                is_exact = np.array_equal(np.asarray(value).astype(plot.dtype), value)
+                is_exact = np.array_equal(np.asarray(given).astype(plot.dtype), given)
         if is_exact:
             return value.astype(plot.dtype)
     raise TypeError(

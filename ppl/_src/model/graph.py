@@ -9,6 +9,7 @@ from typing import Any
 import jax
 
 from ppl._src.errors import NoDensityError, Refusal, refusing_with
+from ppl._src.model.control import manual_axes
 from ppl._src.model.names import spelled
 from ppl._src.model.nesting import Place
 from ppl._src.model.picture import Box, ModelGraph, Vertex
@@ -17,6 +18,7 @@ from ppl._src.model.structure import Draw, Structure
 from ppl._src.model.survey import Slot
 from ppl._src.model.tagging import FACTOR
 from ppl._src.staging.arguments import as_arguments
+from ppl._src.staging.compat import varying_axes
 from ppl._src.staging.source import location_of_definition
 from ppl._src.staging.stage import require_callable
 
@@ -50,7 +52,7 @@ def _described(structure: Structure) -> ModelGraph:
     with contextlib.suppress(Refusal):  # a model with no density still has a graph
         random = set(structure.random())
     vertices: dict[str, Vertex] = {}
-    edges = {}
+    edges: dict[tuple[str, str], None] = {}
     order = {slot: number for number, slot in enumerate(structure.plots)}
     for slot, plot in structure.plots.items():
         name = spelled(slot.path)
@@ -72,17 +74,15 @@ def _boxes(structure: Structure, slot: Slot) -> Iterator[Box]:
     """What repeats a site, outermost first."""
     node, plot = structure.nodes[slot], structure.plots[slot]
     outer = sorted(structure.plates_of(slot))
-    inner = [name for name in dict.fromkeys(node.place.plates) if name not in outer]
     yield from (Box(name, name) for name in outer)
-    sizes, depths, place = iter(plot.shape), list(plot.depths), Place()
+    depths, place = list(plot.depths), Place()
     for length, equation in enumerate(node.trail, 1):
         place = place.at(equation)
         while depths and (depths[0] < place.vmaps or length == len(node.trail)):
-            name = plot.tag.params["axis_names"][depths.pop(0)]
-            label = f"{name or 'vmap'}: {next(sizes)}"
-            yield Box(label, label)
+            name, size = plot.tag.params["vmaps"][depths.pop(0)]
+            yield Box(f"{name or 'vmap'}: {size}", name)
         if equation.primitive.name == "scan":
-            yield Box(f"scan: {next(sizes)}", tuple(map(id, node.trail[:length])))
+            yield Box(f"scan: {equation.params['length']}", tuple(map(id, node.trail[:length])))
         elif equation.primitive.name == "shard_map":
-            for name in (axis for axis in equation.params["mesh"].axis_names if axis in inner):
-                yield Box(f"{name}: {next(sizes, '')}", name)
+            for name in filter(varying_axes([plot.tag.invars[0].aval]).__contains__, manual_axes(equation)):
+                yield Box(f"{name}: {equation.params['mesh'].shape[name]}", name)

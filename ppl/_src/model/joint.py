@@ -54,7 +54,7 @@ def _sampler(structure: Structure, random: list[Slot], factors: list[Slot]) -> F
         for index, (slot, spare_key) in enumerate(zip(factors, spare), len(random)):
             draw = functools.reduce(plate, sorted(structure.plates_of(slot)), _factor_draw)
             with attributed_to(structure.plots[slot].tag):
-                values[index] = draw(spare_key, values[index])
+                values[index] = draw(spare_key, structure.repeats_of(slot) * values[index])
         return values
 
     return sampler

@@ -91,7 +91,7 @@ def _the_only(tag: JaxprEqn, path: Path, noises: Sequence[_Noise]) -> _Noise:
 
 def _named(sites: dict[Path, Place], noise: Any) -> Any:
     for (*scopes, name), place in sites.items():
-        mark = functools.partial(site, name + SUFFIX)
+        mark: Function = functools.partial(site, name + SUFFIX)
         if tuple(scopes[: len(place.scopes)]) == place.scopes:  # the noise may be drawn outside a scope
             for scope in reversed(scopes[len(place.scopes) :]):
                 mark = nest(mark, scope=scope)

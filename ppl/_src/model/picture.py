@@ -148,16 +148,22 @@ class _Drawing:
             spread = 22 * (parent == child)
             path = f"M{x0},{y0} C{x0 + 30},{y0 + spread} {x1 + 30},{y1 - spread} {x1},{y1 - spread / 5}"
         else:
-            rows = range(self._rows[parent] + 1, self._rows[child])
-            between = [name for name, row in self._rows.items() if row in rows]
-            at = lambda name: x0 + (x1 - x0) * (self._y(name) - y0) / (y1 - y0)
-            in_the_way = [n for n in between if abs(self._x[n] - at(n)) < self._half_width(n) + 6]
-            bend = max((2 * (at(n) - self._x[n] + self._half_width(n) + 10) for n in in_the_way), default=0)
-            path = (
-                f"M{x0},{y0 + _HALF_HEIGHT} Q{(x0 + x1) / 2 - bend},{(y0 + y1) / 2} {x1},{y1 - _HALF_HEIGHT}"
-            )
+            y0, y1 = y0 + _HALF_HEIGHT, y1 - _HALF_HEIGHT
+            between = [n for n, row in self._rows.items() if self._rows[parent] < row < self._rows[child]]
+            controls = [(x0 + x1) / 2 + side * bend for bend in range(0, 300, 30) for side in (-1, 1)]
+            control = min(controls, key=lambda x: self._collisions((x0, x, x1), y0, y1, between))
+            path = f"M{x0},{y0} Q{control},{(y0 + y1) / 2} {x1},{y1}"
         pen = f'fill="none" stroke="black" stroke-dasharray="{dashes}" marker-end="url(#tip)"'
         return f'<path d="{path}" {pen}/>'
+
+    def _collisions(self, xs: Sequence[float], y0: float, y1: float, names: Sequence[str]) -> int:
+        """How often a quadratic curve, with these control points' x, meets a vertex or leaves the picture."""
+        count = 0
+        for name in names:
+            for t in ((self._y(name) + side * _HALF_HEIGHT - y0) / (y1 - y0) for side in (-1, 0, 1)):
+                x = (1 - t) ** 2 * xs[0] + 2 * t * (1 - t) * xs[1] + t**2 * xs[2]
+                count += abs(x - self._x[name]) < self._half_width(name) + 6 or not 0 < x < self._width
+        return count
 
     def _shape(self, name: str) -> str:
         x, y, half, kind = self._x[name], self._y(name), self._half_width(name), self._vertices[name].kind

@@ -5,16 +5,19 @@ from __future__ import annotations
 import collections
 import dataclasses
 import functools
+import math
 from collections.abc import Callable, Sequence
 from typing import Any, NamedTuple
 
 import jax
 import jax.numpy as jnp
 
-from ppl._src.density.derive import Density
 from ppl._src.density.log_prob import staged_sampler
 from ppl._src.density.plates import plate_opened_by, plates_after
 from ppl._src.inversion.api import numpy_promotion
+from ppl._src.inversion.derivation import Derivation, Mode
+from ppl._src.inversion.rules import rule_for
+from ppl._src.model.control import manual_axes
 from ppl._src.model.cultivate import cultivate
 from ppl._src.model.flow import Axis, Sources, flow, is_draw, union
 from ppl._src.model.harvest import Traced
@@ -22,6 +25,7 @@ from ppl._src.model.location_scale import location_scale_p
 from ppl._src.model.nesting import Path, Place, Trail, bodies_of
 from ppl._src.model.survey import Fate, Slot, survey
 from ppl._src.model.tagging import FACTOR, SITE, Label, sow_p, tie_p
+from ppl._src.staging.compat import varying_axes
 
 Sampler = Callable[[Any], Any]
 
@@ -97,6 +101,21 @@ class Structure:
         inner = (equation.params.get("newly_manual_axes", ()) for equation in node.trail)
         return frozenset(axes.difference(*inner))
 
+    def repeats_of(self, slot: Slot) -> int:
+        """How many members of the maps around a factor share its one value, and each count it.
+
+        Along a named axis, only what is inside the plate belongs to the members.
+        """
+        node = self.nodes[slot]
+        tag, plates = node.trail[-1], node.place.plates
+        pairs = zip(tag.params["in_axes"], tag.params["vmaps"])
+        sizes = [size for axes, (name, size) in pairs if axes[0] is None and name in (None, *plates)]
+        for outer in node.trail:
+            if outer.primitive.name == "shard_map" and outer.params["check_vma"]:
+                shared = set(manual_axes(outer)).intersection(plates) - varying_axes([tag.invars[0].aval])
+                sizes += [outer.params["mesh"].shape[axis] for axis in shared]
+        return math.prod(sizes)
+
     def values(self, key: Any, slots: Sequence[Slot]) -> list[Any]:
         """Runs the model. It is traced anew, because the key's type may be another under `shard_map`."""
         field = survey(Traced.of(lambda: self.model(key)).jaxpr, _sites_and_factors)
@@ -132,7 +151,8 @@ class Structure:
         found = []
 
         def observe_in_turn() -> None:
-            derivation = Density(dataclasses.replace(program, outputs=()), []).started()
+            derivation = Derivation(program, rule_for, Mode(principal_branch=False, track_stand_ins=False))
+            derivation.run()
             for slot, var in zip(slots, program.outputs):
                 if slot in first_readers or not derivation.cells[var].top():
                     found.append(slot)

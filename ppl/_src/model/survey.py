@@ -17,7 +17,7 @@ from ppl._src.model.names import error_at, spelled
 from ppl._src.model.nesting import Path, Place, bodies_of, equations_of, holds_tags, inner_jaxprs
 from ppl._src.model.tagging import CONDITIONAL, STACKED, Label, sow_p
 from ppl._src.staging import compat
-from ppl._src.staging.source import location_of
+from ppl._src.staging.source import frames, location_of
 
 
 class Fate(enum.Enum):
@@ -174,12 +174,20 @@ def _require_same_kind(slot: Slot, one: Plot, other: Plot) -> None:
     _require_alike(slot, one, other, lambda plot: plot.label.tree)
 
 
+def _lines_of_both(one: Plot, other: Plot) -> list[Location | None]:
+    """If one line made both tags, that line and then the two calls that led to it."""
+    if one.location != other.location:
+        return [one.location, other.location]
+    calls = (pair for pair in zip(frames(one.tag), frames(other.tag)) if pair[0] != pair[1])
+    return [one.location, *next(calls, ())]
+
+
 def _in_sequence(slot: Slot, first: Plot, second: Plot) -> Plot:
     if modes := {first.label.mode, second.label.mode} & {"strict", STACKED}:
         remedy = "Rename one, or give each a scope with ppl.nest."
         remedy += "" if STACKED in modes else ' To allow repeats, use mode="append" or mode="clobber".'
         message = f"The name {spelled(slot.path)!r} is used twice."
-        raise error_at(message, first.location, second.location, remedy=remedy)
+        raise error_at(message, *_lines_of_both(first, second), remedy=remedy)
     _require_same_kind(slot, first, second)
     if second.clobbers and second.certain and second.fate is Fate.REAP:
         return dataclasses.replace(second, varying=first.varying | second.varying)

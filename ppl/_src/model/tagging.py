@@ -19,8 +19,7 @@ MODES = ("strict", "append", "clobber")
 CONDITIONAL = "cond_clobber"
 STACKED = "stacked"  # the mode of sites: strict, but each `scan` around one adds an axis
 
-SITE = "random_variable"
-FACTOR = "factor"
+SITE, FACTOR = "random_variable", "factor"  # the tags that models use
 
 # Scopes ride on JAX's name stack: it compiles to nothing, and a cached trace keeps it relative to the call.
 NEST_PREFIX = "ppl.nest:"
@@ -42,21 +41,22 @@ class Label:
 def annotation(name: str) -> Primitive:
     """A primitive that returns its first operand, which `vmap` maps wherever it maps any other.
 
-    The parameters `in_axes` and `axis_names`, if present, record each `vmap` around the equation.
+    The parameters `in_axes` and `vmaps` (names and sizes), if present, record each `vmap` around it.
     """
 
     def transpose(cotangent: Any, _: Any, *others: Any, **params: Any) -> list[Any]:
         return [cotangent, *(ad.Zero(x.aval) if ad.is_undefined_primal(x) else None for x in others)]
 
     def batch(axis: Any, operands: Sequence[Any], axes: Sequence[int | None], **params: Any) -> Any:
-        # A factor counts once for each member, even if it is the same for all.
-        is_factor = "label" in params and params["label"].tag == FACTOR
-        if axes[0] is None and (is_factor or any(other is not None for other in axes)):
+        if axes[0] is None and any(other is not None for other in axes):
             operands, axes = (jax.lax.broadcast(operands[0], (axis.size,)), *operands[1:]), (0, *axes[1:])
         if "in_axes" in params:
             params["in_axes"] = (tuple(axes), *params["in_axes"])
-        if "axis_names" in params:
-            params["axis_names"] = (axis.name if isinstance(axis.name, str) else None, *params["axis_names"])
+        if "vmaps" in params:
+            params["vmaps"] = (
+                (axis.name if isinstance(axis.name, str) else None, axis.size),
+                *params["vmaps"],
+            )
         return primitive.bind(*operands, **params), axes[0]
 
     primitive = Primitive(name)
@@ -93,7 +93,7 @@ def tagged(value: Any, tag: Hashable, name: str, mode: str, *predicate: Any) -> 
     leaves, tree = jax.tree.flatten(value)
     label = Label(tag, name, mode, tree)
     results = [
-        sow_p.bind(_array(leaf, repr(name)), *predicate, label=label, leaf=number, in_axes=(), axis_names=())
+        sow_p.bind(_array(leaf, repr(name)), *predicate, label=label, leaf=number, in_axes=(), vmaps=())
         for number, leaf in enumerate(leaves or [False])
     ]
     return tree.unflatten(results[: tree.num_leaves])
