@@ -12,29 +12,48 @@ import math
 from collections.abc import Callable, Sequence
 from typing import Any
 
+import jax
 import jax.numpy as jnp
 import numpy as np
 from jax.extend.core import JaxprEqn, Var
 
 from ppl._src.analysis.layout import layout_of
 from ppl._src.errors import Refusal
+from ppl._src.staging.flatten import flatten
 from ppl._src.staging.graph import Graph
+from ppl._src.staging.loops import Loop
 from ppl._src.staging.markers import draw_p
 from ppl._src.staging.primitives import is_key
-from ppl._src.staging.program import Program
+from ppl._src.staging.program import Program, trace
 from ppl._src.staging.source import location_of
 
 _FOREIGN = np.uint64(0)  # an element that is not a key descended from the program's
 _SPLIT_REMEDY = "Give each draw a key of its own from `jax.random.split`."
 
 
+def _mixed(numbers: Any) -> np.ndarray:
+    """The generator SplitMix64, as a hash."""
+    mixed = np.atleast_1d(np.asarray(numbers, np.uint64)) * np.uint64(0x9E3779B97F4A7C15)
+    for shift, factor in ((30, 0xBF58476D1CE4E5B9), (27, 0x94D049BB133111EB)):
+        mixed = (mixed ^ (mixed >> np.uint64(shift))) * np.uint64(factor)
+    return (mixed ^ (mixed >> np.uint64(31))).reshape(np.shape(numbers))
+
+
 def _child(paths: np.ndarray, index: Any) -> np.ndarray:
-    """The finaliser of SplitMix64, applied to the parent plus a multiple of the index."""
+    """Affine in the parent, modulo 2**64, so that a loop's long chain of keys has a closed form."""
     with np.errstate(over="ignore"):
-        mixed = paths + (np.asarray(index, np.uint64) + np.uint64(1)) * np.uint64(0x9E3779B97F4A7C15)
-        for shift, factor in ((30, 0xBF58476D1CE4E5B9), (27, 0x94D049BB133111EB)):
-            mixed = (mixed ^ (mixed >> np.uint64(shift))) * np.uint64(factor)
-    return np.where(paths == _FOREIGN, _FOREIGN, mixed ^ (mixed >> np.uint64(31)))
+        slope = _mixed(np.asarray(index, np.uint64) + np.uint64(1)) | np.uint64(1)
+        return np.where(paths == _FOREIGN, _FOREIGN, paths * slope + _mixed(slope))
+
+
+def _chain(first: np.ndarray, slopes: np.ndarray, offsets: np.ndarray) -> np.ndarray:
+    """All of p[0] = first, p[t + 1] = slopes[t] * p[t] + offsets[t], by composing runs of doubling length."""
+    slopes, offsets, run = slopes.copy(), offsets.copy(), 1
+    while run < len(slopes):
+        offsets[run:] += slopes[run:] * offsets[:-run]
+        slopes[run:] = slopes[run:] * slopes[:-run]
+        run *= 2
+    return np.concatenate([first[None], slopes * first + offsets])
 
 
 @dataclasses.dataclass(frozen=True)
@@ -54,12 +73,61 @@ class Lineage:
         self._graph = graph
         self._branchings: list[_Branching] = []
         self._traced_indices = 2**32  # each traced index stands in as a number that no real one can be
-        origin = np.array(1, np.uint64)
+        origin = _mixed(_count_to(root.aval.shape if is_key(root.aval) else ()) + np.uint64(2**63))
         self._paths = {root: origin if is_key(root.aval) else _words(origin, root.aval.shape[-1])}
+        self._follow_all(program)
+        self._refuse_reuse()
+
+    def _follow_all(self, program: Program) -> None:
         for equation in program.equations:
             if any(var in self._paths for var in equation.invars):
                 self._follow(equation)
-        self._refuse_reuse()
+
+    def _follow_loop(self, equation: JaxprEqn) -> None:
+        """For a `scan` that carries only keys. The body, mapped over time, is probed for its affine map."""
+        loop, outer = Loop.of(equation), self._graph
+        consts, carry, _ = loop.split_inputs(range(len(equation.invars)))
+        keyed = [i for i, var in enumerate(equation.invars) if var in self._paths]
+        if not all(is_key(var.aval) for var in equation.outvars) or not set(carry) <= set(keyed):
+            return
+        if not all(
+            i in keyed or (outer.is_static(v) and not is_key(v.aval)) for i, v in enumerate(equation.invars)
+        ):
+            reason = "`scan` carries a key, and folds values into keys that are not known at trace time"
+            raise Refusal(reason, location_of(equation), remedy="Fold them into a key made before the loop.")
+
+        def at_every_step(*keys: Any) -> Any:
+            given = dict(zip(keyed, keys))
+            values = [given[i] if i in given else outer.static(var) for i, var in enumerate(equation.invars)]
+            return jax.vmap(loop.body, tuple(None if i in consts else 0 for i in range(len(values))))(*values)
+
+        shapes = {i: (loop.length,) * (i in carry) + equation.invars[i].aval.shape for i in keyed}
+        types = [jax.core.ShapedArray(shapes[i], equation.invars[i].aval.dtype) for i in keyed]
+        mapped = flatten(trace(at_every_step, *types)[0], site=equation.source_info).pruned()
+        self._graph = Graph(mapped)
+
+        def step(carried: Sequence[np.ndarray], is_probe: bool = True) -> list[np.ndarray]:
+            paths = {i: self._paths[equation.invars[i]] for i in keyed} | dict(zip(carry, carried))
+            self._paths.update((var, paths[i]) for i, var in zip(keyed, mapped.inputs))
+            recorded = len(self._branchings)
+            self._follow_all(mapped)
+            del self._branchings[recorded if is_probe else len(self._branchings) :]
+            return [self._paths.get(var, np.full(var.aval.shape, _FOREIGN)) for var in mapped.outputs]
+
+        in_order = slice(None, None, -1 if loop.reverse else 1)
+        probes = [_mixed(_count_to(shapes[i]) + np.uint64(i + 1 << 48)) for i in carry]
+        chains = []
+        for i, probe, base, moved in zip(
+            carry, probes, step(probes), step([p + np.uint64(1) for p in probes])
+        ):
+            slopes, offsets = moved - base, base - (moved - base) * probe
+            chains.append(_chain(self._paths[equation.invars[i]], slopes[in_order], offsets[in_order]))
+        following, ys = loop.split_outputs(step([chain[:-1][in_order] for chain in chains], is_probe=False))
+        if any((paths[in_order] != chain[1:]).any() for paths, chain in zip(following, chains)):
+            reason = "`scan` passes the keys that it carries from one place to another"
+            raise Refusal(reason, location_of(equation), remedy="Carry one key, and split it at each step.")
+        self._graph = outer
+        self._paths.update(zip(equation.outvars, [*(np.asarray(chain[-1]) for chain in chains), *ys]))
 
     def _follow(self, equation: JaxprEqn) -> None:
         name, result = equation.primitive.name, equation.outvars[0]
@@ -68,6 +136,8 @@ class Lineage:
             operands = [equation.invars[i] for i in layout.operands]
             arrays = [self._paths.get(var, np.broadcast_to(_FOREIGN, var.aval.shape)) for var in operands]
             self._paths[result] = np.asarray(layout.forward(arrays, _FOREIGN))
+        elif name == "scan":
+            self._follow_loop(equation)
         elif paths is None:
             return
         elif equation.primitive is draw_p:

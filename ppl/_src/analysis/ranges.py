@@ -17,8 +17,10 @@ from jax.extend.core import JaxprEqn, Var
 from ppl._src.analysis.layout import moved_operands
 from ppl._src.staging.flatten import flatten
 from ppl._src.staging.graph import Graph, evaluate
+from ppl._src.staging.loops import Loop
 from ppl._src.staging.markers import draw_p
 from ppl._src.staging.primitives import IDENTITIES, body_of, is_key
+from ppl._src.staging.program import Program
 
 INF = math.inf
 
@@ -50,6 +52,7 @@ class Ranges:
     def __init__(self, graph: Graph, inputs: dict[Var, Interval] | None = None) -> None:
         self._graph = graph
         self._found = dict(inputs or {})
+        self._whole_inputs = {var for var, interval in self._found.items() if interval.whole}
 
     def __getitem__(self, var: Var) -> Interval:
         for equation in self._graph.ancestry([var], self):
@@ -57,6 +60,9 @@ class Ranges:
             for output, interval in zip(equation.outvars, results):
                 self._found[output] = _fitted(interval, output.aval)
         return self._leaf(var)
+
+    def is_whole_input(self, var: Var) -> bool:
+        return var in self._whole_inputs
 
     def __contains__(self, var: object) -> bool:
         """Whether the variable's interval needs no look at its operands."""
@@ -236,9 +242,12 @@ def _propagate(equation: JaxprEqn, operands: Sequence[Interval]) -> Sequence[Int
     if (moved := moved_operands(equation)) and _fill_is_nan(equation):
         return [hull(*(operands[i] for i in moved))]
     if (body := body_of(equation)) is not None:
-        program = flatten(body)
-        inner = Ranges(Graph(program), dict(zip(program.inputs, operands)))
-        return [inner[var] for var in program.outputs]
+        return output_intervals(flatten(body), operands)
+    if name == "cond":
+        each = (output_intervals(flatten(branch), operands[1:]) for branch in params["branches"])
+        return [hull(*cases) for cases in zip(*each)]
+    if name == "scan":
+        return loop_intervals(Loop.of(equation), operands)[1]
     return [REALS] * len(equation.outvars)
 
 
@@ -246,3 +255,27 @@ def _fill_is_nan(equation: JaxprEqn) -> bool:
     """Whether a gather that runs out of bounds adds no number of its own."""
     fill = equation.params.get("fill_value")
     return fill is None or fill != fill or "FILL" not in str(equation.params["mode"])
+
+
+def output_intervals(program: Program, inputs: Sequence[Interval]) -> list[Interval]:
+    ranges = Ranges(Graph(program), dict(zip(program.inputs, inputs)))
+    return [ranges[var] for var in program.outputs]
+
+
+def loop_intervals(loop: Loop, operands: Sequence[Interval]) -> tuple[list[Interval], list[Interval]]:
+    """Intervals that hold at every step: for the body's inputs, and for the loop's outputs."""
+    consts, carry, xs = loop.split_inputs(operands)
+    while True:
+        following, ys = loop.split_outputs(output_intervals(loop.body, [*consts, *carry, *xs]))
+        widened = [_widened(old, hull(old, new)) for old, new in zip(carry, following)]
+        if widened == carry:
+            return [*consts, *carry, *xs], [*carry, *ys]
+        carry = widened
+
+
+def _widened(old: Interval, new: Interval) -> Interval:
+    """An end that moves jumps to the next of a few landmarks, so that the search stops."""
+    landmarks = (-INF, -1.0, 0.0, 1.0, INF)
+    low = new.low if new.low == old.low else max(end for end in landmarks if end <= new.low)
+    high = new.high if new.high == old.high else min(end for end in landmarks if end >= new.high)
+    return Interval(low, high, new.whole)

@@ -2,8 +2,9 @@
 
 from __future__ import annotations
 
+import dataclasses
 import functools
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
 from typing import Any
 
 import jax
@@ -17,11 +18,15 @@ from ppl._src.analysis.masks import NONE
 from ppl._src.density import lattice, samplers  # noqa: F401  (importing `samplers` registers them)
 from ppl._src.density.diagnosis import require_density
 from ppl._src.density.draws import Score, confine, law_of, score
+from ppl._src.density.gate import gated
 from ppl._src.density.plates import Plates, summed_over
+from ppl._src.density.rewriting import with_plain_draws
 from ppl._src.errors import Refusal
+from ppl._src.inversion.api import numpy_promotion
 from ppl._src.inversion.derivation import Derivation, Mode, Rule
 from ppl._src.inversion.rules import rule_for
-from ppl._src.inversion.terms import Flags, Terms, collapsed, plus
+from ppl._src.inversion.solvers import SOLVERS
+from ppl._src.inversion.terms import Flags, Terms, any_of, collapsed, per_element, plus
 from ppl._src.staging.compat import vary_like
 from ppl._src.staging.graph import Graph
 from ppl._src.staging.program import Program
@@ -31,15 +36,20 @@ from ppl._src.staging.source import location_of
 class Density:
     """The density of a program whose one input is its key, at one sample."""
 
-    def __init__(self, program: Program, sample: Sequence[jax.Array]) -> None:
-        self.program = program
+    def __init__(
+        self, program: Program, sample: Sequence[jax.Array], signs: Mapping[Var, int] | None = None
+    ) -> None:
+        """`signs` picks one preimage at each fold; by default a fold becomes a draw that sums over both."""
+        self._source, self._sample, self._signs = program, sample, signs
+        self.program = program = with_plain_draws(program, Density, folds=signs is None)
         self._lineage = Lineage(program, Graph(program), program.inputs[0])
         self.draws = self._lineage.draws
         self._plates = Plates(program)
         atoms = lattice.made_of_atoms(program, self.draws)
-        self._outputs = [
-            _admitted(var, y, var in atoms) for var, y in zip(program.outputs, sample, strict=True)
-        ]
+        # An infinite value is impossible, unless it is made of atoms, as the log of a count is.
+        pairs = list(zip(program.outputs, sample, strict=True))
+        self._infinite = [jnp.isinf(y) if _is_float(y) and var not in atoms else None for var, y in pairs]
+        self._outputs = [_admitted(var, y, infinite) for (var, y), infinite in zip(pairs, self._infinite)]
         # The sample is only as exact as the dtype that it came in.
         self._eps = max((float(jnp.finfo(y.dtype).eps) for y in sample if _is_float(y)), default=0.0)
         self.dtype = _result_dtype(program, self.draws)
@@ -51,7 +61,9 @@ class Density:
         def rule_with_draws(equation: JaxprEqn) -> Rule | None:
             return for_draw if equation in draws else rule_for(equation)
 
-        derivation = Derivation(self.program, rule_with_draws, Mode(False, track_stand_ins=seeds is not None))
+        discrete = frozenset(d.outvars[0] for d in draws if law_of(d).discrete or law_of(d).support.manifold)
+        mode = Mode(False, track_stand_ins=seeds is not None, signs=self._signs or {}, discrete=discrete)
+        derivation = Derivation(self.program, rule_with_draws, mode, solvers=SOLVERS)
         for index, (var, (value, terms, outside)) in enumerate(zip(self.program.outputs, self._outputs)):
             derivation.observe(var, value, terms if seeds is None else plus(terms, seeds[index]), outside)
         derivation.run()
@@ -60,14 +72,48 @@ class Density:
     def total(self) -> jax.Array:
         derivation = self.started()
         self._require_density(derivation)
+        if self._unguarded_flags(derivation) is None:
+            return self._total(derivation)
+        traced = [var for var, value in self._source.constants.items() if isinstance(value, jax.core.Tracer)]
+        fixed = dataclasses.replace(self._source, constants=self._source.constants | dict.fromkeys(traced))
+        signs = self._signs
+
+        def from_arrays(*arrays: Any) -> jax.Array:
+            program = dataclasses.replace(fixed, constants=fixed.constants | dict(zip(traced, arrays)))
+            with numpy_promotion():
+                density = Density(program, arrays[len(traced) :], signs)
+                return density._total(density.started())
+
+        return gated(from_arrays)(*(self._source.constants[var] for var in traced), *self._sample)
+
+    def _total(self, derivation: Derivation) -> jax.Array:
         if self._needs_lattice_check(derivation):
             total = self._plates.total(zip(self.program.outputs, map(jnp.sum, self.per_element())))
         else:
-            scored = self._scored(derivation)
-            total = self._plates.total((d.outvars[0], score(derivation, d).total()) for d in scored)
+            shares = [(draw.outvars[0], score(derivation, draw).total()) for draw in self._scored(derivation)]
+            for var, infinite in zip(self.program.outputs, self._infinite):
+                shares += [] if infinite is None else [(var, jnp.where(infinite.any(), -jnp.inf, 0.0))]
+            excused = self._is_impossible(derivation)
+            total = self._plates.total((var, _excusing(share, excused)) for var, share in shares)
             total += self._key_fault(derivation)
         total = jnp.asarray(total, self.dtype)
         return jnp.where(total == -jnp.inf, -jnp.inf, total)  # no gradient comes from an impossible sample
+
+    def _unguarded_flags(self, derivation: Derivation) -> Flags:
+        """Whether some value proved impossible after later code had already run on it; None if none can."""
+        behind = set(derivation.graph.ancestry(derivation.unguarded))
+        flags = (
+            derivation.cells[draw.outvars[0]].outside for draw in self._scored(derivation) if draw in behind
+        )
+        return any_of(jnp.any(flag) for flag in flags if flag is not None)
+
+    def _is_impossible(self, derivation: Derivation) -> Flags:
+        """Whether any NaN among the terms is the work of an impossible value, and not the user's own."""
+        if (flagged := self._unguarded_flags(derivation)) is None:
+            return None
+        traced = (value for value in self._source.constants.values() if isinstance(value, jax.core.Tracer))
+        has_nan = any_of(jnp.isnan(array).any() for array in (*self._sample, *traced) if _is_float(array))
+        return flagged if has_nan is None else flagged & ~has_nan
 
     def per_element(self) -> list[jax.Array]:
         """A term for each output element.
@@ -88,7 +134,9 @@ class Density:
                 is_mass = [masks.select(s.mask, law_of(d).discrete, False) for d, s in zip(draws, scores)]
                 sample = [value for value, _, _ in self._outputs]
                 checks = is_mass, lattice.misses(derivation, self.draws, sample, self._eps)
-            return arrived, ([s.per_element() for s in scores], checks, self._key_fault(derivation))
+            excused = self._is_impossible(derivation)
+            shares = [_excusing(each.per_element(), excused) for each in scores]
+            return arrived, (shares, checks, self._key_fault(derivation))
 
         outputs = zip(self.program.outputs, self._outputs)
         seeds = [vary_like(jnp.zeros_like(value, self.dtype), var.aval) for var, (value, _, _) in outputs]
@@ -97,10 +145,11 @@ class Density:
             [lax.full_like(like, 0) + jnp.asarray(a, like.dtype) for a, like in zip(arrays, arrived)]
         )[0]
         terms = [term + fault for term in to_outputs(scores)]
-        if checks is None:
-            return terms
-        off = [(is_mass > 0) & missed for is_mass, missed in zip(to_outputs(checks[0]), checks[1])]
-        return [jnp.where(flags & ~jnp.isnan(term), -jnp.inf, term) for flags, term in zip(off, terms)]
+        off = self._infinite
+        if checks is not None:
+            triples = zip(off, to_outputs(checks[0]), checks[1])
+            off = [any_of([infinite, (is_mass > 0) & missed]) for infinite, is_mass, missed in triples]
+        return [per_element((term,), flags, term.shape) for term, flags in zip(terms, off)]
 
     def _require_density(self, derivation: Derivation) -> None:
         require_density(derivation, self.draws)
@@ -133,13 +182,15 @@ def _is_float(array: Any) -> bool:
     return jnp.issubdtype(array.dtype, jnp.floating)
 
 
-def _admitted(var: Var, y: jax.Array, may_be_infinite: bool) -> tuple[jax.Array, Terms, Flags]:
+def _excusing(terms: Any, impossible: Flags) -> Any:
+    return terms if impossible is None else jnp.where(impossible & jnp.isnan(terms), -jnp.inf, terms)
+
+
+def _admitted(var: Var, y: jax.Array, infinite: Flags) -> tuple[jax.Array, Terms, Flags]:
     """An output's value in the program's dtype, with its first terms and flags."""
-    value = y.astype(var.aval.dtype)
+    value = (y if infinite is None else jnp.where(infinite, 1, y)).astype(var.aval.dtype)
     if jnp.issubdtype(value.dtype, jnp.inexact):
-        if may_be_infinite or not _is_float(y):  # as the log of a count is
-            return value, (), None
-        return jnp.where(jnp.isinf(value), 1, value), (), jnp.isinf(value)
+        return value, (), None
     if y.dtype == value.dtype:
         return value, (), None
     changed = (value.astype(y.dtype) != y) | ((value < 0) != (y < 0))

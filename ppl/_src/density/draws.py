@@ -18,6 +18,7 @@ from ppl._src.density.law import Law
 from ppl._src.inversion.derivation import Derivation
 from ppl._src.inversion.forward import Cells
 from ppl._src.inversion.terms import Flags, Terms, any_of, collapsed, per_element, plus, spread, total
+from ppl._src.staging.graph import Graph
 from ppl._src.staging.markers import Batching, batched
 from ppl._src.staging.program import attributed_to
 
@@ -76,6 +77,13 @@ def _confined(law: Law, in_axes: Batching, eps: float, x: Any, parameters: Seque
     return jnp.where(flags if mask is None else flags | ~mask, point, x), flags
 
 
+def ordinary_value(draw: JaxprEqn, parameters: Sequence[Any]) -> Any:
+    """A possible result of the draw."""
+    aval = draw.outvars[0].aval
+    x = jnp.ones(aval.shape, aval.dtype)
+    return _confined(law_of(draw), draw.params["in_axes"], 0.0, x, parameters, np.False_)[0]
+
+
 def _event_axes(law: Law) -> tuple[int, ...]:
     return tuple(range(-law.event_rank, 0))
 
@@ -130,14 +138,20 @@ def _log_density(law: Law, in_axes: Batching, x: Any, parameters: Sequence[Any])
     return _for_each_call(terms_of, in_axes, x, parameters)
 
 
+def link_of(graph: Graph, parameter: Var, name: str) -> JaxprEqn | None:
+    """The equation of that name which computes the parameter, if there is one."""
+    producer = graph.producer.get(parameter)
+    while producer and producer.primitive.name in ("convert_element_type", "copy") and _keeps_dtype(producer):
+        producer = graph.producer.get(producer.invars[0])
+    return producer if producer and producer.primitive.name == name else None
+
+
 def _linked(derivation: Derivation, law: Law, parameters: list[Var]) -> tuple[Law, list[Var]]:
     """The law in terms of a logit or a log rate, if the program computed its parameter from one."""
     for (index, name), linked in law.links.items():
-        producer = derivation.graph.producer.get(parameters[index])
-        while producer and producer.primitive.name == "convert_element_type" and _keeps_dtype(producer):
-            producer = derivation.graph.producer.get(producer.invars[0])
-        if producer and producer.primitive.name == name and derivation.cells[producer.invars[0]].top():
-            return linked, [*parameters[:index], producer.invars[0], *parameters[index + 1 :]]
+        link = link_of(derivation.graph, parameters[index], name)
+        if link and derivation.cells[link.invars[0]].top():
+            return linked, [*parameters[:index], link.invars[0], *parameters[index + 1 :]]
     return law, parameters
 
 

@@ -56,20 +56,27 @@ class Explanation:
         for row in self._without_repeats():
             lines += [f"  {row.line}  {row.code}".rstrip()] if row.line else []
             lines.append(aligned(row[2:]))
-        return "\n".join([*lines, *([_LEGEND] if steps else []), *([str(self.refusal)] if self.refusal else [])])
+        return "\n".join(
+            [*lines, *([_LEGEND] if steps else []), *([str(self.refusal)] if self.refusal else [])]
+        )
 
     def _repr_html_(self) -> str:
         cell = lambda tag, text: f'<{tag} style="text-align: left">{text}</{tag}>'
         code = lambda text: f"<code>{html.escape(text)}</code>" if text else ""
         head = "".join(cell("th", heading) for heading in _HEADINGS)
-        rows = ((html.escape(r.line), code(r.code), *map(html.escape, r[2:])) for r in self._without_repeats())
+        rows = (
+            (html.escape(r.line), code(r.code), *map(html.escape, r[2:])) for r in self._without_repeats()
+        )
         body = "".join(f"<tr>{''.join(cell('td', text) for text in row)}</tr>" for row in rows)
         ending = f"<pre>{html.escape(str(self.refusal))}</pre>" if self.refusal else f"<p>{_LEGEND}</p>"
         return f"<p><b>{html.escape(self.title)}</b></p><table><tr>{head}</tr>{body}</table>{ending}"
 
     def _without_repeats(self) -> list[Row]:
         earlier = [None, *(row.line for row in self.rows)]
-        return [row._replace(line="", code="") if row.line == last else row for row, last in zip(self.rows, earlier)]
+        return [
+            row._replace(line="", code="") if row.line == last else row
+            for row, last in zip(self.rows, earlier)
+        ]
 
 
 def _row(equation: JaxprEqn, operation: str, inverse: str, term: str) -> Row:

@@ -20,22 +20,33 @@ from jax.extend.core import JaxprEqn, Var
 from ppl._src.analysis import masks
 from ppl._src.analysis.layout import Layout, layout_of
 from ppl._src.analysis.masks import ALL, NONE, Mask
-from ppl._src.analysis.ranges import Ranges
+from ppl._src.analysis.ranges import Interval, Ranges
+from ppl._src.analysis.reach import reach
 from ppl._src.engine.propagate import Worklist
 from ppl._src.errors import Refusal
 from ppl._src.inversion import forward
 from ppl._src.inversion.cell import InverseAndILDJ
 from ppl._src.inversion.forward import Cells
-from ppl._src.inversion.terms import Flags, Terms, any_of
+from ppl._src.inversion.terms import Flags, Terms, any_of, plus
 from ppl._src.staging.compat import vary_like
 from ppl._src.staging.flatten import rewrite
 from ppl._src.staging.graph import Graph
+from ppl._src.staging.markers import draw_p
+from ppl._src.staging.primitives import ELEMENTWISE
 from ppl._src.staging.program import Program, attributed_to, bind, run
 from ppl._src.staging.source import location_of
 
 # Called when an equation has given output elements left or a partly known operand. It reports
 # what it learns through `Derivation.give`, `.expand` or `.decline`.
 Rule = Callable[["Derivation", JaxprEqn, Cells, Cells], None]
+
+
+# Called for an equation that no rule can get past. It says whether it made progress.
+Solver = Callable[["Derivation", JaxprEqn], bool]
+
+# An array may be recovered a few elements at a time, but each round adds to the derived code.
+MAX_ROUNDS = 256
+_SMALL = 8  # elements; for a larger array a solver is tried before such rounds begin
 
 
 class Wording(NamedTuple):
@@ -56,9 +67,10 @@ class Step(NamedTuple):
 class Mode:
     principal_branch: bool = True  # else a many-to-one step must be shown one-to-one on its operand's range
     track_stand_ins: bool = True  # flags whatever is computed from a stand-in; a total does not need it
-    signs: Mapping[Var, int] = dataclasses.field(
-        default_factory=dict
-    )  # preimages to take, by a fold's output
+    repairs: bool = True  # replaces a given value that proves impossible, before later code reads it
+    # The preimage to take at each fold, by the fold's output.
+    signs: Mapping[Var, int] = dataclasses.field(default_factory=dict)
+    discrete: frozenset[Var] = frozenset()  # sources that may be discrete draws
 
 
 class Derivation:
@@ -70,16 +82,24 @@ class Derivation:
         rule_for: Callable[[JaxprEqn], Rule | None],
         mode: Mode,
         forward_values: dict[Var, Any] | None = None,
+        solvers: Sequence[Solver] = (),
+        intervals: dict[Var, Interval] | None = None,
     ) -> None:
+        self.solvers = solvers
         self.program, self.rule_for, self.mode, self.forward_values = program, rule_for, mode, forward_values
         self.graph = Graph(program)
-        self.ranges = Ranges(self.graph)
+        self.ranges = Ranges(self.graph, intervals)
         self.layout: Callable[[JaxprEqn], Layout | None] = functools.cache(
             functools.partial(layout_of, graph=self.graph)
         )
         self.cells = Worklist(InverseAndILDJ, self._visit, program.equations)
         self.steps: list[Step] = []
         self.declined: dict[JaxprEqn, Refusal] = {}
+        self.unguarded: list[Var] = []  # recovered by steps that ran code on values not yet checked
+        self.position: dict[JaxprEqn, tuple[int, ...]] = {e: (i,) for i, e in enumerate(program.equations)}
+        self._stalled: dict[JaxprEqn, None] = {}
+        self._rounds: collections.Counter[JaxprEqn] = collections.Counter()
+        self._deferred: dict[JaxprEqn, bool] = {}  # whether it still waits for the solvers
         self._consumed: collections.Counter[JaxprEqn] = collections.Counter()
         self._expanded: set[JaxprEqn] = set()
         self._uses = collections.Counter(program.outputs)
@@ -89,17 +109,32 @@ class Derivation:
     def know(self, var: Var, value: Any) -> None:
         self.cells.update(var, InverseAndILDJ(var.aval, ALL, value, settled=ALL))
 
-    def observe(self, var: Var, value: Any, terms: Terms = (), outside: Flags = None) -> None:
+    def observe(
+        self,
+        var: Var,
+        value: Any,
+        terms: Terms = (),
+        outside: Flags = None,
+        mask: Mask = ALL,
+        only_moved: bool = True,
+    ) -> None:
         """Gives the value of an output."""
-        self._arrive(var, ALL, value, terms, outside, True)
+        self._arrive(var, mask, value, terms, outside, only_moved)
 
     def run(self) -> None:
+        """Applies rules, and solvers where the rules stall, until neither makes progress."""
         self.cells.run()
+        while self._try_solvers() or self._resume_deferred():
+            pass
 
-    def give(
+    def give(self, equation: JaxprEqn, operand: int, *details: Any) -> None:
+        """`recover`, for one of the equation's own operands."""
+        self.recover(equation, equation.invars[operand], *details)
+
+    def recover(
         self,
         equation: JaxprEqn,
-        operand: int,
+        var: Var,
         mask: Mask,
         value: Any,
         terms: Terms,
@@ -107,14 +142,21 @@ class Derivation:
         wording: Wording,
         only_moved: bool = False,
     ) -> None:
-        """Records elements of an operand, unknown so far, as recovered from as many given output elements."""
-        var = equation.invars[operand]
-        if self.forward_values is not None:
-            value, outside = self.forward_values[var], None
+        """Records elements of a variable, unknown so far, as recovered from as many of the equation's outputs."""
         count = masks.count(mask, var.aval.shape)
-        self._consumed[equation] += count
+        self.consume(equation, count)
         self.steps.append(Step(equation, count, wording))
+        if self.forward_values is not None:
+            if outside is not None:  # rounding put the output out of range, so the terms are a stand-in's
+                terms = plus(terms, jnp.where(outside, jnp.nan, 0.0))
+            value, outside = self.forward_values[var], None
+        elif self.ranges.is_whole_input(var) and not only_moved and jnp.issubdtype(value.dtype, jnp.floating):
+            value = jnp.round(value)
         self._arrive(var, mask, value, terms, outside, only_moved)
+
+    def consume(self, equation: JaxprEqn, count: int) -> None:
+        self._consumed[equation] += count
+        self._rounds[equation] += 1
 
     def expand(self, equation: JaxprEqn, replacement: Callable[..., Any] | Any) -> None:
         """Carries on with the equations of an equivalent function or jaxpr in the equation's place."""
@@ -122,6 +164,7 @@ class Derivation:
         self._expanded.add(equation)
         self._uses.subtract(equation.invars)
         self.graph.extend(part.equations, part.constants)
+        self.position.update((new, (*self.position[equation], i)) for i, new in enumerate(part.equations))
         self.cells.replace(equation, part.equations)
         self._adopt(part)
         if self.forward_values is not None:
@@ -131,6 +174,35 @@ class Derivation:
     def decline(self, equation: JaxprEqn, reason: str, remedy: str = "", impossible: bool = False) -> None:
         """Says what to tell the user if the equation's outputs are never consumed."""
         self.declined[equation] = Refusal(reason, location_of(equation), remedy=remedy, impossible=impossible)
+
+    def decline_with(self, equation: JaxprEqn, refusal: Refusal) -> None:
+        """Passes on the refusal of a program inside the equation."""
+        refusal.locations = refusal.locations or list(filter(None, [location_of(equation)]))
+        self.declined[equation] = refusal
+
+    def is_wanted(self, var: Var) -> bool:
+        return self._uses[var] > 0 and self.cells[var].known is NONE
+
+    def is_read_forward(self, var: Var) -> bool:
+        return var in self._read_forward
+
+    def unknown_ancestry(self, variables: Sequence[Var]) -> list[JaxprEqn]:
+        return self.graph.ancestry(variables, _Known(self.cells))
+
+    def may_be_discrete(self, variables: Sequence[Var]) -> bool:
+        """Whether a discrete draw is among what is unknown about them: a joint Jacobian would mix it in."""
+        if not self.mode.discrete:
+            return False
+        behind = [var for equation in self.unknown_ancestry(variables) for var in equation.invars]
+        return any(var in self.mode.discrete and not self.cells[var].top() for var in (*variables, *behind))
+
+    @property
+    def stalled(self) -> list[JaxprEqn]:
+        return [
+            equation
+            for equation in self._stalled
+            if equation not in self._expanded and self.unconsumed(equation)
+        ]
 
     def settle(self, var: Var, mask: Mask, value: Any, outside: Flags) -> None:
         """Confirms given elements, with stand-ins for any that turned out to be impossible."""
@@ -142,6 +214,50 @@ class Derivation:
 
     def unconsumed(self, equation: JaxprEqn) -> int:
         return self.given_count(equation.outvars) - self._consumed[equation]
+
+    def _try_solvers(self) -> bool:
+        progress = False
+        for equation in sorted(self._stalled, key=self.position.__getitem__):
+            is_open = not all(self.cells[var].top() for var in equation.invars)
+            is_owing = self.unconsumed(equation) > 0 or equation.primitive.name in _CONTROL_FLOW
+            if equation in self._expanded or not (is_open and is_owing):
+                del self._stalled[equation]
+                continue
+            with attributed_to(equation):
+                solved = any(solver(self, equation) for solver in self.solvers)
+            if solved:
+                progress = True
+                self.cells.run()
+        return progress
+
+    def _resume_deferred(self) -> bool:
+        waiting = [equation for equation, waits in self._deferred.items() if waits]
+        for equation in waiting:
+            self._deferred[equation] = False
+            if equation not in self._expanded:
+                self._visit(
+                    equation,
+                    *([self.cells[var] for var in side] for side in (equation.invars, equation.outvars)),
+                )
+                self.cells.run()
+        return bool(waiting)
+
+    def _may_apply_rule(self, equation: JaxprEqn, inputs: Cells, outputs: Cells) -> bool:
+        """Holds back an equation that could only be solved in rounds, such as a first difference."""
+        if equation.primitive.name not in ELEMENTWISE or all(
+            cell.known is NONE or cell.top() for cell in inputs
+        ):
+            return True
+        if self.solvers and outputs[0].aval.size > _SMALL and sum(not cell.top() for cell in inputs) > 1:
+            if self._deferred.setdefault(equation, True):
+                return False
+        if self._rounds[equation] < max(MAX_ROUNDS, len(self.program.equations)):
+            return True
+        reason = (
+            f"`{equation.primitive.name}` yields only a few elements at a time, in over {MAX_ROUNDS} rounds"
+        )
+        self.decline(equation, reason, "Write the recurrence with `lax.scan`.")
+        return False
 
     def _arrive(
         self, var: Var, mask: Mask, value: Any, terms: Terms, outside: Flags, only_moved: bool
@@ -163,7 +279,7 @@ class Derivation:
         for equation in program.equations:
             self._uses.update(equation.invars)
         # Only a value with a second use, and whatever leads to it, is ever read forward once it is given.
-        for equation in reversed(program.equations):
+        for equation in reversed(program.equations) if self.mode.repairs else ():
             self._read_forward.update(var for var in equation.outvars if self._uses[var] > 1)
             if not self._read_forward.isdisjoint(equation.outvars):
                 self._read_forward.update(equation.invars)
@@ -175,7 +291,14 @@ class Derivation:
         owing = is_given and self.unconsumed(equation) > 0
         is_partial = any(cell.known is not ALL and cell.known is not NONE for cell in inputs)
         is_open = any(cell.known is not ALL for cell in inputs)
-        if is_open and (owing or is_partial) and (rule := self.rule_for(equation)):
+        if (
+            is_open
+            and (owing or equation.primitive.name in _CONTROL_FLOW)
+            and equation.primitive is not draw_p
+        ):
+            self._stalled[equation] = None
+        rule = self.rule_for(equation) if is_open and (owing or is_partial) else None
+        if rule and (not owing or self._may_apply_rule(equation, inputs, outputs)):
             with attributed_to(equation):
                 rule(self, equation, inputs, outputs)
             if equation in self._expanded:
@@ -198,7 +321,7 @@ class Derivation:
         settled on the way back before any later code, such as the user's `sqrt`, can read it.
         """
         layout = self.layout(equation)
-        known = forward.reach(equation, layout, [cell.known for cell in inputs])
+        known = reach(equation, layout, [cell.known for cell in inputs])
         if known is NONE:
             return
         fresh = [masks.without(known, cell.known) for cell in outputs]
@@ -207,7 +330,7 @@ class Derivation:
             for var, cell in zip(equation.outvars, outputs)
         ]
         if any(mask is not NONE for mask in ripe):
-            settled = forward.reach(equation, layout, [cell.settled for cell in inputs])
+            settled = reach(equation, layout, [cell.settled for cell in inputs])
             ripe = [masks.both(mask, settled) for mask in ripe]
         repairs = forward.any_flag(inputs) and any(mask is not NONE for mask in ripe)
         values: Sequence[Any] = [None] * len(outputs)
@@ -227,3 +350,14 @@ class Derivation:
                 if known is not ALL:
                     value = jnp.broadcast_to(value, var.aval.shape)
                 self.cells.update(var, InverseAndILDJ(var.aval, new, value, settled=new, outside=flag))
+
+
+_CONTROL_FLOW = ("scan", "cond")  # some of their outputs may follow from only some of their operands
+
+
+@dataclasses.dataclass(frozen=True)
+class _Known:
+    cells: Worklist[InverseAndILDJ]
+
+    def __contains__(self, var: Any) -> bool:
+        return self.cells[var].top()

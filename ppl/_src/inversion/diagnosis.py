@@ -3,9 +3,10 @@
 from __future__ import annotations
 
 import enum
+from collections.abc import Sequence
 from typing import NamedTuple
 
-from jax.extend.core import JaxprEqn
+from jax.extend.core import JaxprEqn, Var
 
 from ppl._src.analysis.masks import ALL
 from ppl._src.errors import Refusal
@@ -73,7 +74,9 @@ def _refusal(derivation: Derivation, equation: JaxprEqn, cause: Cause) -> Refusa
     )
 
 
-def find_stall(derivation: Derivation, sources: frozenset[JaxprEqn] = frozenset()) -> Stall | None:
+def find_stall(
+    derivation: Derivation, sources: frozenset[JaxprEqn] = frozenset(), outputs: Sequence[Var] | None = None
+) -> Stall | None:
     """The equation most to blame for outputs that were never consumed. `sources` may keep theirs."""
     stalled = [
         e for e in reversed(derivation.cells.equations) if e not in sources and derivation.unconsumed(e)
@@ -82,7 +85,7 @@ def find_stall(derivation: Derivation, sources: frozenset[JaxprEqn] = frozenset(
         equation = min(stalled, key=lambda candidate: _cause(derivation, candidate))
         cause = _cause(derivation, equation)
         return Stall(equation, cause, _refusal(derivation, equation, cause))
-    outputs = derivation.program.outputs
+    outputs = derivation.program.outputs if outputs is None else outputs
     for index, var in enumerate(outputs):
         if var.aval.size and (var in outputs[:index] or not derivation.given_count([var])):
             producer = derivation.graph.producer.get(var)

@@ -6,38 +6,18 @@ from collections.abc import Sequence
 from typing import Any
 
 import jax.numpy as jnp
-import numpy as np
 from jax.extend.core import JaxprEqn
 
 from ppl._src.analysis import masks
 from ppl._src.analysis.layout import Layout, moved_operands, on_element_numbers
-from ppl._src.analysis.masks import ALL, NONE, Mask
+from ppl._src.analysis.masks import ALL, Mask
 from ppl._src.inversion.cell import InverseAndILDJ
 from ppl._src.inversion.terms import Flags, any_of
 from ppl._src.staging.compat import vary_like
-from ppl._src.staging.primitives import CUMULATIVE, ELEMENTWISE, IDENTITIES, is_key
+from ppl._src.staging.primitives import ELEMENTWISE, IDENTITIES
 from ppl._src.staging.program import bind
 
 Cells = Sequence[InverseAndILDJ]
-
-
-def reach(equation: JaxprEqn, layout: Layout | None, known: Sequence[Mask]) -> Mask:
-    """The output elements that can be computed from these elements of the operands."""
-    if all(mask is ALL for mask in known):
-        return ALL
-    name = equation.primitive.name
-    if layout is not None:
-        steering = [mask for i, mask in enumerate(known) if i not in layout.operands]
-        if any(mask is not ALL for mask in steering) or is_key(equation.outvars[0].aval):
-            return NONE
-        return layout.reach([known[i] for i in layout.operands])
-    if name in ELEMENTWISE:
-        return masks.both(*known)
-    if name in CUMULATIVE and known[0] is not NONE:
-        axis = equation.params["axis"]
-        in_order = (lambda mask: np.flip(mask, axis)) if equation.params["reverse"] else (lambda mask: mask)
-        return masks.tidy(in_order(np.logical_and.accumulate(in_order(known[0]), axis)))
-    return NONE
 
 
 def operands_for(equation: JaxprEqn, layout: Layout | None, cells: Cells, wanted: Mask) -> list[Any]:

@@ -12,6 +12,7 @@ from ppl._src.errors import Refusal
 from ppl._src.inversion.derivation import Derivation, Mode
 from ppl._src.inversion.diagnosis import find_stall
 from ppl._src.inversion.rules import rule_for
+from ppl._src.inversion.solvers import SOLVERS
 from ppl._src.inversion.terms import Terms
 from ppl._src.staging.program import Program
 from ppl._src.staging.source import location_of
@@ -35,7 +36,7 @@ def started(
     program: Program, outputs: Sequence[Any], forward_values: Any = None, terms: Sequence[Terms] = ()
 ) -> Derivation:
     """The derivation, run as far as it goes. `terms`, if any, are those that each output starts with."""
-    derivation = Derivation(program, rule_for, Mode(), forward_values)
+    derivation = Derivation(program, rule_for, Mode(), forward_values, SOLVERS)
     for var, value, initial in zip(program.outputs, outputs, terms or [()] * len(outputs), strict=True):
         derivation.observe(var, value, initial)
     derivation.run()

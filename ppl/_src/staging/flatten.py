@@ -24,11 +24,11 @@ from ppl._src.staging.simplify import simplified
 SourceInfo = source_info_util.SourceInfo
 
 
-def flatten(jaxpr: Any, *, open_custom_calls: bool = False) -> Program:
+def flatten(jaxpr: Any, *, open_custom_calls: bool = False, site: SourceInfo | None = None) -> Program:
     """Inlines plain calls, marks library calls and merges repeats. Dead code is left to `pruned`."""
     builder = Builder(open_custom_calls)
     inputs = tuple(Var(var.aval) for var in compat.opened(jaxpr)[0].invars)
-    outputs = builder.inline(jaxpr, inputs, None)
+    outputs = builder.inline(jaxpr, inputs, site)
     return builder.program(inputs, outputs)
 
 
@@ -40,7 +40,7 @@ def rewrite(equation: JaxprEqn, replacement: Callable[..., Any] | Any) -> Progra
     else:
         results = builder.inline(replacement, equation.invars, equation.source_info)
     for result, var in zip(results, equation.outvars, strict=True):
-        builder.append(new_jaxpr_eqn([result], [var], lax.copy_p, {}, set(), equation.source_info))
+        builder.alias(var, result, equation.source_info)
     return builder.program(equation.invars, equation.outvars).pruned()
 
 
@@ -147,6 +147,10 @@ class Builder:
         result = Var(aval)
         self.append(new_jaxpr_eqn(list(operands), [result], primitive, params, set(), where))
         return result
+
+    def alias(self, var: Var, value: Var, where: SourceInfo) -> None:
+        """Defines a variable that other equations already refer to."""
+        self.append(new_jaxpr_eqn([value], [var], lax.copy_p, {}, set(), where))
 
     def append(self, equation: JaxprEqn) -> None:
         for var in equation.outvars:

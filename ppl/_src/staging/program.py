@@ -37,6 +37,10 @@ class Program:
         constants = {var: value for var, value in self.constants.items() if var in needed}
         return Program(self.inputs, tuple(reversed(kept)), self.outputs, constants)
 
+    def computing(self, outputs: Iterable[Var]) -> Program:
+        """The part of the program that computes these variables."""
+        return dataclasses.replace(self, outputs=tuple(outputs)).pruned()
+
     def descendants(self, roots: Iterable[Var]) -> set[Var]:
         """The roots, and every variable computed from them."""
         found = set(roots)

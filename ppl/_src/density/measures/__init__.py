@@ -1,0 +1,1 @@
+"""Rewrites of a program, before inversion, that turn a construct into a draw from a derived law."""

@@ -1,0 +1,145 @@
+"""Inverting a program inside another: a loop's body, a branch, or one piece of a piecewise map."""
+
+from __future__ import annotations
+
+import dataclasses
+from collections.abc import Callable, Sequence
+from typing import Any, NamedTuple
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+from jax.extend.core import Var
+
+from ppl._src.analysis import masks
+from ppl._src.analysis.masks import NONE, Mask
+from ppl._src.analysis.ranges import Interval
+from ppl._src.errors import Refusal
+from ppl._src.inversion.cell import InverseAndILDJ
+from ppl._src.inversion.derivation import Derivation, Step
+from ppl._src.inversion.diagnosis import find_stall
+from ppl._src.inversion.terms import Flags, Terms, collapsed
+from ppl._src.staging.compat import vary_like
+from ppl._src.staging.flatten import flatten
+from ppl._src.staging.program import Program, trace
+
+
+class Given(NamedTuple):
+    """The arrays of a cell that was recovered from the outputs' side."""
+
+    value: Any
+    terms: Terms
+    outside: Flags
+
+    @classmethod
+    def of(cls, cell: InverseAndILDJ) -> Given:
+        return cls(cell.value, cell.terms, cell.outside)
+
+    def in_full(self, aval: Any, flagged: bool = True) -> Given:
+        """With one term and one flag for each element, as the two ends of a loop or a branch must agree."""
+        full = lambda array, dtype: vary_like(jnp.broadcast_to(jnp.asarray(array, dtype), aval.shape), aval)
+        terms = collapsed(self.terms)
+        outside = full(False if self.outside is None else self.outside, bool) if flagged else None
+        return Given(full(self.value, aval.dtype), (full(terms, jnp.result_type(float)),), outside)
+
+    def of_rank(self, rank: int) -> Given:
+        pad = lambda array: jnp.reshape(array, (1,) * (rank - np.ndim(array)) + np.shape(array))
+        return jax.tree.map(pad, self)
+
+
+@dataclasses.dataclass
+class Outcome:
+    """What is known at trace time about the inverse of a part. The lists follow its inputs."""
+
+    recovered: list[Mask] = dataclasses.field(default_factory=list)
+    only_moved: list[bool] = dataclasses.field(default_factory=list)
+    steps: Sequence[Step] = ()
+    refusal: Refusal | None = None
+    unguarded: bool = False
+
+
+class Part:
+    """A program whose inputs stand for variables of a parent derivation."""
+
+    def __init__(
+        self,
+        parent: Derivation,
+        program: Program,
+        intervals: Sequence[Interval],
+        origins: Sequence[Sequence[Var]],
+        **mode: Any,
+    ) -> None:
+        """`origins` holds, for each input, the parent's variables that its unknown elements come from."""
+        atoms = frozenset(var for var, outer in zip(program.inputs, origins) if parent.may_be_discrete(outer))
+        self.program, self._parent = program, parent
+        self._mode = dataclasses.replace(parent.mode, discrete=atoms, **mode)
+        self._intervals = dict(zip(program.inputs, intervals, strict=True))
+
+    def solve(
+        self,
+        inputs: Sequence[Any],
+        outputs: Sequence[Given | None],
+        offered: Sequence[tuple[Mask, bool]],
+        outcome: Outcome,
+        exact: Sequence[Any] | None = None,
+    ) -> tuple[list[Given | None], list[Any]]:
+        """The recovered inputs, and the values of the outputs that end up known.
+
+        `inputs` has None for each unknown. `offered` has each output's given elements, and whether they
+        are the sample's own. `exact` are the true inputs, if the caller has them.
+        """
+        program = self.program
+        values = None if exact is None else program.values(*exact)
+        inner = Derivation(
+            program, self._parent.rule_for, self._mode, values, self._parent.solvers, self._intervals
+        )
+        for var, value in zip(program.inputs, inputs, strict=True):
+            if value is not None:
+                inner.know(var, value)
+        count = 0
+        for var, given, (mask, only_moved) in zip(program.outputs, outputs, offered, strict=True):
+            if given is not None:
+                inner.observe(var, *given, mask=mask, only_moved=only_moved)
+                count += masks.count(mask, var.aval.shape)
+        inner.run()
+        cells = [inner.cells[var] for var in program.inputs]
+        outcome.recovered, outcome.only_moved = [c.given for c in cells], [c.only_moved for c in cells]
+        outcome.steps, outcome.unguarded = inner.steps, bool(inner.unguarded)
+        if inner.given_count(program.inputs) != count:
+            stall = find_stall(inner, outputs=[v for v, given in zip(program.outputs, outputs) if given])
+            outcome.refusal = stall.refusal if stall else Refusal("some outputs follow from others")
+        recovered = [None if cell.given is NONE else Given.of(cell).of_rank(cell.aval.ndim) for cell in cells]
+        return recovered, [
+            inner.cells[var].value if inner.cells[var].top() else None for var in program.outputs
+        ]
+
+
+def with_statics(derivation: Derivation, program: Program, outer: Sequence[Var | None]) -> Program:
+    """The program with constants for those of its inputs that stand for static variables."""
+    graph = derivation.graph
+    is_plain = lambda var: (
+        var is not None and graph.is_static(var) and not jnp.issubdtype(var.aval.dtype, jax.dtypes.prng_key)
+    )
+    statics = {
+        var: graph.static(origin) for var, origin in zip(program.inputs, outer) if origin and is_plain(origin)
+    }
+    return dataclasses.replace(program, constants=program.constants | statics)
+
+
+@dataclasses.dataclass(frozen=True)
+class Traced:
+    """A function of pytrees, traced once so that it can be analysed and then run in several ways."""
+
+    program: Program
+    results: Any  # the pytree of the outputs' variables
+
+    @classmethod
+    def of(cls, function: Callable[..., Any], *examples: Any) -> Traced:
+        jaxpr, shapes = trace(function, *examples)
+        program = flatten(jaxpr).pruned()
+        return cls(program, jax.tree.structure(shapes).unflatten(program.outputs))
+
+    def __call__(self, results: Any, *args: Any) -> Any:
+        """The values of `results`, a pytree of the program's variables."""
+        variables, structure = jax.tree.flatten(results)
+        return structure.unflatten(self.program.computing(variables)(*jax.tree.leaves(args)))
