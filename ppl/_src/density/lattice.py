@@ -1,7 +1,8 @@
 """Whether a sample lies on the atoms that a program makes of its discrete draws.
 
 `0.1 * 3 / 0.1` is not 3, so a recovered count is rounded, the program is run forward on it, and the
-result is compared with the sample. The tolerance follows the size of what was added on the way.
+result is compared with the sample. The tolerance follows the size of what was added on the way,
+as each later step magnifies it.
 """
 
 from __future__ import annotations
@@ -9,11 +10,13 @@ from __future__ import annotations
 from collections.abc import Callable, Sequence
 from typing import Any
 
+import jax
 import jax.numpy as jnp
 from jax.extend.core import JaxprEqn, Var
 
 from ppl._src.density.draws import ULPS, law_of
 from ppl._src.inversion.derivation import Derivation
+from ppl._src.inversion.rules.elementwise import FORMULAS, formulas_for
 from ppl._src.staging.compat import vary_like
 from ppl._src.staging.markers import draw_p
 from ppl._src.staging.program import Program, bind
@@ -32,6 +35,13 @@ def made_of_atoms(program: Program, draws: Sequence[JaxprEqn]) -> set[Var]:
         if equation.primitive is not draw_p and not found.isdisjoint(equation.invars):
             found.update(equation.outvars)
     return found
+
+
+def _magnified(equation: JaxprEqn, operands: list[Any], index: int, size: Any) -> Any:
+    operands, size = jax.lax.stop_gradient((operands, size))
+    step = lambda x: bind(equation, [*operands[:index], x, *operands[index + 1 :]])[0]
+    change = jnp.abs(jax.jvp(step, [operands[index]], [size])[1])
+    return jnp.where(jnp.isfinite(change), change, 0)
 
 
 def misses(derivation: Derivation, draws: Sequence[JaxprEqn], sample: Sequence[Any], eps: float) -> list[Any]:
@@ -63,6 +73,12 @@ def misses(derivation: Derivation, draws: Sequence[JaxprEqn], sample: Sequence[A
             sizes[result] = bind(
                 equation, [(size_of if is_float(v) else value_of)(v) for v in equation.invars]
             )[0]
+        elif formulas := formulas_for(equation):
+            operands = [value_of(var) for var in equation.invars]
+            sizes[result] = jnp.abs(values[result])
+            for index, (var, formula) in enumerate(zip(equation.invars, formulas)):
+                if formula and var in sizes and equation.primitive not in FORMULAS:  # a user's may lack a JVP
+                    sizes[result] += _magnified(equation, operands, index, sizes[var])
 
     def missed(var: Var, y: Any) -> Any:
         if not is_float(var):

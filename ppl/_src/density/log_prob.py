@@ -26,7 +26,8 @@ Function = Callable[..., Any]
 
 def staged_sampler(f: Function, args: Any, kwargs: dict[str, Any], like: Any = ()) -> tuple[Program, Any]:
     """The program of `f(key, *args, **kwargs)`, and its output's shapes. `like` is the sample, if any."""
-    axes = compat.varying_axes(map(jax.typeof, jax.tree.leaves(like)))
+    arrays = [leaf for leaf in jax.tree.leaves((like, args, kwargs)) if isinstance(leaf, jax.Array)]
+    axes = compat.varying_axes(map(jax.typeof, arrays))
 
     def staged(make_key: Function, axes: frozenset[Any] = axes) -> tuple[Program, Any]:
         key = jax.eval_shape(make_key, 0)
@@ -39,6 +40,8 @@ def staged_sampler(f: Function, args: Any, kwargs: dict[str, Any], like: Any = (
     try:
         program, shapes = staged(jax.random.key)
     except (TypeError, ValueError, IndexError, AttributeError, NotImplementedError) as error:
+        if "pcast" in str(error):  # under `shard_map`, a parameter from the closure varies more than the key
+            return staged(jax.random.key, frozenset(jax.sharding.get_abstract_mesh().manual_axes))
         try:  # older code may look into the words of a raw key
             program, shapes = staged(jax.random.PRNGKey)
         except (TypeError, ValueError, IndexError, AttributeError):
@@ -51,13 +54,15 @@ def staged_sampler(f: Function, args: Any, kwargs: dict[str, Any], like: Any = (
 
 
 def _explained(error: Exception) -> Exception:
-    about_keys = any(word in str(error) for word in ("key<", "PRNG key", "PRNGKey", "single key"))
+    about_keys = any(
+        word in str(error) for word in ("key<", "PRNG key", "PRNGKey", "single key", "takes 0 pos")
+    )
     return _not_a_key(error) if about_keys else error
 
 
 def _not_a_key(error: Exception) -> TypeError:
     failure = TypeError(
-        "Expected a function `f(key, *args)` whose first argument is a PRNG key, but it failed when given one:"
+        "Expected a function `f(key, *args)` whose first argument is a PRNG key, but it failed on one:"
         f"\n  {location_of_error(error) or 'in the call itself'}\n  {error}"
     )
     failure.__cause__ = error

@@ -15,9 +15,9 @@ from typing import Any
 import jax.numpy as jnp
 from jax import random
 
-from ppl._src.density.law import Law, safe_log
+from ppl._src.density.law import Law
 from ppl._src.density.laws import continuous, discrete, multivariate
-from ppl._src.density.laws.urns import urn
+from ppl._src.density.laws.urns import in_lanes, ranking, urn
 from ppl._src.samplers import distributions as ours
 from ppl._src.staging.library import LibraryFunction, Options, Shape, register_sampler
 
@@ -37,7 +37,9 @@ def _register(
 ) -> None:
     """`call` takes the key, the arrays and the options, if the sampler's own signature does not."""
     law_for = law if callable(law) else lambda options: law
-    entry = LibraryFunction(sampler.__name__, call or sampler, arity, guesses, law_for)
+    entry = LibraryFunction(
+        sampler.__name__, call or sampler, arity, guesses, law_for, narrows=sampler is random.poisson
+    )
     register_sampler(sampler, entry)
     SAMPLERS.setdefault(
         f"{'ppl' if sampler.__module__.startswith('ppl') else 'jax'}.random.{entry.name}", []
@@ -116,7 +118,7 @@ def _randint(key: Any, low: Any, high: Any, **options: Any) -> Any:
 
 
 def _bernoulli_guesses(shape: Shape, dtype: Any, _: Sequence[Shape]) -> Iterable[Options]:
-    return _each({"shape": shape}, mode=_MODES[:2]) if dtype == bool else []
+    return _each({"shape": shape}, mode=_MODES[:2]) if jnp.issubdtype(dtype, bool) else []
 
 
 def _maxwell_guesses(shape: Shape, dtype: Any, parameters: Sequence[Shape]) -> Iterable[Options]:
@@ -135,21 +137,40 @@ def _multinomial_guesses(shape: Shape, dtype: Any, _: Sequence[Shape]) -> Iterab
 def _categorical_guesses(shape: Shape, dtype: Any, parameters: Sequence[Shape]) -> Iterable[Options]:
     rank = len(parameters[0])
     if jnp.issubdtype(dtype, jnp.integer):
-        replace = [True, False] if rank == 1 else [True]
-        yield from _each({"shape": shape}, mode=_MODES, replace=replace, axis=range(-1, -rank - 1, -1))
+        axes = range(-1, -rank - 1, -1)
+        yield from _each({"shape": shape, "rank": rank}, mode=_MODES, replace=[True, False], axis=axes)
+
+
+def _categorical(key: Any, logits: Any, rank: int, **options: Any) -> Any:
+    return random.categorical(key, logits, **options)
 
 
 def _categorical_law(options: Options) -> Law:
     if options["replace"]:
         return discrete.categorical(options["axis"])
-    return urn(
-        "categorical", lambda logits: (jnp.arange(logits.size), logits), False, len(options["shape"]), False
-    )
+    batch, rank = options["rank"] - 1, len(options["shape"])
+    # The draw's last axes are those of the logits, but for the one that holds the labels.
+    lanes = [(rank - batch, int(axis > batch + options["axis"])) for axis in range(batch)]
+    return in_lanes(ranking(rank - batch), lanes, rank)
+
+
+def _permutation_guesses(shape: Shape, dtype: Any, parameters: Sequence[Shape]) -> Iterable[Options]:
+    return _each({"rank": len(shape)}, axis=range(len(shape))) if parameters[0] == shape else []
+
+
+def _permutation(key: Any, items: Any, rank: int, axis: int) -> Any:
+    return random.permutation(key, items, axis, independent=rank > 1)
+
+
+def _permutation_law(options: Options) -> Law:
+    rank, axis = options["rank"], options["axis"]
+    lanes = [(0, 0)] * axis + [(1, 1)] * (rank - axis - 1)
+    return in_lanes(urn("permutation", lambda items: (items, None), False, 1, True), lanes, rank)
 
 
 def _choice_guesses(shape: Shape, dtype: Any, parameters: Sequence[Shape]) -> Iterable[Options]:
     vectors = all(len(parameter) == 1 for parameter in parameters)
-    return _each({"shape": shape}, replace=[True, False]) if vectors else []
+    return _each({"shape": shape}, mode=_MODES, replace=[True, False]) if vectors else []
 
 
 def _register_choice(arity: int, holds_items: bool, contents: Function, arguments: Function) -> None:
@@ -158,8 +179,8 @@ def _register_choice(arity: int, holds_items: bool, contents: Function, argument
     _register(random.choice, arity, law, _choice_guesses, call)
 
 
-def _log_weights(p: Any) -> Any:
-    return safe_log(p.astype(jnp.result_type(p, 1.0)))
+def _weights(p: Any) -> Any:
+    return p.astype(jnp.result_type(p, 1.0))
 
 
 _register(random.uniform, 2, continuous.UNIFORM, _plain(random.uniform), _uniform)
@@ -174,7 +195,7 @@ _register(
     random.bits, 0, lambda o: discrete.random_bits(o["dtype"]), _plain(random.bits, jnp.unsignedinteger)
 )
 _register(random.bernoulli, 1, discrete.BERNOULLI, _bernoulli_guesses)
-_register(random.categorical, 1, _categorical_law, _categorical_guesses)
+_register(random.categorical, 1, _categorical_law, _categorical_guesses, _categorical)
 _register(random.double_sided_maxwell, 2, continuous.TWO_SIDED_MAXWELL, _maxwell_guesses)
 _register(random.ball, 1, multivariate.BALL, _ball_guesses, lambda key, p, **o: random.ball(key, p=p, **o))
 _register(random.multinomial, 2, multivariate.MULTINOMIAL, _multinomial_guesses)
@@ -184,12 +205,7 @@ _register(
     multivariate.MULTIVARIATE_NORMAL,
     _plain(random.multivariate_normal, event_rank=1, method=("cholesky", "eigh", "svd")),
 )
-_register(
-    random.permutation,
-    1,
-    urn("permutation", lambda items: (items, None), False, 1, True),
-    lambda shape, dtype, parameters: [{}] if len(shape) == 1 and parameters[0] == shape else [],
-)
-_register_choice(2, True, lambda a, p: (a, _log_weights(p)), lambda a, p: {"a": a, "p": p})
-_register_choice(1, False, lambda p: (jnp.arange(p.size), _log_weights(p)), lambda p: {"a": p.size, "p": p})
+_register(random.permutation, 1, _permutation_law, _permutation_guesses, _permutation)
+_register_choice(2, True, lambda a, p: (a, _weights(p)), lambda a, p: {"a": a, "p": p})
+_register_choice(1, False, lambda p: (jnp.arange(p.size), _weights(p)), lambda p: {"a": p.size, "p": p})
 _register_choice(1, True, lambda a: (a, None), lambda a: {"a": a})

@@ -10,7 +10,7 @@ from typing import Any, Generic, TypeVar
 from jax.extend.core import JaxprEqn, Literal, Primitive, Var
 
 from ppl._src.engine.cell import Cell
-from ppl._src.staging.compat import opened
+from ppl._src.staging.compat import is_jaxpr, opened
 
 C = TypeVar("C", bound=Cell)
 
@@ -76,9 +76,13 @@ class Worklist(Generic[C]):
             inputs, outputs = equation.invars, equation.outvars
             news = self._rule(equation, [self[atom] for atom in inputs], [self[var] for var in outputs])
             if news is not None:
-                for atoms, cells in zip((inputs, outputs), news, strict=True):
-                    for atom, cell in zip(atoms, cells, strict=True):
-                        self.update(atom, cell)
+                if [len(cells) for cells in news] != [len(inputs), len(outputs)]:
+                    raise ValueError(
+                        f"Expected the rule for `{equation.primitive.name}` to return None, or lists of"
+                        f" {len(inputs)} and {len(outputs)} cells, but got {news!r:.200}."
+                    )
+                for atom, cell in zip((*inputs, *outputs), (*news[0], *news[1])):
+                    self.update(atom, cell)
 
     def _add(self, equations: Iterable[JaxprEqn], prefix: tuple[int, ...]) -> None:
         for index, equation in enumerate(equations):
@@ -115,6 +119,8 @@ def propagate(
         rule = rules.get(equation.primitive) or rules.get(equation.primitive.name)
         return rule(equation, inputs, outputs) if rule else None
 
+    if not is_jaxpr(jaxpr):
+        raise TypeError(f"Expected a jaxpr, as the first result of `stage`, but got {type(jaxpr).__name__}.")
     jaxpr, _ = opened(jaxpr)
     worklist = Worklist(cell_type, apply, jaxpr.eqns)
     for name, atoms, cells in (
@@ -127,4 +133,4 @@ def propagate(
         for atom, cell in zip(atoms, cells):
             worklist.update(atom, cell)
     worklist.run()
-    return worklist.cells
+    return {var: worklist[var] for var in (*jaxpr.constvars, *jaxpr.invars, *worklist.cells)}

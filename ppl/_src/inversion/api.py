@@ -33,7 +33,7 @@ def numpy_promotion() -> Iterator[None]:
 
 def types_of(examples: Any) -> Any:
     """Strong types, so that a Python float is not narrowed by the first float32 that it meets."""
-    is_type = lambda leaf: isinstance(leaf, jax.ShapeDtypeStruct)
+    is_type = lambda leaf: isinstance(leaf, jax.ShapeDtypeStruct | jax.core.ShapedArray)
     arrays = jax.tree.map(lambda leaf: leaf if is_type(leaf) else as_data(leaf), as_arguments(examples))
     dtype = lambda leaf: jax.dtypes.canonicalize_dtype(
         getattr(leaf, "dtype", float), allow_extended_dtype=True
@@ -60,6 +60,32 @@ def _accepts(f: Function, count: int, kwargs: dict[str, Any]) -> bool:
     except ValueError:  # it has no signature
         pass
     return True
+
+
+def _staged_for(
+    f: Function, examples: Any, outputs: tuple[Any, ...], kwargs: dict[str, Any]
+) -> tuple[Program, Any, list[jax.Array]]:
+    """The program, its inputs' types and its outputs' values. Without examples, inputs resemble outputs."""
+    readings = [examples]
+    if not examples:
+        given = types_of(unlisted(outputs))
+        # A tuple may be one argument or several.
+        other = (given,) if len(given) > 1 else given[0]
+        readings = [given, other] if isinstance(other, tuple) else [given]
+        readings = [types for types in readings if _accepts(f, len(types), kwargs)] or [given]
+    errors = []
+    for types in readings:
+        try:
+            program, shapes = staged_for_inversion(f, types, kwargs, outputs)
+            return program, types, leaves_like(shapes, _bare(outputs), "function's output")
+        except (TypeError, ValueError, IndexError) as error:
+            errors.append(error)
+    if not examples:
+        errors[0].add_note(
+            "The function was traced on what was passed to its inverse. If its inputs differ from that in"
+            " shape or structure, give example inputs: ppl.inverse(f, *examples)."
+        )
+    raise errors[0]
 
 
 def _bare(values: Sequence[Any]) -> Any:
@@ -95,21 +121,14 @@ def inverse_and_ildj(f: Function, *trace_args: Any, reduce_ildj: bool = True) ->
 
     @derived_once
     def inverse_and_ildj(outputs: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
-        given = _bare(outputs)
-        types = example_types or types_of(unlisted(outputs))
-        if not example_types and isinstance(unlisted(given), tuple) and not _accepts(f, len(outputs), kwargs):
-            types = types[0] if len(outputs) == 1 else (types,)
         with refusing_with(NonInvertibleError, location_of_definition(f)):
-            program, shapes = staged_for_inversion(f, types, kwargs, outputs)
-            leaves = leaves_like(shapes, given, "function's output")
+            program, types, leaves = _staged_for(f, example_types, outputs, kwargs)
             with numpy_promotion():
                 derivation = invert(
                     program, [y.astype(var.aval.dtype) for y, var in zip(leaves, program.outputs)]
                 )
-                cells, structure = (
-                    [derivation.cells[var] for var in program.inputs],
-                    jax.tree.structure(types),
-                )
+                cells = [derivation.cells[var] for var in program.inputs]
+                structure = jax.tree.structure(types)
                 values = [
                     c.value if c.outside is None else jnp.where(c.outside, jnp.nan, c.value) for c in cells
                 ]
@@ -166,4 +185,9 @@ def forward_and_fldj(f: Function, *, reduce_fldj: bool = True) -> Function:
                     cells, structure, reduce_fldj, -1
                 )
 
-    return lambda *inputs, **kwargs: forward_and_fldj(unlisted(as_data(inputs)), as_arguments(kwargs))
+    def call(*inputs: Any, **kwargs: Any) -> Any:
+        if not inputs:
+            raise TypeError("Expected the function's input, but got no positional argument.")
+        return forward_and_fldj(unlisted(as_data(inputs)), as_arguments(kwargs))
+
+    return call

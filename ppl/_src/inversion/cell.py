@@ -37,7 +37,7 @@ class InverseAndILDJ:
 
     @classmethod
     def new(cls, value: Any, *, known: Any = True, ildj: Any = None) -> InverseAndILDJ:
-        """The cell that knows `value` where the concrete mask `known` is true, with `ildj` for each element."""
+        """The cell that knows `value` where the concrete mask `known` is true; `ildj` is per element."""
         value = jnp.asarray(value)
         mask = masks.tidy(masks.broadcast(known, value.shape))
         if ildj is None:

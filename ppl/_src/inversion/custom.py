@@ -13,15 +13,18 @@ import jax.numpy as jnp
 import numpy as np
 from jax import lax
 
-from ppl._src.errors import NonInvertibleError, Refusal
+from ppl._src.errors import Location, NonInvertibleError, Refusal
 from ppl._src.inversion import jacobian
 from ppl._src.inversion.api import forward_and_fldj, inverse_and_ildj
 from ppl._src.inversion.terms import spread
 from ppl._src.staging.markers import Hoisted, Mark, custom_inverse_p, hoist
-from ppl._src.staging.stage import require_callable
+from ppl._src.staging.source import location_of_definition
+from ppl._src.staging.stage import program_of, require_callable
 
 Function = Callable[..., Any]
 Solved = dict[int, tuple[Any, Any, Any]]  # operand number -> (value, ILDJ for each element, flags or None)
+
+_ORDINARY = 0.5  # an input that most functions accept
 
 # Two functions may name each other as inverses; tracing a rule must not trace the other's in turn.
 _tracing_a_rule = contextvars.ContextVar("tracing_a_rule", default=False)
@@ -53,9 +56,11 @@ class custom_inverse:
             if rule is not None:
                 require_callable(rule, "custom_inverse.def_inverse_unary")
 
+        location = location_of_definition(f_ildj or f_inv or self._f)
+
         def marked(x: Any, *args: Any, **kwargs: Any) -> Any:
             fix = lambda g: g and (lambda value: g(value, *args, **kwargs))
-            return call_unary(self._name, x, fix(self._f), fix(f_inv), fix(f_ildj))
+            return call_unary(self._name, x, fix(self._f), fix(f_inv), fix(f_ildj), location=location)
 
         self._marked = marked
 
@@ -101,42 +106,54 @@ def call_unary(
     f_inv: Function | None,
     f_ildj: Function | None,
     f_fldj: Function | None = None,
+    location: Location | None = None,
 ) -> Any:
-    """`f(x)`, marked with its inverse. All are traced now, while any tracers that they close over are alive."""
+    """`f(x)`, marked with its inverse. All are traced now, while tracers that they close over live."""
     if not _needs_mark(x):
         return f(x)
+    # An inverse that is to be derived needs the marks inside `f`. Autodiff must not meet them.
+    marked = None if f_inv else hoist(f, x)
     token = _tracing_a_rule.set(True)
     try:
         y = jax.eval_shape(lambda value: f(value), x)
         f_ildj = f_ildj and _per_element_if_ambiguous(f_ildj, f, x, y)
-        traced = [g and hoist(g, at) for g, at in ((f, x), (f_inv, y), (f_ildj, y), (f_fldj, x))]
+        rules = [hoist(g, at) if g else None for g, at in ((f_inv, y), (f_ildj, y), (f_fldj, x))]
+        traced = [marked or hoist(f, x), *rules]
     finally:
         _tracing_a_rule.reset(token)
     captured = [value for pair in traced if pair for value in pair[1]]
     leaves, structure = jax.tree.flatten(x)
     rule = _UnaryRule(
-        [pair[0] if pair else None for pair in traced], structure, list(map(jax.typeof, leaves))
+        [pair[0] if pair else None for pair in traced], structure, list(map(jax.typeof, leaves)), location
     )
     assert traced[0]
     return _bind(name, traced[0][0], rule, captured, leaves)
 
 
 def _per_element_if_ambiguous(f_ildj: Function, f: Function, x: Any, y: Any) -> Function:
-    """A constant such as `-log(2)` could be a total or each element's term. On scalars the two agree."""
-    if (
-        not isinstance(y, jax.ShapeDtypeStruct)
-        or y.size == 1
-        or jax.eval_shape(lambda v: jnp.asarray(f_ildj(v)), y).ndim
-    ):
+    """For an elementwise `f`, a constant such as `-log(2)` could be the total or each element's term.
+
+    The two readings differ by a factor of the array's size, so the function's own slope tells them apart.
+    """
+    if not isinstance(y, jax.ShapeDtypeStruct) or y.size < 2:
+        return f_ildj
+    rule = program_of(lambda v: jnp.asarray(f_ildj(v)), y)[0]
+    if rule.outputs[0].aval.shape or rule.outputs[0] in rule.descendants(rule.inputs):
         return f_ildj
     try:
-        on_a_scalar = jacobian.bare_program(f, jax.ShapeDtypeStruct((), jax.tree.leaves(x)[0].dtype))
-        if jacobian.is_elementwise(on_a_scalar) and jacobian.is_elementwise(jacobian.bare_program(f, x)):
-            jax.eval_shape(jnp.vectorize(f_ildj), y)
-            return jnp.vectorize(f_ildj)
-    except (TypeError, ValueError, IndexError, AttributeError, Refusal):
-        pass  # it needs whole arrays, so its scalar is their total
-    return f_ildj
+        if not jacobian.is_elementwise(jacobian.bare_program(f, x)):
+            return f_ildj
+    except Refusal:
+        return f_ildj
+
+    def per_element(value: Any) -> Any:
+        stated = f_ildj(value)
+        ordinary = jax.tree.map(lambda leaf: jnp.full(leaf.shape, _ORDINARY, leaf.dtype), x)
+        mean = -jnp.mean(lax.stop_gradient(jacobian.log_abs_determinant(f, ordinary)))
+        is_total = jnp.abs(stated / y.size - mean) < jnp.abs(stated - mean)
+        return jnp.broadcast_to(jnp.where(is_total, stated / y.size, stated), y.shape)
+
+    return per_element
 
 
 def _per_element(ildj: Any, values: Sequence[Any]) -> list[Any]:
@@ -168,13 +185,31 @@ def _undefined(values: Sequence[Any], sources: Sequence[Any]) -> list[Any]:
     return flags
 
 
+def _with_stand_ins(
+    outputs: Sequence[Any], ordinary: Sequence[Any], flags: Sequence[Any]
+) -> tuple[list[Any], list[Any]]:
+    """Outputs to solve again from, which keeps NaN out of the gradient; and the inputs that this spoils."""
+    shapes = {array.shape for array in (*outputs, *flags)}
+    unusable = functools.reduce(jnp.logical_or, flags if len(shapes) == 1 else map(jnp.any, flags))
+    replaced = [jnp.where(unusable, lax.stop_gradient(o), y) for o, y in zip(ordinary, outputs)]
+    return replaced, [jnp.broadcast_to(unusable, flag.shape) for flag in flags]
+
+
 @dataclasses.dataclass(frozen=True)
 class _UnaryRule:
     functions: Sequence[Hoisted | None]  # f, its inverse, the ILDJ and the FLDJ
     structure: Any
     avals: Sequence[Any]
+    location: Location | None  # of the user's rule
 
     def __call__(self, operands: list[Any], outputs: list[Any], exact: list[Any] | None) -> Solved:
+        try:
+            return self._solve(operands, outputs, exact)
+        except Refusal as refusal:
+            refusal.locations = refusal.locations or list(filter(None, [self.location]))
+            raise
+
+    def _solve(self, operands: list[Any], outputs: list[Any], exact: list[Any] | None) -> Solved:
         first = len(operands) - len(self.avals)
         if any(value is None for value in operands[:first]) or any(v is not None for v in operands[first:]):
             raise Refusal(
@@ -193,16 +228,8 @@ class _UnaryRule:
         flags: Sequence[Any] = [None] * len(self.avals)
         if exact is None:
             flags = _undefined(invert(lax.stop_gradient(outputs)), [*outputs, *operands[:first]])
-            # Solving again from stand-ins keeps NaN out of the gradient.
-            ordinary = jax.tree.leaves(
-                f(as_x([jnp.full(aval.shape, 0.5, aval.dtype) for aval in self.avals]))
-            )
-            aligned = [y.shape for y in outputs] == [aval.shape for aval in self.avals]
-            unusable = flags if aligned else [jnp.stack([flag.any() for flag in flags]).any()] * len(outputs)
-            outputs = [
-                jnp.where(bad, lax.stop_gradient(o), y) for bad, o, y in zip(unusable, ordinary, outputs)
-            ]
-            flags = flags if aligned else [jnp.broadcast_to(unusable[0], aval.shape) for aval in self.avals]
+            ordinary = f(as_x([jnp.full(aval.shape, _ORDINARY, aval.dtype) for aval in self.avals]))
+            outputs, flags = _with_stand_ins(outputs, jax.tree.leaves(ordinary), flags)
         values = invert(outputs) if exact is None else exact[first:]
 
         if exact is not None and f_fldj:
@@ -217,13 +244,23 @@ class _UnaryRule:
 
     @staticmethod
     def _derived_ildj(f: Function, f_inv: Function, x: Any, y: Any) -> Any:
-        """From the inverse's own steps if they have rules. If not, as for a solver's loop, by autodiff of f."""
+        """From the inverse's steps if they have rules. If not, as for a solver's loop, by autodiff of f."""
         try:
             terms = forward_and_fldj(f_inv, reduce_fldj=False)(y)[1]
         except NonInvertibleError:
             return -jacobian.log_abs_determinant(f, x)
         aligned = list(map(np.shape, jax.tree.leaves(x))) == list(map(np.shape, jax.tree.leaves(y)))
         return terms if aligned else sum(map(jnp.sum, jax.tree.leaves(terms)))
+
+
+def _ask(name: str, rule: Function, inputs: Any, outputs: Any, ildjs: Any, keywords: dict[str, Any]) -> Any:
+    try:
+        return rule(inputs, outputs, ildjs, **keywords)
+    except NonInvertibleError as error:
+        raise Refusal(f"the custom rule of `{name}` declined: {error}") from None
+    except jax.errors.UnexpectedTracerError:
+        reason = f"the custom rule of `{name}` closes over a traced value"
+        raise Refusal(reason, remedy="Pass that value to the function as an argument.") from None
 
 
 def _call_general(
@@ -250,24 +287,31 @@ def _call_general(
 
     def meaning(operands: list[Any], outputs: list[Any], exact: list[Any] | None) -> Solved:
         known = operands[first:]
-        positional, keywords = with_arrays(known)
         zeros = [jnp.zeros(y.shape, jnp.result_type(y, float)) for y in outputs]
-        try:
-            invals, ildjs = rule(positional, *map(forward.out_tree.unflatten, (outputs, zeros)), **keywords)
-        except NonInvertibleError as error:
-            raise Refusal(f"the custom rule of `{name}` declined: {error}") from None
-        except jax.errors.UnexpectedTracerError:
-            reason = f"the custom rule of `{name}` closes over a traced value"
-            raise Refusal(reason, remedy="Pass that value to the function as an argument.") from None
-        spine = structure.children()[0]
-        invals, ildjs = spine.flatten_up_to(tuple(invals)), spine.flatten_up_to(tuple(ildjs))
-        solved: Solved = {}
-        for number, place in enumerate(places):
-            if known[number] is None and place < len(invals) and invals[place] is not None:
-                values = _conforming([invals[place]], [avals[number]])
-                (flag,) = _undefined(values, [*outputs, *(value for value in known if value is not None)])
-                (term,) = _per_element(ildjs[place], values)
-                solved[first + number] = jnp.where(flag, 1, values[0]), jnp.where(flag, 0, term), flag
-        return solved
+
+        def solve(values: list[Any], outputs: list[Any]) -> dict[int, tuple[Any, Any]]:
+            positional, keywords = with_arrays(values)
+            invals, ildjs = _ask(
+                name, rule, positional, *map(forward.out_tree.unflatten, (outputs, zeros)), keywords
+            )
+            spine = structure.children()[0]
+            invals, ildjs = spine.flatten_up_to(tuple(invals)), spine.flatten_up_to(tuple(ildjs))
+            found = {}
+            for number, place in enumerate(places):
+                if known[number] is None and place < len(invals) and invals[place] is not None:
+                    arrays = _conforming([invals[place]], [avals[number]])
+                    found[number] = arrays[0], _per_element(ildjs[place], arrays)[0]
+            return found
+
+        trial = solve(*lax.stop_gradient((known, outputs)))
+        sources = [*outputs, *(value for value in known if value is not None)]
+        flags = _undefined([value for value, _ in trial.values()], sources)
+        if not flags:
+            return {}
+        ordinary = [jnp.full(a.shape, _ORDINARY, a.dtype) if v is None else v for v, a in zip(known, avals)]
+        stand_ins = jax.tree.leaves(forward(*operands[:first], *ordinary))
+        outputs, flags = _with_stand_ins(outputs, stand_ins, flags)
+        pairs = zip(solve(known, outputs).items(), flags)
+        return {first + n: (value, jnp.where(flag, 0, term), flag) for (n, (value, term)), flag in pairs}
 
     return _bind(name, forward, meaning, captured, arrays)

@@ -28,7 +28,8 @@ def bare_program(function: Callable[..., Any], *examples: Any) -> Program:
     program = flatten(trace(function, *examples)[0], open_custom_calls=True).pruned()
     for equation in program.equations:
         if hidden := next(_misleading(_bodies(equation)), None):
-            reason = f"`{hidden.primitive.name}` inside `{equation.primitive.name}` hides the Jacobian from autodiff"
+            inner, outer = hidden.primitive.name, equation.primitive.name
+            reason = f"`{inner}` inside `{outer}` hides the Jacobian from autodiff"
             raise Refusal(reason, location_of(hidden), remedy="Supply the log-Jacobian yourself.")
     copied = lambda e: (
         e.replace(primitive=lax.copy_p, params={}) if e.primitive.name == "stop_gradient" else e

@@ -11,6 +11,7 @@ import jax.numpy as jnp
 from jax import lax
 from jax.extend.core import Primitive
 
+from ppl._src.inversion.jacobian import bare_program
 from ppl._src.inversion.rules import RULES, elementwise
 from ppl._src.inversion.rules.formula import Formula, log_abs
 from ppl._src.staging.primitives import ELEMENTWISE
@@ -28,13 +29,14 @@ def _register(primitive: Primitive, inverses: list[Function | None], ildjs: list
     ):
         raise TypeError("Expected a primitive with one output, and a function for its inverse.")
     elementwise.FORMULAS[primitive] = [
-        solve and _formula(solve, ildj) for solve, ildj in zip(inverses, ildjs)
+        _formula(primitive, operand, solve, ildj) if solve else None
+        for operand, (solve, ildj) in enumerate(zip(inverses, ildjs))
     ]
     RULES[primitive] = elementwise.invert
     ELEMENTWISE.add(primitive.name)
 
 
-def _formula(inverse: Function, ildj: Function | None) -> Formula:
+def _formula(primitive: Primitive, operand: int, inverse: Function, ildj: Function | None) -> Formula:
     @functools.cache
     def given(params: tuple[tuple[str, Any], ...]) -> Formula:
         solve = functools.partial(inverse, **dict(params))
@@ -42,13 +44,24 @@ def _formula(inverse: Function, ildj: Function | None) -> Formula:
         def log_slope(x: Any, y: Any, *known: Any) -> Any:
             if ildj:
                 return ildj(y, *known, **dict(params))
-            return log_abs(jax.jvp(lambda at: solve(at, *known), (y,), (jnp.ones_like(y),))[1])
+            program = bare_program(lambda at: solve(at, *known), y)
+            return log_abs(jax.jvp(program, (y,), (jnp.ones_like(y),))[1][0])
 
         def outside(y: Any, *known: Any) -> Any:
             excused = functools.reduce(jnp.logical_or, map(jnp.isnan, (y, *known)))
             return jnp.isnan(solve(*lax.stop_gradient((y, *known)))) & ~excused
 
-        return Formula("registered", "registered", solve, log_slope, outside, point=0.5)
+        def point(*known: Any) -> Any:
+            """The domain is not declared, so the stand-in is the first of a few numbers that lies in it."""
+            found = jnp.asarray(jnp.nan, jnp.result_type(float, *known))
+            for guess in (-2.5, -0.5, 2.5, 0.5):
+                x = jnp.full_like(found, guess)
+                operands = jnp.broadcast_arrays(*known[:operand], x, *known[operand:])
+                y = primitive.bind(*lax.stop_gradient(operands), **dict(params))
+                found = jnp.where(jnp.isfinite(y), guess, found)
+            return found
+
+        return Formula("registered", "registered", solve, log_slope, outside, point=point)
 
     return elementwise.Parametrised("registered", "registered", inverse, given=given)
 

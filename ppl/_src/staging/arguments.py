@@ -1,8 +1,9 @@
-"""What users pass to derived functions: making arrays of it, checking it, and deriving once for each shape."""
+"""What users pass to derived functions: making arrays of it, checking it, and deriving once a shape."""
 
 from __future__ import annotations
 
 import dataclasses
+import decimal
 import functools
 import numbers
 import types
@@ -31,13 +32,20 @@ def _is_number_list(value: Any) -> bool:
     return all(isinstance(item, numbers.Number | np.bool_) or _is_number_list(item) for item in value)
 
 
+def _is_missing(item: Any) -> bool:
+    return item is None or type(item).__name__ == "NAType"  # pandas' NA, without importing pandas
+
+
 def _from_numpy(value: Any) -> Any:
+    """Missing values become NaN. What holds anything but numbers comes back as it is."""
     array = np.asarray(value)
+    if np.ma.is_masked(value):
+        array = np.where(value.mask, np.nan, array)
     if array.dtype == object:  # as pandas' nullable columns give
-        try:
-            array = array.astype(float)
-        except (TypeError, ValueError):
+        items = [np.nan if _is_missing(item) else item for item in array.flat]
+        if not all(isinstance(item, numbers.Real | decimal.Decimal | np.bool_) for item in items):
             return value
+        array = np.array(items, float).reshape(array.shape)
     if array.dtype.kind in "iu" and (array.astype(jax.dtypes.canonicalize_dtype(array.dtype)) != array).any():
         return array.astype(float)  # JAX would wrap such integers round
     return array.astype(float) if array.dtype == np.longdouble else array
@@ -93,6 +101,8 @@ def leaves_like(expected: Any, given: Any, what: str) -> list[jax.Array]:
         if isinstance(want, jax.ShapeDtypeStruct):
             got = unlisted(got)
             if isinstance(got, tuple) or not isinstance(got, (*_TRACEABLE, list)):
+                raise mismatch()
+            if isinstance(got, list) and len({np.shape(item) for item in got}) > 1:
                 raise mismatch()
             return [_checked(want, jnp.asarray(got), what + path)]
         if type(want) in (tuple, list) and isinstance(got, tuple | list | Listed):

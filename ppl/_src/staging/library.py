@@ -34,6 +34,7 @@ class LibraryFunction:
     options: Callable[[Shape, Any, Sequence[Shape]], Iterable[Options]] = lambda *_: [{}]
     law: Callable[[Options], Any] | None = None
     primitive: LibraryPrimitive | None = None
+    narrows: bool = False  # it casts its parameters to float32 before any equation shows them
     defaults: tuple[float, ...] = ()  # the primitive's last operands, where the call leaves them out
 
 
@@ -71,12 +72,18 @@ def nominees(equation: JaxprEqn) -> list[LibraryFunction]:
     return list(dict.fromkeys(found))
 
 
+FUNCTION_NAMES: set[str] = set()
+
+
 def _register_elementwise(module: Any, arity: int, names: str) -> None:
     for name in names.split():
         if function := getattr(module, name, None):  # some exist only in newer versions of JAX
             entry = LibraryFunction(name, function, arity, primitive=LibraryPrimitive(name, function))
             _REGISTRY.setdefault(name, []).append((JAX_FOLDER, entry))
             ELEMENTWISE.add(name)
+            FUNCTION_NAMES.add(name)
+            if getattr(function, "nondiff_argnums", None):  # this operand shows only once the rule is opened
+                _REGISTRY[name].append((JAX_FOLDER, dataclasses.replace(entry, function=function.fun)))
             default = list(inspect.signature(function).parameters.values())[arity - 1].default
             if isinstance(default, int | float):
                 shorter = dataclasses.replace(entry, arity=arity - 1, defaults=(float(default),))

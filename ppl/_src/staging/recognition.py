@@ -34,7 +34,7 @@ MAX_VMAP_DEPTH = 3  # around an elementwise function; a sampler's depth is its k
 class Call:
     """`batched(entry.function, in_axes)(*operands, **options)`.
 
-    The jaxpr's variable holds that result with its axes in the order `axis_order`.
+    The jaxpr's variable `result` holds that, with its axes in the order `axis_order`.
     """
 
     entry: LibraryFunction
@@ -43,6 +43,7 @@ class Call:
     in_axes: Batching
     axis_order: tuple[int, ...]
     equations: Sequence[JaxprEqn]
+    result: Var
 
 
 class Recogniser:
@@ -83,11 +84,11 @@ class Recogniser:
         """A run may hold several calls back to back, and each may feed the next."""
         made_by = matching.producers(e for e in run if e.primitive.name != "random_wrap")
         for end in reversed(run):
-            if len(end.outvars) == 1 and end.outvars[0] in wanted and end.outvars[0] in made_by:
-                call = self._identify(entry, end.outvars[0], made_by, constant)
-                if call:
+            for result in wanted.intersection(end.outvars, made_by):
+                if call := self._identify(entry, result, made_by, constant):
                     wanted.update(atom for atom in call.operands if not isinstance(atom, Literal))
                     yield end, call
+                    break
 
     def _identify(
         self,
@@ -107,7 +108,8 @@ class Recogniser:
             for output, order in _endings(jaxpr):
                 if (operands := matching.match(pattern, output, result, made_by, constant)) is not None:
                     used = _ancestors(result, made_by, operands)
-                    return Call(entry, operands, options, in_axes, order, used)
+                    operands = list(map(_as_written, operands)) if entry.narrows else operands
+                    return Call(entry, operands, options, in_axes, order, used, result)
             misfits += not matching.vocabulary(jaxpr.eqns) <= words
             if misfits > _MAX_MISFITS:
                 break
@@ -129,6 +131,14 @@ class Recogniser:
 # Guesses that need primitives which the equations lack. Many of them mean that it is another function.
 _MAX_MISFITS = 24
 _MAX_ANCESTORS = 400  # more equations than any one call leaves; keeps a long chain of calls linear
+
+
+def _as_written(atom: Atom) -> Atom:
+    """The Python number behind a literal that was rounded to float32, lest it narrow the whole density."""
+    if not isinstance(atom, Literal) or atom.aval.dtype != np.float32 or atom.aval.shape:
+        return atom
+    number = float(str(np.float32(atom.val)))
+    return Literal(number, jax.typeof(number))
 
 
 def _last_uses(jaxpr: Any) -> dict[Var, int]:
@@ -183,7 +193,8 @@ def _guesses(
     keys = [var.aval for var in free if is_key(var.aval)]
     arrays = [var.aval for var in free if not is_key(var.aval)]
     scalars = [atom.aval for atom in atoms if isinstance(atom, Literal)]
-    ranges = [e.outvars[0].aval for e in equations if e.primitive.name == "iota"]  # `choice` makes its own items
+    # `choice` and `permutation` may make their own items.
+    ranges = [e.outvars[0].aval for e in equations if e.primitive.name == "iota"]
     choices = list(dict.fromkeys([*arrays, *scalars, *ranges, result.aval]))[:8]
     needed = collections.Counter(arrays)
 

@@ -50,6 +50,11 @@ def location_of_error(error: BaseException) -> Location | None:
     return _users(Location(frame.filename, frame.lineno or 0, frame.name) for frame in stack)
 
 
+def location_of_caller() -> Location | None:
+    stack = reversed(traceback.extract_stack())
+    return _users(Location(frame.filename, frame.lineno or 0, frame.name) for frame in stack)
+
+
 def location_of_definition(function: Callable[..., Any]) -> Location | None:
     while isinstance(function, functools.partial):
         function = function.func

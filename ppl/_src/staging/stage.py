@@ -35,7 +35,7 @@ def trace_users(function: Callable[..., Any], *examples: Any) -> tuple[compat.Cl
         raise Refusal(
             "Python control flow, a shape or a NumPy call expected a concrete value, but got a traced one",
             source.location_of_error(error),
-            remedy="Use jax.numpy, `jnp.where` or `lax.cond`; pass sizes and switches as Python ints or bools.",
+            remedy="Use jax.numpy, `jnp.where` or `lax.cond`; pass sizes and switches as Python ints.",
         ) from error
 
 
@@ -56,11 +56,15 @@ def stage(f: Callable[..., Any]) -> Callable[..., tuple[compat.ClosedJaxpr, tupl
     require_callable(f, "stage")
 
     def staged(*args: Any, **kwargs: Any) -> tuple[compat.ClosedJaxpr, tuple[Any, Any]]:
-        jaxpr, shapes = trace(lambda *inputs: f(*inputs, **kwargs), *args)
         try:
-            program = flatten(jaxpr).pruned()
+            program, shapes = program_of(lambda *inputs: f(*inputs, **kwargs), *args)
         except Refusal as refusal:
-            raise ValueError(f"Cannot stage function: {refusal.reason}. {refusal.remedy}") from None
+            lines = [
+                f"Cannot stage function: {refusal.reason}.",
+                *map(str, refusal.locations),
+                refusal.remedy,
+            ]
+            raise ValueError("\n  ".join(lines)) from refusal.__cause__
         return program.as_jaxpr(), (jax.tree.structure(args), jax.tree.structure(shapes))
 
     return staged

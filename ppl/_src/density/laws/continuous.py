@@ -2,18 +2,20 @@
 
 from __future__ import annotations
 
+import functools
 import math
 from typing import Any
 
 import jax.numpy as jnp
+import numpy as np
 from jax import nn
-from jax.scipy.special import betaln, gammaln, log_ndtr
+from jax.scipy.special import gammaln
 
 from ppl._src.analysis.ranges import UNIT
 from ppl._src.density.law import Law, Support, between, positive, safe_log
 from ppl._src.inversion.rules.arithmetic import LOG_2
 from ppl._src.inversion.rules.formula import times_log
-from ppl._src.inversion.rules.special import LOG_ROOT_2_PI
+from ppl._src.inversion.rules.normal_tail import LOG_ROOT_2_PI, log_normal, log_normal_cdf
 from ppl._src.inversion.rules.trigonometric import log_one_plus_square
 
 _LOG_PI = math.log(math.pi)
@@ -29,17 +31,21 @@ def _normal(x: Any) -> tuple[Any, ...]:
 
 
 def _log_normal_mass(low: Any, high: Any) -> Any:
-    """log(ndtr(high) - ndtr(low)), taken in the nearer tail."""
+    """log(ndtr(high) - ndtr(low)): in the nearer tail, or by quadrature where the two would cancel."""
     mirrored = low > 0
     low, high = jnp.where(mirrored, -high, low), jnp.where(mirrored, -low, high)
+    narrow = high - low < 0.5 / jnp.maximum(1, -low)
 
-    def log_cdf(x: Any) -> Any:
-        return jnp.where(
-            jnp.isinf(x), jnp.minimum(jnp.sign(x), 0) * 1e4, log_ndtr(jnp.where(jnp.isinf(x), 0, x))
-        )
+    start, width = jnp.where(narrow, low, 0), jnp.where(narrow, high - low, 1)
+    nodes, weights = np.polynomial.legendre.leggauss(8)
+    steps = width[..., None] * ((nodes + 1) / 2).astype(width.dtype)
+    mean = (jnp.exp(-steps * (start[..., None] + steps / 2)) * (weights / 2).astype(width.dtype)).sum(-1)
+    by_quadrature = log_normal(start) + jnp.log(width * mean)
 
-    upper = log_cdf(high)
-    return upper + jnp.log(-jnp.expm1(jnp.where(jnp.isinf(low), -1e4, log_cdf(low) - upper)))
+    ends = jnp.stack([jnp.where(narrow, -1, low), jnp.where(narrow, 0, high)])
+    lower, upper = jnp.where(jnp.isinf(ends), 0, log_normal_cdf(jnp.where(jnp.isinf(ends), 0, ends)))
+    by_cdf = upper + jnp.log(-jnp.expm1(jnp.where(jnp.isinf(low), -1e4, lower - upper)))
+    return jnp.where(narrow, by_quadrature, by_cdf)
 
 
 def _beta(x: Any, a: Any, b: Any) -> tuple[Any, ...]:
@@ -47,11 +53,21 @@ def _beta(x: Any, a: Any, b: Any) -> tuple[Any, ...]:
     return times_log(a - 1, x) + (b - 1) * jnp.log1p(-jnp.where(at_one, 0, x)), -log_beta(a, b)
 
 
+def _stirling_remainder(x: Any) -> Any:
+    """What Stirling's formula leaves of gammaln(x), for x >= 10."""
+    coefficients = (1 / 156, -691 / 360360, 1 / 1188, -1 / 1680, 1 / 1260, -1 / 360, 1 / 12)
+    inverse = 1 / x
+    return functools.reduce(lambda rest, c: c + rest * inverse * inverse, coefficients) * inverse
+
+
 def log_beta(a: Any, b: Any) -> Any:
-    """`betaln` is accurate only to 1e-8 for moderate arguments, and the plain sum cancels for large ones."""
-    large = jnp.maximum(a, b) > (1e4 if jnp.result_type(a, b).itemsize == 8 else 30)
-    plain = gammaln(a) + gammaln(b) - gammaln(a + b)
-    return jnp.where(large, betaln(jnp.where(large, a, 50), jnp.where(large, b, 50)), plain)
+    """JAX's `betaln` is accurate only to 1e-8, and the plain sum cancels once an argument is large."""
+    a, b = jnp.where(a < b, a, b), jnp.where(a < b, b, a)
+    is_large = b >= 10
+    small, large = jnp.where(is_large, 1, b), jnp.where(is_large, b, 10)
+    stirling = a - (large - 0.5) * jnp.log1p(a / large) - a * jnp.log(a + large)
+    stirling += _stirling_remainder(large) - _stirling_remainder(a + large)
+    return gammaln(a) + jnp.where(is_large, stirling, gammaln(small) - gammaln(a + small))
 
 
 def _student(x: Any, df: Any) -> tuple[Any, ...]:
@@ -114,7 +130,7 @@ FISHER = Law("f", _fisher, positive(lambda m, n: m > 2), _not_positive)
 MAXWELL = Law("maxwell", lambda x: (2 * jnp.log(x), *_normal(x), LOG_2), positive(_always))
 WALD = Law(
     "wald",
-    lambda x, mean: (-1.5 * jnp.log(x) - jnp.square(x / mean - 1) / (2 * x), -LOG_ROOT_2_PI),
+    lambda x, mean: (-1.5 * jnp.log(x) - (x / mean - 1) * ((x / mean - 1) / x) / 2, -LOG_ROOT_2_PI),
     positive(_always),
     _not_positive,
 )

@@ -79,12 +79,21 @@ POISSON = Law(
 
 
 def categorical(axis: int) -> Law:
-    def log_mass(x: Any, logits: Any) -> Any:
-        logs = jnp.moveaxis(nn.log_softmax(logits, axis), axis, -1)
+    def picked(x: Any, logs: Any) -> Any:
+        logs = jnp.moveaxis(logs, axis, -1)
         logs = logs.reshape((1,) * (x.ndim + 1 - logs.ndim) + logs.shape)
         return jnp.take_along_axis(logs, x.astype(int)[..., None], -1, mode="clip")[..., 0]
 
-    return Law("categorical", log_mass, counts(0, lambda logits: logits.shape[axis] - 1))
+    labels = counts(0, lambda logits: logits.shape[axis] - 1)
+    # The program's own `log` would put NaN in the gradient wherever a weight is zero.
+    of_weights = Law(
+        "categorical",
+        lambda x, p: (picked(x, safe_log(p)), -jnp.log(p.sum(axis))),
+        labels,
+        lambda p: (p < 0).any(axis),
+    )
+    log_mass = lambda x, logits: picked(x, nn.log_softmax(logits, axis))
+    return Law("categorical", log_mass, labels, links={(0, "log"): of_weights})
 
 
 def uniform_integers(dtype: Any) -> Law:

@@ -13,7 +13,7 @@ from ppl._src.analysis.ranges import UNIT, Interval
 from ppl._src.density.law import Law, Support, nearest_integer, safe_log, weighted
 from ppl._src.density.laws.continuous import abs_power
 from ppl._src.inversion.rules.formula import times_log
-from ppl._src.inversion.rules.special import LOG_ROOT_2_PI
+from ppl._src.inversion.rules.normal_tail import LOG_ROOT_2_PI
 
 
 def _multivariate_normal(x: Any, mean: Any, covariance: Any) -> tuple[Any, ...]:

@@ -2,17 +2,19 @@
 
 from __future__ import annotations
 
+import dataclasses
 import math
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from typing import Any
 
+import jax
 import jax.numpy as jnp
 from jax import lax, nn
 
 from ppl._src.analysis.ranges import Interval
 from ppl._src.density.law import Law, Support, safe_log
 
-Contents = Callable[..., tuple[Any, Any]]  # a law's parameters -> (items, their log weights or None)
+Contents = Callable[..., tuple[Any, Any]]  # a law's parameters -> (items, their weights or None)
 
 
 def _nearest(x: Any, items: Any) -> Any:
@@ -38,24 +40,60 @@ def _copies_left(x: Any, items: Any) -> Any:
     return _copies(picks, items) - (jnp.arange(picks.size) - jnp.searchsorted(picks, picks))
 
 
-def _with_replacement(x: Any, items: Any, log_weights: Any) -> Any:
-    if log_weights is None:
-        return safe_log(_copies(x, items) / items.size)
-    masses = jnp.zeros_like(log_weights).at[_slots(items, items)].add(nn.softmax(log_weights))
-    return safe_log(masses[_slots(x, items)])
+def _with_replacement(x: Any, items: Any, weights: Any) -> Any:
+    if weights is None:
+        return safe_log(_copies(x, items).astype(float) / items.size)
+    masses = jnp.zeros_like(weights).at[_slots(items, items)].add(weights)
+    return safe_log(masses[_slots(x, items)]) - jnp.log(
+        jnp.where((weights < 0).any(), jnp.nan, weights.sum())
+    )
 
 
-def _without_replacement(x: Any, items: Any, log_weights: Any) -> Any:
-    if log_weights is None:
+def _without_replacement(x: Any, items: Any, weights: Any) -> Any:
+    """With weights, each pick competes with the later picks and with whatever is never picked."""
+    if weights is None:
         ways = math.lgamma(items.size + 1) - math.lgamma(items.size - x.size + 1)
-        return jnp.log(_copies_left(x, items)).sum() - ways
-    # Plackett-Luce: each pick competes with the later picks and with whatever is never picked.
+        return jnp.log(_copies_left(x, items).astype(float)).sum() - ways
     places = jnp.argsort(items)[_slots(x.ravel(), items)]
-    floor = jnp.finfo(log_weights.dtype).min / 4  # an infinity here would put NaN in the gradient
-    picked, logs = log_weights[places], jnp.maximum(log_weights, floor)
+    rivals = lax.cumsum(weights[places], reverse=True) + weights.at[places].set(0).sum()
+    log_mass = (safe_log(weights[places]) - jnp.log(rivals)).sum()
+    return jnp.where((_copies(items, items) > 1).any() | (weights < 0).any(), jnp.nan, log_mass)
+
+
+def _ranking(x: Any, logits: Any) -> Any:
+    """`_without_replacement` for labels, with the weights as logits."""
+    places = x.ravel()
+    floor = jnp.finfo(logits.dtype).min / 4  # an infinity here would put NaN in the gradient
+    logs = jnp.maximum(logits, floor)
     never = nn.logsumexp(logs.at[places].set(floor))
-    log_mass = (picked - jnp.logaddexp(lax.cumlogsumexp(logs[places], reverse=True), never)).sum()
-    return jnp.where((_copies(items, items) > 1).any(), jnp.nan, log_mass)
+    return (logits[places] - jnp.logaddexp(lax.cumlogsumexp(logs[places], reverse=True), never)).sum()
+
+
+def ranking(rank: int) -> Law:
+    """The law of `categorical` without replacement, for one vector of logits."""
+    labels = urn("categorical", lambda logits: (jnp.arange(logits.size), None), False, rank, False)
+    return dataclasses.replace(labels, log_density=_ranking)
+
+
+def in_lanes(law: Law, lanes: Sequence[tuple[int, int]], rank: int) -> Law:
+    """Independent draws of an urn law without replacement, which has one parameter, as one event.
+
+    `lanes` pairs an axis of the draw with one of the parameter, as nested `vmap`s would, outermost first.
+    """
+
+    def mapped(function: Any, elementwise: bool) -> Any:
+        for axes in reversed(lanes):
+            function = jax.vmap(function, axes, axes[0] if elementwise else 0)
+        return function
+
+    support = dataclasses.replace(
+        law.support,
+        outside=lambda x, p: mapped(law.support.outside, False)(x, p).any(),
+        point=mapped(law.support.point, True),
+        snap=mapped(law.support.snap, True),
+    )
+    log_mass = lambda x, p: mapped(law.log_density, False)(x, p).sum()
+    return dataclasses.replace(law, log_density=log_mass, support=support, event_rank=rank)
 
 
 def urn(name: str, contents: Contents, replace: bool, rank: int, holds_items: bool) -> Law:

@@ -10,7 +10,16 @@ from typing import Any
 import jax.numpy as jnp
 
 from ppl._src.analysis.ranges import Interval
-from ppl._src.inversion.rules.formula import PRINCIPAL, Branch, Formula, always, even, log_abs, times_log
+from ppl._src.inversion.rules.formula import (
+    PRINCIPAL,
+    Branch,
+    Formula,
+    always,
+    even,
+    log_abs,
+    log_abs_or_zero,
+    times_log,
+)
 
 LOG_2 = math.log(2)
 
@@ -108,7 +117,9 @@ FORMULAS: dict[str, tuple[Formula | None, ...]] = {
         ),
     ),
     "square": (integer_power(2),),
-    "sqrt": (Formula("y ** 2", "log(2 y)", jnp.square, lambda x, y: jnp.log(y) + LOG_2, lambda y: y < 0),),
+    "sqrt": (
+        Formula("y ** 2", "log(2 y)", jnp.square, lambda x, y: log_abs_or_zero(y) + LOG_2, lambda y: y < 0),
+    ),
     "rsqrt": (
         Formula(
             "y ** -2",
@@ -119,7 +130,9 @@ FORMULAS: dict[str, tuple[Formula | None, ...]] = {
         ),
     ),
     "cbrt": (
-        Formula("y ** 3", "log 3 + 2 log|y|", lambda y: y**3, lambda x, y: math.log(3) + 2 * log_abs(y)),
+        Formula(
+            "y ** 3", "log 3 + 2 log|y|", lambda y: y**3, lambda x, y: math.log(3) + 2 * log_abs_or_zero(y)
+        ),
     ),
     "pow": (
         Formula(

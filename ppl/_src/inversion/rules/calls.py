@@ -20,7 +20,7 @@ from ppl._src.staging.source import location_of
 
 
 def open_call(derivation: Derivation, equation: JaxprEqn, inputs: Cells, outputs: Cells) -> None:
-    """A call that only runs forward stays whole, with its rule. One that the inverse passes through cannot."""
+    """A call that only runs forward stays whole, with its rule. One on the way back cannot."""
     if derivation.unconsumed(equation):
         derivation.expand(equation, body_of(equation))
 

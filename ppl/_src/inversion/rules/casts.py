@@ -10,7 +10,7 @@ from jax.extend.core import JaxprEqn
 from ppl._src.analysis.ranges import Interval
 from ppl._src.inversion.derivation import Derivation, Wording
 from ppl._src.inversion.forward import Cells
-from ppl._src.inversion.rules.elementwise import solvable
+from ppl._src.inversion.rules.elementwise import fits, solvable
 from ppl._src.inversion.terms import any_of, plus
 
 
@@ -18,19 +18,27 @@ def _is_float(dtype: Any) -> bool:
     return jnp.issubdtype(dtype, jnp.floating)
 
 
-def _holds(dtype: Any, values: Interval) -> bool:
-    """Whether the dtype tells all these values apart. Counts are taken to fit any type of 32 bits."""
-    if not values.whole or dtype.kind == "c":
+def _exact_up_to(dtype: Any) -> int:
+    return 2 ** (jnp.finfo(dtype).nmant + 1)
+
+
+def _holds(source: Any, target: Any, values: Interval) -> bool:
+    """Whether the target type tells all these values apart, or `_merged` can check that it does."""
+    if not values.whole or target.kind == "c":
         return False
-    if dtype == bool:
+    if target.kind == "b":
         return values.within(0, 1)
-    if _is_float(dtype):
-        exact = 2 ** (jnp.finfo(dtype).nmant + 1)
-        return dtype.itemsize >= 4 or values.within(-exact, exact)
-    limits = jnp.iinfo(dtype)
-    return values.within(limits.min, limits.max) or (
-        limits.bits >= 32 and (limits.min < 0 or values.low >= 0)
-    )
+    if _is_float(target):
+        return target.itemsize >= 4 or values.within(-_exact_up_to(target), _exact_up_to(target))
+    return (source.kind in "iu" and source.itemsize <= target.itemsize) or fits(values, target)
+
+
+def _merged(y: Any, source: Any, values: Interval) -> Any:
+    """Where a float is so large that several of the possible integers round to it."""
+    low, high = values.low, values.high
+    if source.kind in "iu":
+        low, high = max(low, float(jnp.iinfo(source).min)), min(high, float(jnp.iinfo(source).max))
+    return (jnp.abs(y) >= float(_exact_up_to(y.dtype))) & (low <= y) & (y <= high) & jnp.isfinite(y)
 
 
 def invert(derivation: Derivation, equation: JaxprEqn, inputs: Cells, outputs: Cells) -> None:
@@ -38,7 +46,7 @@ def invert(derivation: Derivation, equation: JaxprEqn, inputs: Cells, outputs: C
     source, target = operand.aval.dtype, equation.outvars[0].aval.dtype
     for _, mask in solvable(derivation, equation):
         widens = _is_float(source) and _is_float(target) and jnp.promote_types(source, target) == target
-        if not (source == target or widens or _holds(target, derivation.ranges[operand])):
+        if not (source == target or widens or _holds(source, target, derivation.ranges[operand])):
             complex_step = "c" in (source.kind, target.kind)
             what = "passes through complex numbers" if complex_step else "rounds"
             reason = f"`convert_element_type` from {source} to {target} {what}"
@@ -47,6 +55,10 @@ def invert(derivation: Derivation, equation: JaxprEqn, inputs: Cells, outputs: C
         x, terms, outside = y.value, y.terms, y.outside
         if _is_float(target) and not _is_float(source):
             x, terms = jnp.round(x), plus(terms, jnp.where(jnp.isnan(x), jnp.nan, 0.0))
+        if _is_float(target) and not (source == target or widens):
+            values = derivation.ranges[operand]
+            if not values.within(-_exact_up_to(target), _exact_up_to(target)):
+                terms = plus(terms, jnp.where(_merged(y.value, source, values), jnp.nan, 0.0))
         x = x.astype(source)
         # After arithmetic, what is off the integers is caught when the program is run forward on the answer.
         if y.only_moved and not _is_float(source):

@@ -1,4 +1,4 @@
-"""The rule for every elementwise primitive: finds the elements that can be solved, and applies the formula."""
+"""The rule for elementwise primitives: finds the elements that can be solved, and applies the formula."""
 
 from __future__ import annotations
 
@@ -8,12 +8,12 @@ from collections.abc import Callable, Iterator, Sequence
 from typing import Any
 
 import jax.numpy as jnp
-import numpy as np
+from jax import lax
 from jax.extend.core import JaxprEqn, Primitive, Var
 
 from ppl._src.analysis import masks
 from ppl._src.analysis.masks import ALL, NONE, Mask
-from ppl._src.analysis.ranges import Ranges
+from ppl._src.analysis.ranges import Interval, Ranges
 from ppl._src.inversion.derivation import Derivation
 from ppl._src.inversion.diagnosis import CHOOSE_YOURSELF, SUPPLY_YOURSELF
 from ppl._src.inversion.forward import Cells
@@ -21,6 +21,8 @@ from ppl._src.inversion.rules import arithmetic, exponential, special, trigonome
 from ppl._src.inversion.rules.formula import PRINCIPAL, Application, Branch, Formula, apply, log_abs
 from ppl._src.inversion.terms import any_of, plus
 from ppl._src.staging.compat import vary_like
+from ppl._src.staging.library import FUNCTION_NAMES
+from ppl._src.staging.markers import LibraryPrimitive
 from ppl._src.staging.program import bind
 
 # JAX's primitives by name; a user's own by the primitive itself.
@@ -37,9 +39,19 @@ _MAX_INSPECTED = 100_000  # a larger constant is checked for faults at run time,
 
 def formulas_for(equation: JaxprEqn) -> Sequence[Formula | None]:
     primitive = equation.primitive
+    if primitive in FORMULAS or _is_namesake(primitive):
+        return FORMULAS.get(primitive, ())
     if primitive.name == "integer_pow":
         return [arithmetic.integer_power(equation.params["y"])]
-    return FORMULAS.get(primitive) or FORMULAS.get(primitive.name, ())
+    return FORMULAS.get(primitive.name, ())
+
+
+def _is_namesake(primitive: Primitive) -> bool:
+    """Whether a user's primitive has the name of one that has a formula."""
+    if isinstance(primitive, LibraryPrimitive):
+        return False
+    in_lax = getattr(lax, f"{primitive.name}_p", None)
+    return primitive.name in FUNCTION_NAMES if in_lax is None else in_lax is not primitive
 
 
 def solvable(derivation: Derivation, equation: JaxprEqn) -> Iterator[tuple[int, Mask]]:
@@ -110,7 +122,10 @@ def invert(derivation: Derivation, equation: JaxprEqn, inputs: Cells, outputs: C
 def _plan(derivation: Derivation, equation: JaxprEqn, index: int, mask: Mask) -> Application | None:
     """How to solve for an operand; or None, after telling the derivation why not."""
     name, (result,) = equation.primitive.name, equation.outvars
-    formula = formulas_for(equation)[index]
+    if not (formulas := formulas_for(equation)):
+        derivation.decline(equation, f"`{name}` has no inversion rule", SUPPLY_YOURSELF)
+        return None
+    formula = formulas[index]
     if formula is None:
         derivation.decline(equation, f"`{name}` cannot be solved for its operand {index}", SUPPLY_YOURSELF)
         return None
@@ -152,9 +167,17 @@ def _is_exact(derivation: Derivation, equation: JaxprEqn, formula: Formula) -> b
     dtype = result.aval.dtype
     if formula.integer is None or dtype.kind == "c":
         return False
-    if dtype.itemsize >= 4 or equation.primitive.name in ("add", "sub", "neg", "not", "xor"):
+    if equation.primitive.name in ("add", "sub", "neg", "not", "xor"):  # one-to-one even where they wrap
         return True
-    return derivation.ranges[result][:2] != (np.iinfo(dtype).min, np.iinfo(dtype).max)
+    values, limits = derivation.ranges[result], jnp.iinfo(dtype)
+    return fits(values, dtype) and values[:2] != (limits.min, limits.max)
+
+
+def fits(values: Interval, dtype: Any) -> bool:
+    """Whether an integer type holds the values. A count with no known bound is taken to fit in 32 bits."""
+    limits = jnp.iinfo(dtype)
+    low = values.low >= limits.min or (values.low == -math.inf and limits.bits >= 32 and limits.min < 0)
+    return low and (values.high <= limits.max or (values.high == math.inf and limits.bits >= 32))
 
 
 _LOG_WEIGHTS = {"mul": (1, 1), "div": (1, -1), "sqrt": (0.5,), "rsqrt": (-0.5,), "square": (2,), "neg": (1,)}

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import functools
 import math
 from collections.abc import Callable
 from typing import Any
@@ -38,12 +39,24 @@ def _log1mexp(x: Any) -> Any:
     return jnp.where(small, jnp.log(-jnp.expm1(-near)), jnp.log1p(-jnp.exp(-far)))
 
 
-def _box_cox(name: str, undo_log: Callable[..., Any], log: Callable[..., Any]) -> tuple[Formula, None]:
-    solve = lambda y, c: undo_log(jnp.where(c == 0, y, jnp.log1p(c * y) / jnp.where(c == 0, 1, c)))
-    ildj = lambda x, y, c: (1 - c) * log(x)
-    return Formula(
-        f"{name}(log1p(c y) / c)", f"(1 - c) {log.__name__} x", solve, ildj, lambda y, c: c * y <= -1
-    ), None
+def _box_cox_log(y: Any, c: Any) -> Any:
+    """log1p(c y) / c. Its series keeps the derivatives in c right near zero, where fits often start."""
+    small = jnp.abs(c * y) < 0.05
+    t = jnp.where(small, c * y, 0)
+    series = functools.reduce(lambda rest, n: 1 / n - t * rest, range(16, 0, -1), 0.0)
+    return jnp.where(small | (c == 0), y * series, jnp.log1p(c * y) / jnp.where(small | (c == 0), 1, c))
+
+
+def _box_cox(undo_log: Callable[..., Any], log: Callable[..., Any]) -> tuple[Formula, None]:
+    formula = Formula(
+        f"{undo_log.__name__}(log1p(c y) / c)",
+        f"(1 - c) {log.__name__} x",
+        lambda y, c: undo_log(_box_cox_log(y, c)),
+        lambda x, y, c: (1 - c) * _box_cox_log(y, c),
+        lambda y, c: c * y <= -1,
+        ildj_of_input=lambda x, c: (1 - c) * log(x),
+    )
+    return formula, None
 
 
 LOGADDEXP = Formula(
@@ -132,12 +145,13 @@ FORMULAS: dict[str, tuple[Formula | None, ...]] = {
             lambda y, c: y - c / (4 * y),
             lambda x, y, c: nn.softplus(jnp.log(c / 4) - 2 * jnp.log(y)),
             _not_positive,
+            ildj_of_input=lambda x, c: nn.softplus(-2 * jnp.arcsinh(x / jnp.sqrt(c))),
             fault=_not_positive,
         ),
         None,
     ),
-    "boxcox": _box_cox("exp", jnp.exp, jnp.log),
-    "boxcox1p": _box_cox("expm1", jnp.expm1, jnp.log1p),
+    "boxcox": _box_cox(jnp.exp, jnp.log),
+    "boxcox1p": _box_cox(jnp.expm1, jnp.log1p),
 }
 
 # Functions that are inverted as the composition that defines them.

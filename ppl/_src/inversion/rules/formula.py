@@ -19,7 +19,7 @@ from ppl._src.inversion.terms import Flags, Terms, any_of, plus
 
 
 class Branch(NamedTuple):
-    """Takes the principal solution x to `offset + sign * x`, then up by whole `period`s until past `start`."""
+    """Takes the principal solution x to `offset + sign * x`, then by whole `period`s to past `start`."""
 
     sign: int = 1
     offset: float = 0.0
@@ -47,7 +47,7 @@ class Formula:
     scale_power: int = 0  # the ILDJ also holds this multiple of log|c|
     fault: Callable[..., Any] | None = None  # (*c) -> where the map is not one-to-one; takes NumPy arrays too
     point: float | Callable[..., Any] = 1.0  # an ordinary x, to stand in for impossible ones
-    # For a many-to-one map: (x's interval, rounding slack, *c's intervals) -> the branch that holds it, or None
+    # For a many-to-one map: (x's interval, rounding slack, *c's intervals) -> the branch that holds x, if any
     branch: Callable[..., Branch | None] | None = None
     mirror: Callable[..., Any] | None = None  # (*c) -> where -x gives the same y
     integer: Callable[..., Any] | None = None  # `solve` for integers, where it is exact on them
@@ -88,8 +88,14 @@ def log_abs(x: Any) -> jax.Array:
 
 
 def times_log(factor: Any, x: Any) -> jax.Array:
-    """`factor * log(x)`, which is 0 when both are, with a gradient free of NaN there."""
-    return factor * jnp.log(jnp.where((factor == 0) & (x == 0), 1, x))
+    """`factor * log(x)`, which is 0 when both are. At x = 0 it has no slope, so that no gradient is NaN."""
+    at_zero = jnp.where(factor == 0, 0, -math.inf * jnp.sign(lax.stop_gradient(factor)))
+    return jnp.where(x == 0, at_zero, factor * jnp.log(jnp.where(x == 0, 1, x)))
+
+
+def log_abs_or_zero(x: Any) -> jax.Array:
+    """`log_abs` for a slope that may vanish inside the range. There it puts no NaN in a gradient."""
+    return jnp.where(x == 0, -math.inf, log_abs(jnp.where(x == 0, 1, x)))
 
 
 class Application(NamedTuple):

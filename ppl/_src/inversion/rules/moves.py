@@ -87,7 +87,7 @@ SCATTERS: dict[str, tuple[Callable[..., Any], int]] = {
 
 
 def invert_scatter(derivation: Derivation, equation: JaxprEqn, inputs: Cells, outputs: Cells) -> None:
-    """`x.at[i].add(u)` is `x + zeros.at[i].set(u)` if no index repeats, and `x + zeros.at[i].add(u)` always."""
+    """`x.at[i].add(u)` is `x + zeros.at[i].add(u)`, and `x + zeros.at[i].set(u)` if no index repeats."""
     name, params = equation.primitive.name, equation.params
     combine, neutral = SCATTERS[name]
     if _has_distinct_indices(derivation, equation):

@@ -13,8 +13,14 @@ from jax.scipy import special
 from ppl._src.inversion.roots import Monotone, root
 from ppl._src.inversion.rules.exponential import outside_unit
 from ppl._src.inversion.rules.formula import Formula, log_abs, positive_only, times_log
+from ppl._src.inversion.rules.normal_tail import (
+    FAR,
+    log_normal,
+    log_normal_cdf,
+    log_slope_of_log_normal_cdf,
+    mean_excess,
+)
 
-LOG_ROOT_2_PI = math.log(2 * math.pi) / 2
 _LOG_ERF_SLOPE = math.log(2 / math.sqrt(math.pi))
 INF = math.inf
 
@@ -23,8 +29,25 @@ def _log_erf_slope(x: Any) -> Any:
     return _LOG_ERF_SLOPE - jnp.square(x)
 
 
-def _log_normal(x: Any) -> Any:
-    return -jnp.square(x) / 2 - LOG_ROOT_2_PI
+def _log_erfcx_slope(x: Any) -> Any:
+    """The plain form cancels for large x."""
+    root_2 = math.sqrt(2)
+    far = root_2 * x > FAR
+    z, near = jnp.where(far, root_2 * x, FAR), jnp.where(far, 0, x)
+    excess = mean_excess(z)
+    plain = jnp.log1p(-math.sqrt(math.pi) * near * special.erfcx(near))
+    return _LOG_ERF_SLOPE + jnp.where(far, jnp.log(excess) - jnp.log(z + excess), plain)
+
+
+def _log_trigamma(x: Any) -> Any:
+    """By the recurrence, since 1 / x ** 2 overflows long before its logarithm does."""
+    return jnp.log1p(x * (x * special.polygamma(1, x + 1))) - 2 * log_abs(x)
+
+
+def _log_expn_slope(x: Any, n: Any) -> Any:
+    return jnp.where(
+        n == 0, jnp.log1p(x) - x - 2 * jnp.log(x), jnp.log(special.expn(jnp.maximum(n - 1, 0), x))
+    )
 
 
 def _log_gamma_density(x: Any, a: Any) -> Any:
@@ -38,10 +61,9 @@ def _log_beta_density(x: Any, a: Any, b: Any) -> Any:
 def _solved(
     monotone: Monotone,
     outside: Callable[..., Any] | None,
-    log_slope: Callable[..., Any] | None = None,
+    log_slope: Callable[..., Any],
     **more: Any,
 ) -> Formula:
-    log_slope = log_slope or (lambda x, *c: log_abs(monotone.slope(x, *c)))
     solve = functools.partial(root, monotone)
     return Formula("by bisection", "-log|f'(x)|", solve, lambda x, y, *c: -log_slope(x, *c), outside, **more)
 
@@ -57,7 +79,13 @@ def _gamma_quantile(cdf: Callable[..., Any]) -> tuple[None, Formula]:
     ildj = lambda x, y, a: _log_gamma_density(y, a)
     text = f"{cdf.__name__}(c, y)"
     return None, Formula(
-        text, "log gamma density(y)", lambda y, a: cdf(a, y), ildj, lambda y, a: y < 0, point=0.5
+        text,
+        "log gamma density(y)",
+        lambda y, a: cdf(a, y),
+        ildj,
+        lambda y, a: y < 0,
+        point=0.5,
+        fault=lambda a: a <= 0,
     )
 
 
@@ -84,36 +112,34 @@ FORMULAS: dict[str, tuple[Formula | None, ...]] = {
     "erfcinv": (Formula("erfc y", "log erf'(y)", special.erfc, lambda x, y: _log_erf_slope(y)),),
     "ndtr": (
         Formula(
-            "ndtri y", "-log normal density(x)", special.ndtri, lambda x, y: -_log_normal(x), outside_unit
+            "ndtri y", "-log normal density(x)", special.ndtri, lambda x, y: -log_normal(x), outside_unit
         ),
     ),
     "ndtri": (
-        Formula("ndtr y", "log normal density(y)", special.ndtr, lambda x, y: _log_normal(y), point=0.5),
+        Formula("ndtr y", "log normal density(y)", special.ndtr, lambda x, y: log_normal(y), point=0.5),
     ),
     "ndtri_exp": (
         Formula(
             "log_ndtr y",
             "log normal density(y) - x",
-            special.log_ndtr,
-            lambda x, y: _log_normal(y) - x,
+            log_normal_cdf,
+            lambda x, y: log_slope_of_log_normal_cdf(y),
             point=-1.0,
         ),
     ),
     "log_ndtr": (
-        _solved(
-            Monotone(special.log_ndtr, -INF, INF, True),
-            lambda y: y >= 0,
-            lambda x: _log_normal(x) - special.log_ndtr(x),
-        ),
+        _solved(Monotone(log_normal_cdf, -INF, INF, True), lambda y: y >= 0, log_slope_of_log_normal_cdf),
     ),
-    "erfcx": (_solved(Monotone(lambda x: special.erfcx(x), -30, INF, False), lambda y: y <= 0),),
-    "digamma": (_solved(Monotone(special.digamma, 0, INF, True), None, branch=positive_only),),
+    "erfcx": (
+        _solved(Monotone(lambda x: special.erfcx(x), -30, INF, False), lambda y: y <= 0, _log_erfcx_slope),
+    ),
+    "digamma": (_solved(Monotone(special.digamma, 0, INF, True), None, _log_trigamma, branch=positive_only),),
     "expn": (
         None,
         _solved(
             Monotone(lambda x, n: special.expn(n, x), 0, 750, False),
             lambda y, n: (y <= 0) | (y * (n - 1) > 1),
-            lambda x, n: jnp.log(special.expn(n - 1, x)),
+            _log_expn_slope,
         ),
     ),
     "igamma": _gamma_cdf(special.gammainc, True),

@@ -10,7 +10,16 @@ import jax.numpy as jnp
 
 from ppl._src.analysis.ranges import Interval
 from ppl._src.inversion.rules.arithmetic import LOG_2
-from ppl._src.inversion.rules.formula import PRINCIPAL, Branch, Formula, always, even, half_turns, log_abs
+from ppl._src.inversion.rules.formula import (
+    PRINCIPAL,
+    Branch,
+    Formula,
+    always,
+    even,
+    half_turns,
+    log_abs,
+    log_abs_or_zero,
+)
 
 PI = math.pi
 
@@ -20,7 +29,7 @@ def _log_cosh(x: Any) -> Any:
 
 
 def _log_abs_sinh(x: Any) -> Any:
-    return jnp.abs(x) + jnp.log(-jnp.expm1(-2 * jnp.abs(x))) - LOG_2
+    return jnp.abs(x) + log_abs_or_zero(jnp.expm1(-2 * jnp.abs(x))) - LOG_2
 
 
 def _log_one_minus_square(y: Any) -> Any:
@@ -95,7 +104,7 @@ FORMULAS: dict[str, tuple[Formula | None, ...]] = {
             "cos y",
             "log sin y",
             jnp.cos,
-            lambda x, y: log_abs(jnp.sin(y)),
+            lambda x, y: log_abs_or_zero(jnp.sin(y)),
             lambda y: (y < 0) | (y > PI),
             point=0.5,
         ),

@@ -1,0 +1,45 @@
+"""The normal distribution's far tail, to full precision. JAX's `log_ndtr` loses up to half of its digits."""
+
+from __future__ import annotations
+
+import math
+from typing import Any
+
+import jax.numpy as jnp
+from jax.scipy import special
+
+LOG_ROOT_2_PI = math.log(2 * math.pi) / 2
+FAR = 5.0  # from here on, this many terms of Laplace's continued fraction reach float64's precision
+_TERMS = 26
+
+
+def log_normal(x: Any) -> Any:
+    return -jnp.square(x) / 2 - LOG_ROOT_2_PI
+
+
+def mean_excess(x: Any) -> Any:
+    """E[Z - x | Z > x] for x >= FAR. The hazard rate is x plus this."""
+    fraction = jnp.zeros_like(x)
+    for n in range(_TERMS, 0, -1):
+        fraction = n / (x + fraction)
+    return fraction
+
+
+def _by_region(x: Any) -> tuple[Any, Any, Any]:
+    """Whether x is far to the left; log(density / CDF) if it is; and log CDF if it is not."""
+    far = x < -FAR
+    distance, near = jnp.where(far, -x, FAR), jnp.where(far, 0, x)
+    upper = near > 0
+    tail = special.erfc(jnp.where(upper, near, -near) / math.sqrt(2)) / 2
+    log_cdf = jnp.where(upper, jnp.log1p(-tail), jnp.log(jnp.where(upper, 1, tail)))
+    return far, jnp.log(distance + mean_excess(distance)), log_cdf
+
+
+def log_normal_cdf(x: Any) -> Any:
+    far, log_ratio, log_cdf = _by_region(x)
+    return jnp.where(far, log_normal(x) - log_ratio, log_cdf)
+
+
+def log_slope_of_log_normal_cdf(x: Any) -> Any:
+    far, log_ratio, log_cdf = _by_region(x)
+    return jnp.where(far, log_ratio, log_normal(x) - log_cdf)

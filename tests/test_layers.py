@@ -1,0 +1,67 @@
+"""Imports point one way, JAX is left alone, and importing the package loads nothing heavy."""
+
+import ast
+import pathlib
+import subprocess
+import sys
+
+import ppl
+
+PACKAGE = pathlib.Path(ppl.__file__).parent
+SOURCE = PACKAGE / "_src"
+BELOW = {
+    "errors": [],
+    "staging": ["errors"],
+    "engine": ["staging"],
+    "analysis": ["engine"],
+    "inversion": ["analysis"],
+    "samplers": ["staging"],
+    "density": ["inversion", "samplers"],
+    "model": ["density"],
+    "explain": ["model"],
+    "inference": ["model"],
+}
+
+
+def allowed(layer):
+    return {layer}.union(*map(allowed, BELOW[layer]))
+
+
+def imports(path):
+    for node in ast.walk(ast.parse(path.read_text())):
+        if isinstance(node, ast.Import):
+            yield from (alias.name for alias in node.names)
+        elif isinstance(node, ast.ImportFrom):
+            assert node.level == 0, f"{path} has a relative import"
+            yield from (f"{node.module}.{alias.name}" for alias in node.names)
+
+
+def test_imports_point_one_way():
+    wrong = []
+    for path in sorted(set(SOURCE.rglob("*.py")) - {SOURCE / "__init__.py"}):
+        layer = path.relative_to(SOURCE).parts[0].removesuffix(".py")
+        permitted = tuple(f"ppl._src.{name}." for name in allowed(layer))
+        ours = (name for name in imports(path) if name.split(".")[0] == "ppl")
+        wrong += [f"{path.name} imports {name}" for name in ours if not f"{name}.".startswith(permitted)]
+    assert wrong == []
+
+
+def test_one_module_touches_private_jax():
+    is_private = lambda name: name.startswith(("jax.", "jaxlib.")) and "._" in name
+    users = {path for path in PACKAGE.rglob("*.py") if any(map(is_private, imports(path)))}
+    assert users == {SOURCE / "staging" / "compat.py"}
+
+
+def test_importing_changes_nothing_and_loads_nothing_heavy():
+    script = """
+import sys, jax, jax.scipy.special
+modules = jax, jax.lax, jax.nn, jax.numpy, jax.random, jax.scipy.special
+state = lambda: [{name: id(value) for name, value in vars(m).items() if callable(value)} for m in modules]
+functions, config = state(), dict(jax.config.values)
+import ppl
+assert state() == functions and config.items() <= jax.config.values.items()
+assert not jax.live_arrays()
+heavy = {"tensorflow_probability", "numpyro", "distrax", "pandas", "blackjax", "optax", "arviz", "matplotlib"}
+assert not heavy & set(sys.modules), heavy & set(sys.modules)
+"""
+    subprocess.run([sys.executable, "-c", script], check=True, cwd=PACKAGE.parent)
