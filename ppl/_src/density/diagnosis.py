@@ -43,7 +43,8 @@ def require_density(derivation: Derivation, draws: Sequence[JaxprEqn]) -> None:
             raise Refusal(reason, location_of(draw), remedy="Return all of them.")
         if law.support.manifold and not law.discrete and not y.only_moved:
             reason = f"a `{law.name}` draw has a density only in its own convention, which no map of it keeps"
-            raise Refusal(reason, location_of(draw), remedy="Return the draw as it is, or rearranged.")
+            remedy = f"Return the draw as it is, or rearranged. {law.support.remedy}"
+            raise Refusal(reason, location_of(draw), remedy=remedy)
 
 
 def _reworded(derivation: Derivation, draws: Sequence[JaxprEqn], stall: Stall) -> Refusal:

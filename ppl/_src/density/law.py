@@ -41,6 +41,7 @@ class Support:
     snap: Callable[..., Any] | None = None  # (x, *p) -> the nearest atom; only a discrete law has one
     manifold: bool = False  # the density is not with respect to volume, so no Jacobian applies
     from_reals: FromReals | None = None  # for inference; None for a discrete law, or where no map is known
+    remedy: str = ""  # more advice for one who maps a draw that counts as on a manifold
 
 
 @dataclasses.dataclass(frozen=True, eq=False)

@@ -9,10 +9,11 @@ from collections.abc import Callable
 from typing import Any
 
 import jax
+import jax.numpy as jnp
 import numpy as np
 from jax.flatten_util import ravel_pytree
 
-from ppl._src.density.objects.classes import library_of
+from ppl._src.density.objects.classes import library_of, unwrapped
 from ppl._src.density.objects.description import Description, Type
 from ppl._src.density.objects.domains import on_unknown_domain
 from ppl._src.density.objects.draw import bind_draw
@@ -26,6 +27,7 @@ __all__ = ["draw_from", "is_distribution"]
 
 def draw_from(obj: Any) -> Callable[[Any], Any]:
     """The function `key -> sample`. With a traced key it binds draws that carry the object's law."""
+    obj = unwrapped(obj)
     program = program_of_object(obj, draw_from)
 
     def draw(key: Any) -> Any:
@@ -74,7 +76,7 @@ def _traced_draw(obj: Any, key: Any) -> Any:
             raise Refusal(
                 f"`{name}` wraps a joint distribution", remedy="Map the joint one over keys with `jax.vmap`."
             )
-        log_prob = lambda vector: jax.numpy.sum(log_prob_of(obj, _unravelled(types, vector)))
+        log_prob = lambda vector: jnp.sum(log_prob_of(obj, _unravelled(types, vector)))
         return on_unknown_domain(log_prob, sample, x)
 
     drawn = bind_draw(name, key, sample, described)

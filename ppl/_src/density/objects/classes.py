@@ -25,13 +25,14 @@ def _package(cls: type) -> str:
     return cls.__module__.partition(".")[0]
 
 
-def _is_adapter(cls: type) -> bool:
-    """distrax wraps a TFP distribution in a subclass that passes every call on."""
-    return _package(cls) == DISTRAX and cls.__name__ == "DistributionFromTFP"
+def unwrapped(obj: Any) -> Any:
+    """The TFP distribution inside distrax's adapter, and any other object as it is."""
+    is_adapter = _package(type(obj)) == DISTRAX and type(obj).__name__ == "DistributionFromTFP"
+    return obj.__getattr__("sample").__self__ if is_adapter else obj
 
 
 def library_of(obj: Any) -> str | None:
-    packages = (_package(cls) for cls in type(obj).__mro__ if not _is_adapter(cls))
+    packages = map(_package, type(obj).__mro__)
     return next((package for package in packages if package in (TFP, NUMPYRO, DISTRAX)), None)
 
 
@@ -41,7 +42,7 @@ def known_class(obj: Any, known: Container[str]) -> str | None:
         name = cls.__name__.lstrip("_")
         if _package(cls) == library_of(obj) and name in known:
             return name
-        if not _is_adapter(cls) and not _BEHAVIOUR.isdisjoint(vars(cls)):
+        if not _BEHAVIOUR.isdisjoint(vars(cls)):
             break
     return None
 

@@ -22,6 +22,8 @@ if TYPE_CHECKING:
 Function = Callable[..., Any]
 Type = jax.ShapeDtypeStruct
 
+KIND_REMEDY = "If it is continuous or discrete, say so with `ppl.register_distribution`."
+
 
 class Kind(enum.Enum):
     CONTINUOUS = "continuous"  # a density with respect to volume
@@ -47,6 +49,7 @@ class Description:
     ends: Callable[[], tuple[Any, Any]] = lambda: (-math.inf, math.inf)  # they broadcast to the sample
     from_reals: FromReals | None = None
     domain: Domain | None = None  # set if the object's own `log_prob` is right all over this domain
+    is_unknown: bool = False  # nothing has established its kind
 
 
 Describe = Callable[[Any, Type], Description]
@@ -88,9 +91,9 @@ def is_off(description: Description, x: Any, rank: int) -> jax.Array:
 
 def enforced_log_density(description: Description, x: Any, rank: int) -> jax.Array:
     """The log density of each event of this rank, at any x."""
-    off = is_off(description, x, rank)
+    off, is_nan = is_off(description, x, rank), jnp.isnan(x).any(last_axes(rank))
     if description.snap and jnp.issubdtype(x.dtype, jnp.floating):
         x = lax.stop_gradient(description.snap(x))
     inside = where_events(off, lax.stop_gradient(description.point()), x)
     terms = description.log_density(inside).sum(last_axes(rank - description.event_rank))
-    return jnp.where(off & ~jnp.isnan(terms), -jnp.inf, terms)
+    return jnp.where(is_nan, jnp.nan, jnp.where(off & ~jnp.isnan(terms), -jnp.inf, terms))

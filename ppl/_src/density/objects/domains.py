@@ -14,6 +14,7 @@ import numpy as np
 
 from ppl._src.density.law import ODD_FRACTION, FromReals, nearest_integer
 from ppl._src.density.laws.multivariate import off_simplex
+from ppl._src.density.objects import from_reals as maps
 from ppl._src.density.objects.description import (
     Description,
     Function,
@@ -24,6 +25,7 @@ from ppl._src.density.objects.description import (
     where_events,
     without_event,
 )
+from ppl._src.density.objects.from_reals import diagonal, finite_ends, is_infinite
 
 INF = math.inf
 
@@ -49,12 +51,8 @@ class Domain:
         return is_constant and not self.rank and self.snap in (None, nearest_integer)
 
 
-def is_infinite(end: Any) -> bool:
-    return isinstance(end, float) and math.isinf(end)
-
-
 def interval(low: Any = -INF, high: Any = INF) -> Domain:
-    return Domain(Kind.CONTINUOUS, low, high, from_reals=lambda x: onto_interval(low, high, x))
+    return Domain(Kind.CONTINUOUS, low, high, from_reals=functools.partial(maps.onto_interval, low, high))
 
 
 def integers(low: Any = -INF, high: Any = INF, point: Callable[[Type], Any] | None = None) -> Domain:
@@ -114,45 +112,49 @@ def _differs(a: Any, b: Any, size: Any = 1.0) -> Any:
     return jnp.abs(a - b) > size * max(1e-5, 64 * float(jnp.finfo(a.dtype).eps))
 
 
-def _onto_simplex(x: Type) -> FromReals:
-    """The Jacobian is that of all coordinates but the last, as in the density of a Dirichlet."""
-    logs = lambda u: jax.nn.log_softmax(jnp.pad(u, [(0, 0)] * (u.ndim - 1) + [(0, 1)]))
-    return FromReals((*x.shape[:-1], x.shape[-1] - 1), lambda u: jnp.exp(logs(u)), lambda u: logs(u).sum())
-
-
-def _diagonal(x: Any) -> Any:
-    return jnp.diagonal(x, 0, -2, -1)
-
-
 def _not_cholesky(x: Any) -> Any:
-    return (jnp.triu(x, 1) != 0).any((-2, -1)) | (_diagonal(x) <= 0).any(-1)
+    return (jnp.triu(x, 1) != 0).any((-2, -1)) | (diagonal(x) <= 0).any(-1)
 
 
 def _not_positive_definite(x: Any) -> Any:
-    scales = jnp.sqrt(jnp.abs(_diagonal(x)))
+    scales = jnp.sqrt(jnp.abs(diagonal(x)))
     asymmetric = _differs(x, x.mT, scales[..., None] * scales[..., None, :]).any((-2, -1))
-    return asymmetric | ~(_diagonal(jnp.linalg.cholesky(x)) > 0).all(-1)
+    return asymmetric | ~(diagonal(jnp.linalg.cholesky(x)) > 0).all(-1)
 
 
-def _surface(name: str, rank: int, violates: Function, point: Function, *ends: Any, **more: Any) -> Domain:
-    low, high = ends or (-INF, INF)
-    return Domain(Kind.OTHER, low, high, rank, violates, point, surface=name, **more)
+def _surface(
+    name: str, rank: int, violates: Function, point: Function, onto: Function | None = None
+) -> Domain:
+    return Domain(Kind.OTHER, rank=rank, violates=violates, point=point, from_reals=onto, surface=name)
 
 
 _identity = lambda x: np.eye(x.shape[-1])
-SIMPLEX = _surface("simplex", 1, off_simplex, lambda x: 1 / x.shape[-1], 0, INF, from_reals=_onto_simplex)
-LOG_SIMPLEX = _surface("log simplex", 1, lambda x: off_simplex(jnp.exp(x)), lambda x: -math.log(x.shape[-1]))
+SIMPLEX = dataclasses.replace(
+    _surface("simplex", 1, off_simplex, lambda x: 1 / x.shape[-1], maps.onto_simplex), low=0
+)
+LOG_SIMPLEX = _surface(
+    "log simplex",
+    1,
+    lambda x: off_simplex(jnp.exp(x)),
+    lambda x: -math.log(x.shape[-1]),
+    maps.onto_log_simplex,
+)
 SPHERE = _surface("sphere", 1, lambda x: _differs(jnp.square(x).sum(-1), 1), lambda x: x.shape[-1] ** -0.5)
-CHOLESKY = _surface("Cholesky factors", 2, _not_cholesky, _identity)
-POSITIVE_DEFINITE = _surface("positive definite matrices", 2, _not_positive_definite, _identity)
+CHOLESKY = _surface("Cholesky factors", 2, _not_cholesky, _identity, maps.onto_cholesky)
+POSITIVE_DEFINITE = _surface("covariances", 2, _not_positive_definite, _identity, maps.onto_positive_definite)
 CORRELATION_CHOLESKY = _surface(
     "Cholesky factors of correlations",
     2,
     lambda x: _not_cholesky(x) | _differs(jnp.square(x).sum(-1), 1).any(-1),
     _identity,
+    maps.onto_correlation_cholesky,
 )
 CORRELATION = _surface(
-    "correlations", 2, lambda x: _not_positive_definite(x) | _differs(_diagonal(x), 1).any(-1), _identity
+    "correlations",
+    2,
+    lambda x: _not_positive_definite(x) | _differs(diagonal(x), 1).any(-1),
+    _identity,
+    maps.onto_correlation,
 )
 
 
@@ -167,40 +169,17 @@ def zero_sum(rank: int) -> Domain:
     return _surface(f"zero sums on {rank} axes", rank, violates, lambda x: 0)
 
 
-def _finite_ends(low: Any, high: Any) -> tuple[Any, Any, Any, Any]:
-    has_low, has_high = jnp.isfinite(low), jnp.isfinite(high)
-    return has_low, has_high, jnp.where(has_low, low, 0), jnp.where(has_high, high, 0)
-
-
-def onto_interval(low: Any, high: Any, x: Type) -> FromReals:
-    """The identity, `exp` or a sigmoid, according to which ends are finite."""
-
-    def both(u: Any) -> tuple[Any, Any]:
-        if is_infinite(low) and is_infinite(high):
-            return u, jnp.zeros_like(u)
-        has_low, has_high, a, b = _finite_ends(low, high)
-        closed, half_open = has_low & has_high, has_low ^ has_high
-        width, distance = jnp.where(closed, b - a, 1), jnp.exp(jnp.where(half_open, u, 0))
-        between = jnp.where(u > 0, b - width * jax.nn.sigmoid(-u), a + width * jax.nn.sigmoid(u))
-        beyond = jnp.where(has_low, a + distance, b - distance)
-        slope = jnp.log(width) + jax.nn.log_sigmoid(u) + jax.nn.log_sigmoid(-u)
-        value = jnp.where(closed, between, jnp.where(half_open, beyond, u))
-        return value.astype(x.dtype), jnp.where(closed, slope, jnp.where(half_open, u, 0))
-
-    return FromReals(x.shape, lambda u: both(u)[0], lambda u: both(u)[1].sum())
-
-
 def _between(low: Any, high: Any) -> Any:
     if is_infinite(low) and is_infinite(high):
         return ODD_FRACTION
-    has_low, has_high, a, b = _finite_ends(low, high)
+    has_low, has_high, a, b = finite_ends(low, high)
     step = ODD_FRACTION * (1 + jnp.abs(a + b) / 1024)  # large enough to survive rounding
     beyond = jnp.where(has_low, a + step, jnp.where(has_high, b - step, ODD_FRACTION))
     return jnp.where(has_low & has_high, a + ODD_FRACTION * (b - a), beyond)
 
 
 def on_domain(domain: Domain, log_prob: Function, x: Type, invalid: Any = False) -> Description:
-    """For an object whose `log_prob` is right within `domain`. `invalid` flags parameters that give no law."""
+    """For a `log_prob` that is right within `domain`. `invalid` flags parameters that give no law."""
     low, high = domain.low, domain.high
     rank = max(len(x.shape) - jax.eval_shape(lambda value: log_prob(value), x).ndim, domain.rank)
     events, is_whole = without_event(x.shape, rank), domain.snap is nearest_integer
@@ -263,4 +242,5 @@ def on_unknown_domain(log_prob: Function, sample: Function, x: Type) -> Descript
         lambda: filled(sample(jax.random.key(0)), x),
         lambda value: ~(log_prob(value) > -INF),
         nearest_integer if is_whole else None,
+        is_unknown=not is_whole,
     )

@@ -12,11 +12,11 @@ from jax import lax
 
 from ppl._src.analysis.ranges import Interval
 from ppl._src.density.law import FromReals, Law, Support, nearest_integer
-from ppl._src.density.objects.description import Description, Function, Kind, Type
+from ppl._src.density.objects.description import KIND_REMEDY, Description, Function, Kind, Type
 from ppl._src.errors import Refusal
 from ppl._src.inversion.api import numpy_promotion
 from ppl._src.staging.markers import Mark, draw_p, hoist
-from ppl._src.staging.source import location_of
+from ppl._src.staging.source import location_of_caller
 
 
 class _Parameters:
@@ -57,7 +57,7 @@ def bind_draw(name: str, key: Any, sample: Function, describe: Callable[[Type], 
         reason, remedy = f"`{name}` cannot be scored ({type(error).__name__}: {error!s:.300})", ""
         if isinstance(error, Refusal):
             reason, remedy = error.reason, error.remedy
-        law = _refusing(name, reason, remedy, location_of(jaxpr.eqns[0]) if jaxpr.eqns else None)
+        law = _refusing(name, reason, remedy, location_of_caller())
     mark = Mark(name, lambda *operands: [sampler(*operands)], law)
     return draw_p.bind(key, *parameters.arrays, mark=mark, in_axes=())[0]
 
@@ -79,6 +79,7 @@ def _law(name: str, description: Description, x: Any, parameters: _Parameters) -
         nearest_integer if is_whole else of_sample(description.snap),
         description.kind is Kind.OTHER,
         description.from_reals and _from_reals(description.from_reals, x, parameters),
+        KIND_REMEDY if description.is_unknown else "",
     )
     log_density = of_sample(description.log_density)
     return Law(name, log_density, support, event_rank=description.event_rank, takes_floats=False)

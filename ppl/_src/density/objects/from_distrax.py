@@ -13,7 +13,7 @@ import jax.numpy as jnp
 from ppl._src.density.objects import domains, wrappers
 from ppl._src.density.objects.classes import known_class, names
 from ppl._src.density.objects.description import Describe, Description, Kind, Type
-from ppl._src.density.objects.domains import Domain, integers, interval, on_domain, tallies
+from ppl._src.density.objects.domains import Domain, interval, on_domain, tallies
 from ppl._src.density.objects.parameters import invalid_parameters
 from ppl._src.density.objects.steps import steps_of
 from ppl._src.density.objects.transformed import transformed
@@ -22,7 +22,8 @@ _DOMAINS: dict[str, Callable[[Any], Domain]] = {
     **dict.fromkeys(
         names(
             """Normal LogStddevNormal Laplace Logistic Gumbel MultivariateNormalDiag MultivariateNormalTri
-            MultivariateNormalFullCovariance MultivariateNormalDiagPlusLowRank MultivariateNormalFromBijector"""
+            MultivariateNormalFullCovariance MultivariateNormalDiagPlusLowRank
+            MultivariateNormalFromBijector"""
         ),
         lambda d: domains.REALS,
     ),
@@ -68,9 +69,7 @@ def describe_distrax(describe: Describe, d: Any, x: Type) -> Description | None:
         case "Quantized":
             if d._eps is not None:
                 raise wrappers.not_its_law(d, "`eps` puts a floor under it", "Leave `eps` out.")
-            return on_domain(
-                integers(*wrappers.rounded_up(wrappers.own_domain(base(x), d), d.low, d.high)), d.log_prob, x
-            )
+            return wrappers.quantized(base(x), d)
         case "Clipped":
             own = wrappers.own_domain(describe(d._distribution, x), d)
             if own.kind is Kind.DISCRETE:

@@ -63,8 +63,8 @@ _MATRICES = {
     "CorrMatrix": domains.CORRELATION,
 }
 _CONSTRAINTS = names(
-    """Real GreaterThan GreaterThanEq LessThan LessThanEq Interval OpenInterval Circular Boolean IntegerInterval
-    IntegerGreaterThan Multinomial Simplex Sphere ZeroSum"""
+    """Real GreaterThan GreaterThanEq LessThan LessThanEq Interval OpenInterval Circular Boolean
+    IntegerInterval IntegerGreaterThan Multinomial Simplex Sphere ZeroSum"""
 ).union(_MATRICES)
 
 
@@ -76,7 +76,7 @@ def _declared_domain(d: Any) -> Domain | None:
     name = next((name for name in classes if name in _CONSTRAINTS), None)
     low, high = getattr(support, "lower_bound", -domains.INF), getattr(support, "upper_bound", domains.INF)
     if name in _MATRICES:
-        return _with_map(_MATRICES[name], support)
+        return _MATRICES[name]
     match name:
         case None:
             return None
@@ -155,6 +155,7 @@ def describe_numpyro(describe: Describe, d: Any, x: Type) -> Description | None:
         return None
     if name is None and declared.kind is not Kind.DISCRETE:
         declared = dataclasses.replace(declared, kind=Kind.OTHER, surface=None, from_reals=None)
+        return dataclasses.replace(on_domain(declared, _log_prob_of(d, declared), x), is_unknown=True)
     return on_domain(
         declared, _log_prob_of(d, declared), x, name is not None and invalid_parameters(d, name, vars(d))
     )

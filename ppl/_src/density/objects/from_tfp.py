@@ -10,7 +10,6 @@ from typing import Any
 import jax
 import jax.numpy as jnp
 
-from ppl._src.density.law import FromReals
 from ppl._src.density.objects import domains, wrappers
 from ppl._src.density.objects.classes import is_known_to_be, known_class, names
 from ppl._src.density.objects.description import (
@@ -43,22 +42,13 @@ def _generalized_pareto(d: Any) -> Domain:
 
 
 def _matrices(domain: Domain) -> Callable[[Any], Domain]:
-    """These take their map from the reals from TFP, whose Jacobian is in the convention of their density."""
-
-    def with_map(d: Any) -> Domain:
-        if getattr(d, "input_output_cholesky", False):
+    def unless_factored(d: Any) -> Domain:
+        if d.input_output_cholesky:
             why = "it samples a Cholesky factor, and gives the density of the whole matrix"
             raise wrappers.not_its_law(d, why, "Set `input_output_cholesky=False`, or use `CholeskyLKJ`.")
+        return domain
 
-        def from_reals(x: Type) -> FromReals:
-            bijector = d.experimental_default_event_space_bijector()
-            shape = tuple(map(int, bijector.inverse_event_shape(x.shape)))
-            log_jacobian = lambda u: bijector.forward_log_det_jacobian(u, 1).sum()
-            return FromReals(shape, bijector.forward, log_jacobian)
-
-        return dataclasses.replace(domain, from_reals=from_reals)
-
-    return with_map
+    return unless_factored
 
 
 def _ordinal(d: Any) -> Domain:
@@ -105,14 +95,14 @@ _DOMAINS = {
     "PlackettLuce": lambda d: domains.permutations(d.scores.shape[-1]),
     "FiniteDiscrete": lambda d: atoms(d.outcomes, 0, jnp.argmax(d.logits_parameter(), -1)),
     "Empirical": lambda d: atoms(d.samples, len(d.event_shape)),
-    "Deterministic": lambda d: atoms(jnp.expand_dims(d.loc, -1)),
-    "VectorDeterministic": lambda d: atoms(jnp.expand_dims(d.loc, -2), 1),
+    "Deterministic": lambda d: atoms(jnp.expand_dims(d.mean(), -1)),
+    "VectorDeterministic": lambda d: atoms(jnp.expand_dims(d.mean(), -2), 1),
     **_all("Dirichlet FlatDirichlet RelaxedOneHotCategorical", domains.SIMPLEX),
     **_all("ExpRelaxedOneHotCategorical", domains.LOG_SIMPLEX),
     **_all("SphericalUniform VonMisesFisher PowerSpherical", domains.SPHERE),
     **_all("WishartLinearOperator WishartTriL", _matrices(domains.POSITIVE_DEFINITE)),
     "LKJ": _matrices(domains.CORRELATION),
-    "CholeskyLKJ": _matrices(domains.CORRELATION_CHOLESKY),
+    **_all("CholeskyLKJ", domains.CORRELATION_CHOLESKY),
 }
 
 _NOT_THEIR_LAWS = {
@@ -154,8 +144,7 @@ def describe_tfp(describe: Describe, d: Any, x: Type) -> Description | None:
                 describe, jax.nn.log_softmax(d.cat.logits_parameter()), d.components, x
             )
         case "QuantizedDistribution":
-            ends = wrappers.rounded_up(wrappers.own_domain(base(x), d), d.low, d.high)
-            return domains.on_domain(integers(*ends), d.log_prob, x)
+            return wrappers.quantized(base(x), d)
         case "HiddenMarkovModel":
             return wrappers.on_shared_domain(describe, d, [d.observation_distribution], x)
         case "BatchReshape":
@@ -168,9 +157,10 @@ def describe_tfp(describe: Describe, d: Any, x: Type) -> Description | None:
                 )
             return wrappers.on_shared_domain(describe, d, parts, x)
         case "MarkovChain":
-            return _sequential(d, x, functools.partial(_chain_links, describe, d))
+            return _sequential(d, x, len(d.event_shape), functools.partial(_chain_links, describe, d))
         case "Autoregressive":
-            return _sequential(d, x, lambda value: [(describe(d.distribution_fn(value), x), value, 0)])
+            rank = len(d.distribution_fn(filled(0, x)).event_shape)
+            return _sequential(d, x, rank, lambda value: [(describe(d.distribution_fn(value), x), value, 0)])
     return None
 
 
@@ -185,9 +175,9 @@ def _chain_links(describe: Describe, d: Any, value: Any) -> Links:
     return [(describe(law, typed_like(value, at.shape)), at, leading) for law, at, leading in pairs]
 
 
-def _sequential(d: Any, x: Type, links: Callable[[Any], Links]) -> Description:
+def _sequential(d: Any, x: Type, rank: int, links: Callable[[Any], Links]) -> Description:
     """For an object that conditions each part of its sample on earlier parts."""
-    batch_rank = len(x.shape) - len(d.event_shape)
+    batch_rank = len(x.shape) - rank
 
     def log_prob(value: Any) -> Any:
         return sum(
@@ -201,6 +191,5 @@ def _sequential(d: Any, x: Type, links: Callable[[Any], Links]) -> Description:
         raise Refusal(f"the steps of `{type(d).__name__}` are not all continuous or all discrete")
     if shared := wrappers.shared_domain(laws):
         return domains.on_domain(dataclasses.replace(shared, point=None), log_prob, x)
-    shape = x.shape[: len(x.shape) - len(d.event_shape) - len(d.batch_shape)]
-    found = domains.on_unknown_domain(log_prob, lambda key: d.sample(shape, seed=key), x)
+    found = domains.on_unknown_domain(log_prob, lambda key: d.sample(seed=key), x)
     return dataclasses.replace(found, kind=Kind.CONTINUOUS) if kinds == {Kind.CONTINUOUS} else found

@@ -9,9 +9,10 @@ from collections.abc import Callable
 from typing import Any, Literal
 
 import jax
+import jax.numpy as jnp
 
 from ppl._src.density.objects import domains
-from ppl._src.density.objects.classes import DISTRAX, NUMPYRO, TFP, library_of
+from ppl._src.density.objects.classes import DISTRAX, NUMPYRO, TFP, library_of, unwrapped
 from ppl._src.density.objects.description import Description, Function, Kind, Type, without_event
 from ppl._src.density.objects.from_distrax import describe_distrax
 from ppl._src.density.objects.from_numpyro import describe_numpyro
@@ -116,10 +117,11 @@ def log_prob_of(obj: Any, x: Any) -> Any:
 
 def describe(obj: Any, x: Type) -> Description:
     """x has the type of the object's samples, after any leading axes that a wrapper adds."""
+    obj = unwrapped(obj)
     registration, library = _registration(obj), library_of(obj)
     if library and not registration and (found := _DESCRIBERS[library](describe, obj, x)):
         return found
-    log_prob = lambda value: jax.numpy.asarray(log_prob_of(obj, value))
+    log_prob = lambda value: jnp.asarray(log_prob_of(obj, value))
     shape = jax.eval_shape(log_prob, x).shape
     if len(shape) > len(x.shape) or shape != without_event(x.shape, len(x.shape) - len(shape)):
         raise Refusal(

@@ -75,11 +75,10 @@ class Step:
         # Rounding x moves y by about its size times the slope.
         largest = lambda array, rank: jnp.abs(array).max(last_axes(rank), initial=0)
         size = math.prod(y.shape[y.ndim - self.rank_out :])
-        scale = (
-            1 + largest(y, self.rank_out) + largest(x, self.rank_in) * jnp.exp(-self.ildj(y) / max(size, 1))
-        )
+        slope = jnp.nan_to_num(jnp.exp(-self.ildj(y) / max(size, 1)), posinf=0)
+        scale = 1 + largest(y, self.rank_out) + largest(x, self.rank_in) * slope
         tolerance = max(1e-6, math.sqrt(jnp.finfo(y.dtype).eps))
-        return flags | (largest(self.forward(x) - y, self.rank_out) > tolerance * scale)
+        return flags | ~(largest(self.forward(x) - y, self.rank_out) <= tolerance * scale)
 
 
 @dataclasses.dataclass(frozen=True)
@@ -150,9 +149,9 @@ _TRAITS = {
         **_traits("OrderedTransform", **_INTO),
         **_traits(
             """StickBreakingTransform LowerCholeskyTransform SoftplusLowerCholeskyTransform CholeskyTransform
-            ScaledUnitLowerCholeskyTransform CorrCholeskyTransform CorrMatrixCholeskyTransform ZeroSumTransform
-            SimplexToOrderedTransform RealFastFourierTransform PackRealFastFourierCoefficientsTransform
-            ComplexTransform""",
+            ScaledUnitLowerCholeskyTransform CorrCholeskyTransform CorrMatrixCholeskyTransform
+            ZeroSumTransform SimplexToOrderedTransform RealFastFourierTransform ComplexTransform
+            PackRealFastFourierCoefficientsTransform""",
             keeps_volume=False,
         ),
         **_traits("AbsTransform", is_one_to_one=False),
@@ -161,7 +160,7 @@ _TRAITS = {
     DISTRAX: {
         **_traits("Shift ScalarAffine RationalQuadraticSpline", **_ONTO, is_monotone=True),
         **_traits(
-            "DiagLinear TriangularLinear DiagPlusLowRankLinear UnconstrainedAffine LowerUpperTriangularAffine",
+            "DiagLinear TriangularLinear DiagPlusLowRankLinear UnconstrainedAffine",
             **_ONTO,
         ),
         **_traits("Sigmoid Tanh GumbelCDF", **_INTO, is_monotone=True),

@@ -103,7 +103,7 @@ class FunctionDistribution(tfp.distributions.Distribution):
             self._types = staged_sampler(f, self._args, self._kwargs)[1]
         super().__init__(
             dtype=jax.tree.map(lambda leaf: leaf.dtype.type, self._types),
-            # The program may hold discrete draws. Gradients flow through `sample` wherever they do through `f`.
+            # It may hold discrete draws. Gradients flow through `sample` wherever they do through `f`.
             reparameterization_type=tfp.distributions.NOT_REPARAMETERIZED,
             validate_args=False,
             allow_nan_stats=True,

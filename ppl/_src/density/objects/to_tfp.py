@@ -14,8 +14,8 @@ def _tfp_classes() -> Any:
         importlib.import_module("tensorflow_probability.substrates.jax.distributions")
     except Exception as error:  # a stale release fails on whichever name JAX has dropped
         raise ImportError(
-            f"Could not import TensorFlow Probability ({type(error).__name__}: {error}). Its stable releases do"
-            " not work with this JAX. Run:\n"
+            f"Could not import TensorFlow Probability ({type(error).__name__}: {error}). Its stable"
+            " releases do not work with this JAX. Run:\n"
             "  pip uninstall -y tensorflow-probability tfp-nightly && pip install tfp-nightly"
         ) from error
     return importlib.import_module("ppl._src.density.objects.tfp_classes")

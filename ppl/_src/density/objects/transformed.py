@@ -17,6 +17,7 @@ import jax.numpy as jnp
 from ppl._src.analysis.ranges import Ranges
 from ppl._src.density.law import ODD_FRACTION, FromReals
 from ppl._src.density.objects.description import (
+    KIND_REMEDY,
     Description,
     Kind,
     Type,
@@ -27,7 +28,8 @@ from ppl._src.density.objects.description import (
     where_events,
     without_event,
 )
-from ppl._src.density.objects.domains import POSITIVE, is_infinite, onto_interval
+from ppl._src.density.objects.domains import POSITIVE
+from ppl._src.density.objects.from_reals import is_infinite, onto_interval
 from ppl._src.density.objects.steps import Reach, Step
 from ppl._src.errors import Refusal
 from ppl._src.staging.graph import Graph
@@ -35,7 +37,6 @@ from ppl._src.staging.stage import program_of
 
 _FOLDS = ("AbsoluteValue", "AbsTransform")
 _IN_THE_PROGRAM = "Draw from the base distribution, and write the map in the program."
-KIND_REMEDY = "If it is continuous or discrete, say so with `ppl.register_distribution`."
 
 
 def transformed(describe_base: Callable[[Type], Description], steps: Sequence[Step], y: Type) -> Description:
@@ -51,7 +52,7 @@ def transformed(describe_base: Callable[[Type], Description], steps: Sequence[St
     x = jax.eval_shape(lambda value: step.inverse(value), y)
     base = transformed(describe_base, earlier, Type(x.shape, x.dtype))
     if base.kind is Kind.OTHER:
-        reason = f"`{step.name}` maps a draw that is not known to have either a density by volume or a mass function"
+        reason = f"`{step.name}` maps a draw that is not known to have a density by volume, or a mass"
         raise Refusal(reason, remedy=KIND_REMEDY)
     is_projection = math.prod(x.shape) > math.prod(y.shape)
     if not step.keeps_volume and (is_projection or step.rank_in > 1):

@@ -10,9 +10,11 @@ from typing import Any
 import jax
 import jax.numpy as jnp
 import numpy as np
+from jax import lax
 
 from ppl._src.density.law import FromReals
 from ppl._src.density.objects.description import (
+    KIND_REMEDY,
     Describe,
     Description,
     Function,
@@ -24,8 +26,8 @@ from ppl._src.density.objects.description import (
     typed_like,
     without_event,
 )
-from ppl._src.density.objects.domains import INF, Domain, nearest, on_domain, onto_interval, pick
-from ppl._src.density.objects.transformed import KIND_REMEDY
+from ppl._src.density.objects.domains import INF, Domain, integers, nearest, on_domain, pick
+from ppl._src.density.objects.from_reals import onto_interval
 from ppl._src.errors import Refusal
 
 
@@ -140,14 +142,15 @@ def shared_domain(parts: Sequence[Description]) -> Domain | None:
 
 
 def on_shared_domain(describe: Describe, obj: Any, inner: Sequence[Any], x: Type) -> Description:
-    """For an object whose own `log_prob` calls those of `inner`, which is safe only if they share a support."""
+    """For an object whose `log_prob` calls those of `inner`: safe only if they share a support."""
     domain = shared_domain([describe(part, type_of(part, getattr(part, "dtype", x.dtype))) for part in inner])
     if domain is None or domain.kind is Kind.OTHER:
         raise Refusal(
             f"the distributions inside `{type(obj).__name__}` do not all have one fixed support",
             remedy="Draw from each of them in the program.",
         )
-    return on_domain(dataclasses.replace(domain, point=None), obj.log_prob, x)
+    log_prob = lambda value: obj.log_prob(jnp.broadcast_to(value, x.shape))
+    return on_domain(dataclasses.replace(domain, point=None), log_prob, x)
 
 
 def own_domain(base: Description, wrapper: Any) -> Domain:
@@ -159,10 +162,24 @@ def own_domain(base: Description, wrapper: Any) -> Domain:
     return base.domain
 
 
-def rounded_up(base: Domain, low: Any, high: Any) -> tuple[Any, Any]:
-    """The ends of `clip(ceil(x), low, high)`, where None leaves a side open."""
-    first = jnp.ceil(base.low) if base.kind is Kind.DISCRETE else jnp.floor(base.low) + 1
-    return jnp.clip(first, low, high), jnp.clip(jnp.ceil(base.high), low, high)
+def quantized(base: Description, obj: Any) -> Description:
+    """The law of `clip(ceil(x), low, high)`. The base's CDF is read only within its support."""
+    own, inner = own_domain(base, obj), obj.distribution
+    start = jnp.ceil(own.low) if own.kind is Kind.DISCRETE else jnp.floor(own.low) + 1
+    first, last = (jnp.clip(end, obj.low, obj.high) for end in (start, jnp.ceil(own.high)))
+
+    def log_mass(x: Any) -> Any:
+        is_first, is_last, harmless = x <= first, x >= last, lax.stop_gradient(base.point())
+        below, above = jnp.where(is_first, harmless, x - 1), jnp.where(is_last, harmless, x)
+        left = jnp.where(is_last, 0, inner.log_cdf(above)), jnp.where(is_first, -INF, inner.log_cdf(below))
+        beyond = inner.log_survival_function
+        right = jnp.where(is_first, 0, beyond(below)), jnp.where(is_last, -INF, beyond(above))
+        # The difference is taken in the smaller tail.
+        larger, smaller = (jnp.where(left[0] < right[0], *pair) for pair in zip(left, right))
+        return jnp.where(larger == -INF, -INF, larger + jnp.log(-jnp.expm1(smaller - larger)))
+
+    point = lambda x: jnp.clip(jnp.ceil(base.point()), first, last)
+    return on_domain(integers(first, last, point), log_mass, base.type)
 
 
 def not_its_law(obj: Any, why: str, remedy: str = "") -> Refusal:
