@@ -8,12 +8,30 @@ from __future__ import annotations
 import itertools
 import math
 from collections.abc import Callable, Sequence
-from typing import Any, NamedTuple
+from typing import Any
 
 import jax.numpy as jnp
 import numpy as np
 from jax.extend.core import JaxprEqn, Var
 
+from ppl._src.analysis.intervals import (
+    INF,
+    POSITIVE,
+    REALS,
+    UNIT,
+    Interval,
+    hull,
+    larger,
+    magnitude,
+    negated,
+    power,
+    product,
+    reciprocal,
+    smaller,
+    spanning,
+    total,
+    wave,
+)
 from ppl._src.analysis.layout import moved_operands
 from ppl._src.staging.flatten import flatten
 from ppl._src.staging.graph import Graph, evaluate
@@ -21,29 +39,6 @@ from ppl._src.staging.loops import Loop
 from ppl._src.staging.markers import draw_p
 from ppl._src.staging.primitives import IDENTITIES, body_of, is_key
 from ppl._src.staging.program import Program
-
-INF = math.inf
-
-
-class Interval(NamedTuple):
-    low: float = -INF
-    high: float = INF
-    whole: bool = False  # every value is an integer
-
-    def within(self, low: float, high: float) -> bool:
-        return low <= self.low and self.high <= high
-
-
-REALS, POSITIVE, UNIT = Interval(), Interval(0, INF), Interval(0, 1)
-
-
-def hull(*intervals: Interval) -> Interval:
-    lows, highs, wholes = zip(*intervals)
-    return Interval(min(lows), max(highs), all(wholes))
-
-
-def _spanning(values: Sequence[float], whole: bool = False) -> Interval:
-    return REALS if any(map(math.isnan, values)) else Interval(min(values), max(values), whole)
 
 
 class Ranges:
@@ -61,6 +56,10 @@ class Ranges:
                 self._found[output] = _fitted(interval, output.aval)
         return self._leaf(var)
 
+    def narrow(self, var: Var, interval: Interval) -> None:
+        """Sets an interval that the caller knows better, before anything is worked out from it."""
+        self._found[var] = interval
+
     def is_whole_input(self, var: Var) -> bool:
         return var in self._whole_inputs
 
@@ -77,7 +76,7 @@ class Ranges:
             if values is None or not values.size:
                 self._found[var] = _fitted(REALS, var.aval)
             else:
-                self._found[var] = _spanning(
+                self._found[var] = spanning(
                     [values.min(), values.max()], bool((values == values.round()).all())
                 )
         return self._found[var]
@@ -101,76 +100,22 @@ def _fitted(interval: Interval, aval: Any) -> Interval:
     return Interval(float(np.floor(interval.low)), float(np.ceil(interval.high)), True)
 
 
-def _product(a: Interval, b: Interval) -> Interval:
-    corners = [0.0 if 0 in (x, y) else x * y for x in a[:2] for y in b[:2]]
-    return _spanning(corners, a.whole and b.whole)
-
-
-def _reciprocal(x: Interval) -> Interval:
-    if x.low < 0 < x.high or x.low == x.high == 0:
-        return REALS
-    return Interval(1 / x.high if x.high else -INF, 1 / x.low if x.low else INF)
-
-
-def _magnitude(x: Interval) -> Interval:
-    return Interval(max(x.low, -x.high, 0), max(-x.low, x.high), x.whole)
-
-
-def _power(x: Interval, p: Interval) -> Interval:
-    if p.whole and p.low == p.high and x.low < 0:
-        if p.low % 2 == 0:
-            return _power(_magnitude(x), p)
-        if p.low < 0:
-            return _reciprocal(_power(x, Interval(-p.low, -p.low, True)))
-    elif x.low < 0:
-        if np.floor(p.high) >= p.low:
-            return REALS
-        x = Interval(0, max(x.high, 0))
-    with np.errstate(all="ignore"):
-        corners = [float(np.float64(a + 0.0) ** b) for a in x[:2] for b in p[:2]]
-    return _spanning(corners, x.whole and p.whole and p.low >= 0)
-
-
-def _wave(x: Interval, peak: float) -> Interval:
-    """The range of cos(x - peak)."""
-    if x.high - x.low >= 2 * math.pi or not math.isfinite(x.high - x.low):
-        return Interval(-1, 1)
-    turns = range(math.ceil((x.low - peak) / math.pi), math.floor((x.high - peak) / math.pi) + 1)
-    return _spanning([math.cos(x.low - peak), math.cos(x.high - peak), *((-1.0) ** turn for turn in turns)])
-
-
-def _negated(x: Interval) -> Interval:
-    return Interval(-x.high, -x.low, x.whole)
-
-
-def _sum(a: Interval, b: Interval) -> Interval:
-    return _spanning([a.low + b.low, a.high + b.high], a.whole and b.whole)
-
-
-def _larger(a: Interval, b: Interval) -> Interval:
-    return Interval(max(a.low, b.low), max(a.high, b.high), a.whole and b.whole)
-
-
-def _smaller(a: Interval, b: Interval) -> Interval:
-    return _negated(_larger(_negated(a), _negated(b)))
-
-
 _ARITHMETIC: dict[str, Callable[..., Interval]] = {
-    "add": _sum,
-    "add_any": _sum,
-    "sub": lambda a, b: _sum(a, _negated(b)),
-    "neg": _negated,
-    "mul": _product,
-    "div": lambda a, b: _product(a, _reciprocal(b)),
-    "abs": _magnitude,
-    "square": lambda x: _power(x, Interval(2, 2, True)),
-    "pow": _power,
-    "max": _larger,
-    "min": _smaller,
-    "clamp": lambda low, x, high: _smaller(_larger(x, low), high),
+    "add": total,
+    "add_any": total,
+    "sub": lambda a, b: total(a, negated(b)),
+    "neg": negated,
+    "mul": product,
+    "div": lambda a, b: product(a, reciprocal(b)),
+    "abs": magnitude,
+    "square": lambda x: power(x, Interval(2, 2, True)),
+    "pow": power,
+    "max": larger,
+    "min": smaller,
+    "clamp": lambda low, x, high: smaller(larger(x, low), high),
     "select_n": lambda _, *cases: hull(*cases),
-    "sin": lambda x: _wave(x, math.pi / 2),
-    "cos": lambda x: _wave(x, 0),
+    "sin": lambda x: wave(x, math.pi / 2),
+    "cos": lambda x: wave(x, 0),
     "cosh": lambda x: Interval(1, INF),
     "hypot": lambda a, b: POSITIVE,
     "squareplus": lambda x, b: POSITIVE,
@@ -214,7 +159,7 @@ def _at_corners(equation: JaxprEqn, operands: Sequence[Interval]) -> Interval:
         return REALS
     with np.errstate(over="ignore"):
         values = np.asarray(evaluate(equation, list(corners.T.astype(dtype)))[0], float)
-    return _spanning(values.tolist(), name in _ROUNDING)
+    return spanning(values.tolist(), name in _ROUNDING)
 
 
 def _propagate(equation: JaxprEqn, operands: Sequence[Interval]) -> Sequence[Interval]:
@@ -228,7 +173,7 @@ def _propagate(equation: JaxprEqn, operands: Sequence[Interval]) -> Sequence[Int
     if name in _MONOTONE:
         return [_at_corners(equation, operands)]
     if name == "integer_pow":
-        return [_power(operands[0], Interval(params["y"], params["y"], True))]
+        return [power(operands[0], Interval(params["y"], params["y"], True))]
     if name == "convert_element_type":
         return operands if equation.invars[0].aval.dtype.kind != "c" else [REALS]
     if name == "iota":
@@ -236,7 +181,10 @@ def _propagate(equation: JaxprEqn, operands: Sequence[Interval]) -> Sequence[Int
     if name in ("cumsum", "reduce_sum"):
         shape, axes = equation.invars[0].aval.shape, params.get("axes", [params.get("axis")])
         terms = math.prod(shape[axis] for axis in axes)
-        return [_product(operands[0], Interval(1 if name == "cumsum" else terms, terms, True))]
+        return [product(operands[0], Interval(1 if name == "cumsum" else terms, terms, True))]
+    if name == "dot_general":
+        terms = math.prod(equation.invars[0].aval.shape[axis] for axis in params["dimension_numbers"][0][0])
+        return [product(product(*operands), Interval(terms, terms, True))]
     if name in _PICKING:
         return [hull(*operands)]
     if (moved := moved_operands(equation)) and _fill_is_nan(equation):

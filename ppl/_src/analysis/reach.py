@@ -3,16 +3,20 @@
 from __future__ import annotations
 
 import functools
+import math
 from collections.abc import Iterable, Sequence
 
 import numpy as np
 from jax.extend.core import JaxprEqn, Var
 
 from ppl._src.analysis import masks
+from ppl._src.analysis.axes import axis_after
 from ppl._src.analysis.layout import Layout, layout_of
 from ppl._src.analysis.masks import ALL, NONE, Mask
-from ppl._src.staging.graph import Graph
-from ppl._src.staging.primitives import CUMULATIVE, ELEMENTWISE, is_key
+from ppl._src.analysis.sparsity import nonzero
+from ppl._src.staging.flatten import flatten
+from ppl._src.staging.graph import Graph, evaluate
+from ppl._src.staging.primitives import CUMULATIVE, ELEMENTWISE, body_of, is_key
 
 
 def reach(equation: JaxprEqn, layout: Layout | None, known: Sequence[Mask]) -> Mask:
@@ -35,12 +39,66 @@ def reach(equation: JaxprEqn, layout: Layout | None, known: Sequence[Mask]) -> M
 
 
 def reached(equations: Iterable[JaxprEqn], graph: Graph, known: dict[Var, Mask]) -> dict[Var, Mask]:
-    """For several equations. A variable that is not in `known`, or in the result, is wholly known."""
+    """For several equations, and more keenly: it sees into calls, and the constant zeros of weights.
+
+    A variable that is not in `known`, or in the result, is wholly known.
+    """
     known = dict(known)
     for equation in equations:
         if not known.keys().isdisjoint(equation.invars):
-            mask = reach(
-                equation, layout_of(equation, graph), [known.get(var, ALL) for var in equation.invars]
-            )
-            known.update(dict.fromkeys(equation.outvars, mask))
+            operands = [known.get(var, ALL) for var in equation.invars]
+            known.update(zip(equation.outvars, _keenly(equation, graph, operands)))
     return known
+
+
+def _keenly(equation: JaxprEqn, graph: Graph, known: Sequence[Mask]) -> Sequence[Mask]:
+    name, layout = equation.primitive.name, layout_of(equation, graph)
+    partial = [i for i, mask in enumerate(known) if mask is not ALL]
+    if not partial or layout or name in ELEMENTWISE or name in CUMULATIVE:
+        return [reach(equation, layout, known)] * len(equation.outvars)
+    if (body := body_of(equation)) is not None:
+        program = flatten(body)
+        found = reached(program.equations, Graph(program), dict(zip(program.inputs, known)))
+        return [found.get(var, ALL) for var in program.outputs]
+    if name in ("dot_general", "conv_general_dilated") and len(partial) == 1:
+        touched = [
+            ~mask if mask is not ALL else nonzero(graph, var) for var, mask in zip(equation.invars, known)
+        ]
+        return [masks.tidy(_products(equation, touched) == 0)]
+    return [masks.both(*(_along_axes(equation, graph, i, known[i]) for i in partial))] * len(equation.outvars)
+
+
+def _products(equation: JaxprEqn, operands: Sequence[Mask]) -> np.ndarray:
+    """The equation on zeros and ones. A dot product keeps the masks' constant axes at length one."""
+    if equation.primitive.name != "dot_general":
+        full = [
+            masks.broadcast(m, v.aval.shape).astype(v.aval.dtype) for m, v in zip(operands, equation.invars)
+        ]
+        return np.asarray(evaluate(equation, full)[0])
+    contracting, batch = equation.params["dimension_numbers"]
+    grouped, free_sizes = [], []
+    for mask, var, inner, shared in zip(operands, equation.invars, contracting, batch):
+        free = [axis for axis in range(var.aval.ndim) if axis not in (*inner, *shared)]
+        sizes = [
+            np.shape(mask)[a] if mask.ndim and a in free else 1 if a in free else n
+            for a, n in enumerate(var.aval.shape)
+        ]
+        moved = np.broadcast_to(mask, sizes).transpose([*shared, *free, *inner]).astype(np.float32)
+        grouped.append(moved.reshape(*moved.shape[: len(shared)], math.prod(sizes[a] for a in free), -1))
+        free_sizes += [sizes[axis] for axis in free]
+    return (grouped[0] @ grouped[1].mT).reshape([*grouped[0].shape[:-2], *free_sizes])
+
+
+def _along_axes(equation: JaxprEqn, graph: Graph, index: int, mask: Mask) -> Mask:
+    """An output element needs all of the operand's elements that share its indices on the axes that are kept."""
+    if mask is NONE:
+        return NONE
+    kept = {
+        axis: axis_after(equation, graph, {index: axis}) for axis, size in enumerate(mask.shape) if size > 1
+    }
+    kept = {axis: after for axis, after in kept.items() if after is not None}
+    shape = [1] * equation.outvars[0].aval.ndim
+    for axis, after in kept.items():
+        shape[after] = mask.shape[axis]
+    reduced = mask.all(tuple(axis for axis in range(mask.ndim) if axis not in kept))
+    return masks.tidy(reduced.transpose(np.argsort(list(kept.values()))).reshape(shape))

@@ -11,7 +11,7 @@ from __future__ import annotations
 import collections
 import dataclasses
 import functools
-from collections.abc import Callable, Mapping, Sequence
+from collections.abc import Callable, Container, Mapping, Sequence
 from typing import Any, NamedTuple
 
 import jax.numpy as jnp
@@ -97,6 +97,7 @@ class Derivation:
         self.declined: dict[JaxprEqn, Refusal] = {}
         self.unguarded: list[Var] = []  # recovered by steps that ran code on values not yet checked
         self.position: dict[JaxprEqn, tuple[int, ...]] = {e: (i,) for i, e in enumerate(program.equations)}
+        self._reached: set[Var] = set()
         self._stalled: dict[JaxprEqn, None] = {}
         self._rounds: collections.Counter[JaxprEqn] = collections.Counter()
         self._deferred: dict[JaxprEqn, bool] = {}  # whether it still waits for the solvers
@@ -186,8 +187,17 @@ class Derivation:
     def is_read_forward(self, var: Var) -> bool:
         return var in self._read_forward
 
+    def is_deferred(self, equation: JaxprEqn) -> bool:
+        return self._deferred.get(equation, False)
+
     def unknown_ancestry(self, variables: Sequence[Var]) -> list[JaxprEqn]:
-        return self.graph.ancestry(variables, _Known(self.cells))
+        return self.graph.ancestry(variables, _Known(self.cells, frozenset()))
+
+    def newly_reached(self, equation: JaxprEqn) -> list[JaxprEqn]:
+        """The equations behind its unknown operands, except those that an earlier call returned."""
+        found = self.graph.ancestry(equation.invars, _Known(self.cells, self._reached))
+        self._reached.update(var for step in found for var in step.outvars)
+        return found
 
     def may_be_discrete(self, variables: Sequence[Var]) -> bool:
         """Whether a discrete draw is among what is unknown about them: a joint Jacobian would mix it in."""
@@ -358,6 +368,7 @@ _CONTROL_FLOW = ("scan", "cond")  # some of their outputs may follow from only s
 @dataclasses.dataclass(frozen=True)
 class _Known:
     cells: Worklist[InverseAndILDJ]
+    besides: Container[Var]
 
     def __contains__(self, var: Any) -> bool:
-        return self.cells[var].top()
+        return var in self.besides or self.cells[var].top()

@@ -6,7 +6,7 @@ from jax.extend.core import JaxprEqn, Primitive
 
 from ppl._src.analysis.layout import LAYOUT_PRIMITIVES
 from ppl._src.inversion.derivation import Rule
-from ppl._src.inversion.rules import calls, casts, cumulative, elementwise, moves
+from ppl._src.inversion.rules import calls, casts, cumulative, elementwise, moves, products
 from ppl._src.staging.markers import custom_inverse_p
 from ppl._src.staging.primitives import CUSTOM_CALLS
 
@@ -19,6 +19,9 @@ RULES: dict[str | Primitive, Rule] = {
     **dict.fromkeys(LAYOUT_PRIMITIVES, moves.invert),
     **dict.fromkeys(moves.SCATTERS, moves.invert_scatter),
     **dict.fromkeys(cumulative.OPERATIONS, cumulative.invert),
+    "dot_general": products.invert_dot,
+    "triangular_solve": products.invert_triangular_solve,
+    "custom_linear_solve": products.invert_linear_solve,
     **dict.fromkeys(CUSTOM_CALLS, calls.open_call),
     custom_inverse_p: calls.invert_custom,
 }

@@ -1,0 +1,90 @@
+"""Interval arithmetic on Python floats."""
+
+from __future__ import annotations
+
+import math
+from collections.abc import Sequence
+from typing import NamedTuple
+
+import numpy as np
+
+INF = math.inf
+
+
+class Interval(NamedTuple):
+    low: float = -INF
+    high: float = INF
+    whole: bool = False  # every value is an integer
+
+    def within(self, low: float, high: float) -> bool:
+        return low <= self.low and self.high <= high
+
+
+REALS, POSITIVE, UNIT = Interval(), Interval(0, INF), Interval(0, 1)
+
+
+def point(value: float) -> Interval:
+    return Interval(float(value), float(value), float(value).is_integer())
+
+
+def hull(*intervals: Interval) -> Interval:
+    lows, highs, wholes = zip(*intervals)
+    return Interval(min(lows), max(highs), all(wholes))
+
+
+def spanning(values: Sequence[float], whole: bool = False) -> Interval:
+    return REALS if any(map(math.isnan, values)) else Interval(min(values), max(values), whole)
+
+
+def product(a: Interval, b: Interval) -> Interval:
+    corners = [0.0 if 0 in (x, y) else x * y for x in a[:2] for y in b[:2]]
+    return spanning(corners, a.whole and b.whole)
+
+
+def reciprocal(x: Interval) -> Interval:
+    if x.low < 0 < x.high or x.low == x.high == 0:
+        return REALS
+    return Interval(1 / x.high if x.high else -INF, 1 / x.low if x.low else INF)
+
+
+def magnitude(x: Interval) -> Interval:
+    return Interval(max(x.low, -x.high, 0), max(-x.low, x.high), x.whole)
+
+
+def power(x: Interval, p: Interval) -> Interval:
+    if p.whole and p.low == p.high and x.low < 0:
+        if p.low % 2 == 0:
+            return power(magnitude(x), p)
+        if p.low < 0:
+            return reciprocal(power(x, Interval(-p.low, -p.low, True)))
+    elif x.low < 0:
+        if np.floor(p.high) >= p.low:
+            return REALS
+        x = Interval(0, max(x.high, 0))
+    with np.errstate(all="ignore"):
+        corners = [float(np.float64(a + 0.0) ** b) for a in x[:2] for b in p[:2]]
+    return spanning(corners, x.whole and p.whole and p.low >= 0)
+
+
+def wave(x: Interval, peak: float) -> Interval:
+    """The range of cos(x - peak)."""
+    if x.high - x.low >= 2 * math.pi or not math.isfinite(x.high - x.low):
+        return Interval(-1, 1)
+    turns = range(math.ceil((x.low - peak) / math.pi), math.floor((x.high - peak) / math.pi) + 1)
+    return spanning([math.cos(x.low - peak), math.cos(x.high - peak), *((-1.0) ** turn for turn in turns)])
+
+
+def negated(x: Interval) -> Interval:
+    return Interval(-x.high, -x.low, x.whole)
+
+
+def total(a: Interval, b: Interval) -> Interval:
+    return spanning([a.low + b.low, a.high + b.high], a.whole and b.whole)
+
+
+def larger(a: Interval, b: Interval) -> Interval:
+    return Interval(max(a.low, b.low), max(a.high, b.high), a.whole and b.whole)
+
+
+def smaller(a: Interval, b: Interval) -> Interval:
+    return negated(larger(negated(a), negated(b)))

@@ -1,0 +1,68 @@
+"""Solving `x @ matrix = y` for many rows at once, with the log-determinant."""
+
+from __future__ import annotations
+
+import functools
+from typing import Any
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+from jax import lax
+from jax.lax import linalg
+
+from ppl._src.inversion.rules.formula import log_abs
+
+
+def triangular_log_determinant(matrix: Any) -> Any:
+    """NaN if it is singular."""
+    diagonal = jnp.diagonal(matrix, 0, -2, -1)
+    return jnp.where((diagonal == 0).any(-1), jnp.nan, log_abs(diagonal).sum(-1))
+
+
+def solve_triangular(matrices: Any, rows: Any, lower: bool) -> tuple[Any, Any]:
+    log_determinant = triangular_log_determinant(matrices)
+    solved = linalg.triangular_solve(matrices, rows, lower=lower)
+    return jnp.where(jnp.isnan(log_determinant)[..., None, None], jnp.nan, solved), log_determinant
+
+
+def solve(matrices: Any, rows: Any) -> tuple[Any, Any]:
+    """For matrices [v, m, m] and rows [v, n, m]. Both results are NaN where a matrix is singular."""
+    dtype = jnp.promote_types(rows.dtype, jnp.float32)  # there is no LU in half precision
+    solved, log_determinant = jax.vmap(_solve)(matrices.astype(dtype), rows.astype(dtype))
+    return solved.astype(rows.dtype), log_determinant
+
+
+def _solve(matrix: Any, rows: Any) -> tuple[Any, Any]:
+    a = matrix.T
+    factors, _, order = linalg.lu(a)
+    by = functools.partial(linalg.triangular_solve, lax.stop_gradient(factors), left_side=True)
+
+    def forward(b: Any) -> Any:
+        return by(by(b[order], lower=True, unit_diagonal=True))
+
+    def transposed(b: Any) -> Any:
+        return by(by(b, transpose_a=True), lower=True, unit_diagonal=True, transpose_a=True)[
+            jnp.argsort(order)
+        ]
+
+    singular = _is_singular(lax.stop_gradient(a), forward, transposed)
+    multiply = lambda x: jnp.matmul(a, x, precision=lax.Precision.HIGHEST)
+    solved = lax.custom_linear_solve(multiply, rows.T, lambda _, b: forward(b), lambda _, b: transposed(b)).T
+    return jnp.where(singular, jnp.nan, solved), jnp.where(
+        singular, jnp.nan, triangular_log_determinant(factors)
+    )
+
+
+def _is_singular(a: Any, forward: Any, transposed: Any) -> Any:
+    """Whether the least singular value is lost in rounding, once rows and columns are scaled to one size.
+
+    LU of a singular matrix gives small pivots, not zeros. One round of inverse iteration finds that value.
+    """
+    row_sizes = jnp.abs(a).max(1, keepdims=True)
+    column_sizes = jnp.abs(a / row_sizes).max(0, keepdims=True).T
+    probe = np.cos(np.arange(1, len(a) + 1) ** 2)[:, None].astype(a.dtype)  # any vector with no pattern
+    once = column_sizes * forward(row_sizes * probe)
+    twice = row_sizes * transposed(column_sizes * once / jnp.linalg.norm(once))
+    rounding = 2 * jnp.finfo(a.dtype).eps * jnp.linalg.norm(a / row_sizes / column_sizes.T)
+    return ~(jnp.linalg.norm(twice) * rounding < 1)

@@ -1,0 +1,227 @@
+"""Any affine map, by its matrix: sums of products, convolutions, transforms, several outputs at once.
+
+Proves that every step is linear in the unknowns, and that they are as many as the given outputs. Axes
+that the map treats index by index are kept out of the matrix, and where the coefficients do not vary along
+them one matrix serves all indices. This is the last resort, with a size limit.
+"""
+
+from __future__ import annotations
+
+import dataclasses
+import functools
+import itertools
+import math
+from collections.abc import Sequence
+from typing import Any
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+from jax.extend.core import JaxprEqn, Var
+
+from ppl._src.analysis import axes, masks
+from ppl._src.analysis.layout import moved_operands
+from ppl._src.analysis.masks import Mask
+from ppl._src.inversion import matrices
+from ppl._src.inversion.derivation import Derivation, Wording
+from ppl._src.inversion.solvers.regions import Region, growing, narrows, offered
+from ppl._src.inversion.terms import collapsed
+from ppl._src.staging.compat import vary_like
+
+MAX_SIZE = 2048  # unknowns in one matrix
+MAX_ENTRIES = 2**26  # in all the matrices together
+
+_LINEAR = {"add", "add_any", "sub", "neg", "reduce_sum", "cumsum", "fft", "real", "imag", "conj", "complex"}
+_BILINEAR = {"mul", "dot_general", "conv_general_dilated"}
+# The operand that must be known.
+_STEERED = {"div": 1, "select_n": 0, "triangular_solve": 0, "scatter-add": 1, "scatter-sub": 1}
+
+
+def is_linear(derivation: Derivation, equation: JaxprEqn) -> bool:
+    name, known = equation.primitive.name, [derivation.cells[var].top() for var in equation.invars]
+    if not jnp.issubdtype(equation.outvars[0].aval.dtype, jnp.inexact):
+        return False
+    if name == "convert_element_type":
+        return jnp.issubdtype(equation.invars[0].aval.dtype, jnp.inexact) and not narrows(equation)
+    if name in _STEERED:
+        return known[_STEERED[name]]
+    if moved := moved_operands(equation):
+        return all(is_known for i, is_known in enumerate(known) if i not in moved)
+    return name in _LINEAR or (name in _BILINEAR and any(known)) or derivation.layout(equation) is not None
+
+
+@dataclasses.dataclass(frozen=True)
+class _Side:
+    """The inputs or the outputs of a region, as an array [matrices, vectors for each, elements of a vector]."""
+
+    variables: Sequence[Var]
+    masks: Sequence[Mask]
+    own: Sequence[dict[Var, int]]  # the axes with a matrix for each index
+    shared: Sequence[dict[Var, int]]  # the axes with one matrix for all indices
+
+    def _order(self, var: Var) -> list[int]:
+        leading = [found[var] for found in (*self.own, *self.shared)]
+        return [*leading, *(axis for axis in range(var.aval.ndim) if axis not in leading)]
+
+    def _leading(self) -> list[int]:
+        first = self.variables[0]
+        return [
+            math.prod(first.aval.shape[found[first]] for found in group) for group in (self.own, self.shared)
+        ]
+
+    @functools.cached_property
+    def _chosen(self) -> np.ndarray:
+        first = (0,) * (len(self.own) + len(self.shared))
+        each = (
+            masks.broadcast(m, v.aval.shape).transpose(self._order(v))[first]
+            for v, m in zip(self.variables, self.masks)
+        )
+        return np.concatenate([np.ravel(mask) for mask in each])
+
+    @property
+    def shape(self) -> tuple[int, ...]:
+        return (*self._leading(), int(self._chosen.sum()))
+
+    def pack(self, arrays: Sequence[Any]) -> Any:
+        full = (
+            jnp.broadcast_to(a, v.aval.shape).transpose(self._order(v))
+            for a, v in zip(arrays, self.variables)
+        )
+        joined = jnp.concatenate([array.reshape(*self._leading(), -1) for array in full], -1)
+        return joined if self._chosen.all() else joined[..., np.flatnonzero(self._chosen)]
+
+    def unpack(self, packed: Any) -> list[Any]:
+        """Elements outside the masks are zero."""
+        packed = jnp.broadcast_to(packed, self.shape)
+        if not self._chosen.all():
+            blank = jnp.zeros_like(packed, shape=(*self._leading(), len(self._chosen)))
+            packed = blank.at[..., np.flatnonzero(self._chosen)].set(packed)
+        stops = itertools.accumulate(var.aval.size // math.prod(self._leading()) for var in self.variables)
+        pairs = zip(jnp.split(packed, list(stops)[:-1], -1), self.variables)
+        return [
+            part.reshape([v.aval.shape[axis] for axis in self._order(v)]).transpose(
+                np.argsort(self._order(v)).tolist()
+            )
+            for part, v in pairs
+        ]
+
+
+def _coefficients_vary(region: Region, found: dict[Var, int]) -> bool:
+    graph = region.derivation.graph
+    for equation in region.equations:
+        name, axis = equation.primitive.name, found[equation.outvars[0]]
+        known = [var for var in equation.invars if var not in found]
+        if name in ("mul", "div", "select_n"):
+            factors = equation.invars[:1] if name == "select_n" else known
+            varies = any(axes.varies_along(graph, var, axis) for var in factors)
+        elif name == "dot_general":
+            varies = axis < len(equation.params["dimension_numbers"][1][0])
+        elif name == "triangular_solve":
+            varies = axis < equation.outvars[0].aval.ndim - 2
+        elif name == "gather":
+            varies = axis not in equation.params["dimension_numbers"].offset_dims
+        else:
+            varies = name.startswith(("scatter", "dynamic_update"))
+        if varies:
+            return True
+    return False
+
+
+def _sides(region: Region, unknown: Sequence[Mask], given: Sequence[Mask]) -> tuple[_Side, _Side]:
+    own: list[dict[Var, int]] = []
+    shared: list[dict[Var, int]] = []
+    for axis in range(min(var.aval.ndim for var in region.inputs)):
+        sizes = {var.aval.shape[axis] for var in region.inputs}
+        if len(sizes) > 1 or sizes == {1}:
+            continue
+        found = axes.followed(region.equations, region.derivation.graph, dict.fromkeys(region.inputs, axis))
+        pairs = zip([*region.inputs, *region.outputs], [*unknown, *given])
+        if found and all(mask.ndim == 0 or mask.shape[found[var]] == 1 for var, mask in pairs):
+            (own if _coefficients_vary(region, found) else shared).append(found)
+    return _Side(region.inputs, unknown, own, shared), _Side(region.outputs, given, own, shared)
+
+
+def _square(derivation: Derivation, ends: Sequence[JaxprEqn]) -> Region | None:
+    count = sum(map(derivation.unconsumed, ends))
+    for region in growing(derivation, ends, functools.partial(is_linear, derivation), single=False):
+        cells = [derivation.cells[var] for var in region.inputs]
+        unknown = sum(cell.aval.size - masks.count(cell.known, cell.aval.shape) for cell in cells)
+        if unknown == count and all(
+            jnp.issubdtype(v.aval.dtype, jnp.floating) for v in (*region.inputs, *region.outputs)
+        ):
+            return region
+    return None
+
+
+def _companions(derivation: Derivation, equation: JaxprEqn) -> list[JaxprEqn]:
+    """The stalled linear equations that share unknowns with this one, directly or through each other."""
+    linear = functools.partial(is_linear, derivation)
+    behind = {
+        end: {var for region in growing(derivation, [end], linear, single=False) for var in region.inputs}
+        for end in filter(linear, derivation.stalled)
+    }
+    group, unknowns = [equation], set(behind.pop(equation, ()))
+    while joining := [end for end, variables in behind.items() if not unknowns.isdisjoint(variables)]:
+        group += joining
+        unknowns.update(*map(behind.pop, joining))
+    return group
+
+
+def solve(derivation: Derivation, equation: JaxprEqn) -> bool:
+    if not is_linear(derivation, equation):
+        return False
+    region = _square(derivation, [equation])
+    if region is None and len(group := _companions(derivation, equation)) > 1:
+        region = _square(derivation, group)
+    if region is None:
+        return False
+    cells, name = [derivation.cells[var] for var in region.inputs], equation.primitive.name
+    given = [offered(derivation, end) for end in region.ends]
+    inputs, outputs = _sides(region, [masks.without(masks.ALL, cell.known) for cell in cells], given)
+    count, vectors, size = inputs.shape
+    if inputs.shape != outputs.shape:
+        return False
+    if derivation.may_be_discrete(region.inputs):
+        derivation.decline(equation, f"`{name}` mixes the elements of a draw that has no density in volume")
+        return False
+    if size > MAX_SIZE or count * size**2 > MAX_ENTRIES:
+        reason = (
+            f"`{name}` ends a linear map that needs {count} dense {size}-by-{size} matrices; the limit is a side"
+            f" of {MAX_SIZE} and {MAX_ENTRIES} entries in all"
+        )
+        derivation.decline(equation, reason, "Write a recurrence with `lax.scan`, or use ppl.custom_inverse.")
+        return False
+
+    results, leaves = [derivation.cells[var] for var in region.outputs], region.leaf_values
+    y = outputs.pack([cell.value for cell in results])
+
+    def affine(packed: Any) -> Any:
+        xs = (
+            masks.select(c.known, c.value, x.astype(c.aval.dtype))
+            for c, x in zip(cells, inputs.unpack(packed))
+        )
+        return outputs.pack(region.program(*(vary_like(x, c.aval) for x, c in zip(xs, cells)), *leaves))
+
+    # The vectors that share a matrix carry its basis vectors, so few passes read all of it.
+    offset, linear = jax.linearize(affine, jnp.zeros_like(y))
+    passes = -(-size // vectors)
+    basis = jnp.eye(passes * vectors, size, dtype=y.dtype).reshape(passes, 1, vectors, size) + jnp.zeros_like(
+        y
+    )
+    matrix = jax.vmap(linear, out_axes=1)(basis).reshape(count, passes * vectors, size)[:, :size]
+    solved, log_determinant = matrices.solve(matrix, y - offset)
+
+    terms = outputs.pack([collapsed(cell.terms) for cell in results]) - log_determinant[:, None, None] / size
+    flags: Sequence[Any] = [None] * len(cells)
+    if any(cell.outside is not None for cell in results):
+        packed = outputs.pack([False if cell.outside is None else cell.outside for cell in results])
+        flags = inputs.unpack(packed.any(-1, keepdims=True))
+    wording = Wording(f"solve by a dense {size}-by-{size} matrix: it is linear", "-log|det| for each vector")
+    for end in region.ends:
+        derivation.consume(end, derivation.unconsumed(end))
+    for var, mask, x, term, flag in zip(
+        region.inputs, inputs.masks, inputs.unpack(solved), inputs.unpack(terms), flags
+    ):
+        derivation.consume(equation, -masks.count(mask, var.aval.shape))
+        derivation.recover(equation, var, mask, x.astype(var.aval.dtype), (term,), flag, wording)
+    return True

@@ -1,0 +1,129 @@
+"""A smooth elementwise map with no closed-form inverse, solved by bisection.
+
+Proves that the map is analytic on an interval and that its derivative keeps one sign there, by interval
+arithmetic. Such a map is strictly monotone unless it is constant. Where the proof needs bounds on traced
+values, they are assumed and then checked at run time.
+"""
+
+from __future__ import annotations
+
+import math
+from collections.abc import Callable, Sequence
+from typing import Any
+
+import jax.numpy as jnp
+from jax import lax
+from jax.extend.core import JaxprEqn, Var
+
+from ppl._src.analysis import masks, slopes
+from ppl._src.analysis.intervals import INF, POSITIVE, UNIT, Interval
+from ppl._src.analysis.ranges import Ranges
+from ppl._src.inversion.derivation import Derivation, Wording
+from ppl._src.inversion.roots import Monotone, root
+from ppl._src.inversion.rules.formula import log_abs
+from ppl._src.inversion.solvers.regions import Diagonal, Region, narrows, square_region
+from ppl._src.inversion.terms import any_of
+
+_MAX_ASSUMED = 12  # traced values
+_WIDER = (Interval(-1, INF), Interval(-INF, 1), POSITIVE, Interval(-INF, 0), Interval(-1, 1))
+_VOUCH = "If it is strictly monotone, say so with `ppl.monotone(f, low=, high=)`."
+
+
+def _is_proved(region: Region, domain: Interval, assumed: dict[Var, Interval]) -> bool:
+    derivation, (x,) = region.derivation, region.inputs
+    known = {var: assumed.get(var, derivation.ranges[var]) for var in region.leaves}
+    bounds = slopes.slope_bounds(region.equations, x, Ranges(derivation.graph, {x: domain} | known))
+    return bounds is not None and (bounds.low >= 0) != (bounds.high <= 0)
+
+
+def _assumptions(region: Region, domain: Interval) -> dict[Var, Interval] | None:
+    """Bounds on traced values, as few and as wide as the search finds, under which the proof holds."""
+    if _is_proved(region, domain, {}):
+        return {}
+    traced = [var for var in region.leaves if not region.derivation.graph.is_static(var)]
+    if len(traced) > _MAX_ASSUMED:
+        return None
+    small = dict.fromkeys(traced, UNIT)
+    starts = [small, *(small | {var: Interval(-1, 0)} for var in traced)]
+    assumed = next((start for start in starts if _is_proved(region, domain, start)), None)
+    for var in traced if assumed else ():
+        assert assumed is not None
+        rest = {other: interval for other, interval in assumed.items() if other is not var}
+        options = [
+            rest,
+            *(rest | {var: wider} for wider in _WIDER if assumed[var].within(*wider[:2])),
+            assumed,
+        ]
+        assumed = next(option for option in options if _is_proved(region, domain, option))
+    return assumed
+
+
+def inner_points(domain: Interval) -> tuple[float, float]:
+    """Two ordinary points of an interval, in order."""
+    low = domain.low if math.isfinite(domain.low) else min(domain.high, 1.0) - 2
+    width = domain.high - low if math.isfinite(domain.high) else 2.0
+    return low + 0.31 * width, low + 0.73 * width
+
+
+def bisect(
+    function: Callable[..., Any], domain: Interval, y: Any, known: Sequence[Any], exact: Any = None
+) -> Any:
+    """(x, ILDJ, flags) for a strictly monotone elementwise function, in whichever direction it runs."""
+    largest = float(jnp.finfo(y.dtype).max)
+    at = lambda x: function(jnp.full_like(y, min(max(x, -largest), largest)), *lax.stop_gradient(known))
+    first, second = inner_points(domain)
+    ordinary, (start, stop) = at(first), map(at, domain[:2])
+    # Far from its centre a map may be flat to rounding, so the ends come first.
+    sign = jnp.sign(jnp.where(jnp.isnan(stop - start), at(second) - ordinary, stop - start))
+    is_open = [not math.isfinite(end) for end in domain[:2]]
+    outside = (
+        (sign * y < sign * start)
+        | (sign * y > sign * stop)
+        | (is_open[0] & (y == start))
+        | (is_open[1] & (y == stop))
+    )
+    rising = Monotone(lambda x, sign, *rest: sign * function(x, *rest), domain.low, domain.high, True)
+    x = root(rising, sign * jnp.where(outside, ordinary, y), sign, *known) if exact is None else exact
+    fault = ~(jnp.abs(sign) == 1)
+    terms = jnp.where(fault, jnp.nan, -log_abs(rising.slope(x, sign, *known)))
+    return jnp.where(fault, jnp.nan, x), terms, outside & ~fault if exact is None else None
+
+
+def solve(derivation: Derivation, equation: JaxprEqn) -> bool:
+    def is_smooth(step: JaxprEqn) -> bool:
+        name = step.primitive.name
+        steered = name in ("select_n", "gather", "dynamic_slice", "dynamic_update_slice", "scatter")
+        return (
+            name in slopes.SMOOTH_PRIMITIVES
+            and not narrows(step)
+            and not (steered and not derivation.layout(step))
+        )
+
+    diagonal = Diagonal.of(square_region(derivation, equation, is_smooth))
+    if diagonal is None or len(diagonal.region.equations) < 2:
+        return False
+    region = diagonal.region
+    domain = slopes.natural_domain(region.equations, diagonal.x, derivation.ranges)
+    if domain.low >= domain.high or (assumed := _assumptions(region, domain)) is None:
+        reason = f"`{equation.primitive.name}` ends a map that uses one value several times, and is not shown monotone"
+        derivation.decline(equation, reason, _VOUCH)
+        return False
+    values = dict(zip(region.leaves, region.leaf_values))
+    y = diagonal.y
+    if diagonal.mask is not masks.ALL:
+        y = masks.select(
+            diagonal.mask,
+            y,
+            lax.stop_gradient(diagonal.function(jnp.full_like(y, inner_points(domain)[0]), *values.values())),
+        )
+    x, terms, outside = bisect(diagonal.function, domain, y, list(values.values()), diagonal.exact)
+    unproved = any_of(
+        ((values[var] < low) | (values[var] > high)).any() for var, (low, high, _) in assumed.items()
+    )
+    if unproved is not None:
+        x, terms = jnp.where(unproved, jnp.nan, x), jnp.where(unproved, jnp.nan, terms)
+    proviso = "".join(f", if a traced value lies in [{low:g}, {high:g}]" for low, high, _ in assumed.values())
+    wording = Wording(
+        f"bisection: it is monotone on [{domain.low:g}, {domain.high:g}]{proviso}", "-log|f'(x)|"
+    )
+    return diagonal.give(x, (terms,), outside, wording)

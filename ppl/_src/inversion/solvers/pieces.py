@@ -1,0 +1,282 @@
+"""An elementwise map made of pieces by `where`, `maximum`, `minimum`, `abs` or `sign`.
+
+Each piece is the map with every such choice fixed, and must itself be one-to-one. All are inverted; the
+answer is the one that, run forward, makes the choices of its own piece. With none, y lies in a gap. Pieces
+that overlap are refused if the constants show it, and otherwise give NaN wherever y has two preimages.
+"""
+
+from __future__ import annotations
+
+import dataclasses
+import functools
+import itertools
+import operator
+from collections.abc import Callable, Iterator, Sequence
+from typing import Any
+
+import jax.numpy as jnp
+import numpy as np
+from jax import lax
+from jax.extend.core import JaxprEqn, Var
+
+from ppl._src.analysis import slopes
+from ppl._src.analysis.intervals import Interval, point
+from ppl._src.analysis.masks import ALL
+from ppl._src.analysis.ranges import Ranges, output_intervals
+from ppl._src.inversion.derivation import Derivation, Wording
+from ppl._src.inversion.diagnosis import CHOOSE_YOURSELF
+from ppl._src.inversion.solvers.monotone import inner_points
+from ppl._src.inversion.solvers.parts import Given, Outcome, Part, Traced, with_statics
+from ppl._src.inversion.solvers.regions import Diagonal, Region, is_elementwise, square_region
+from ppl._src.inversion.terms import collapsed
+from ppl._src.staging.program import Program, bind
+
+MAX_PIECES = 32
+
+# What each gives when its first operand is above, or else below, its second (or zero).
+_CHOICES: dict[str, Callable[..., Any]] = {
+    "max": lambda above, a, b: a if above else b,
+    "min": lambda above, a, b: b if above else a,
+    "abs": lambda above, a: a if above else -a,
+    "sign": lambda above, a: 1 if above else -1,
+    **dict.fromkeys(["gt", "ge"], lambda above, a, b: above),
+    **dict.fromkeys(["lt", "le"], lambda above, a, b: not above),
+}
+_LOGIC: dict[str, Callable[..., Any]] = {
+    "and": operator.and_,
+    "or": operator.or_,
+    "not": operator.not_,
+    "convert_element_type": lambda flag: flag,
+}
+
+
+@dataclasses.dataclass(frozen=True)
+class _Piece:
+    interval: Interval
+    choices: dict[JaxprEqn | Var, int]  # a side for each choice, and a case for each `select` predicate
+    is_guarded: bool = False  # some choice is not settled by the interval alone
+
+
+def _pieces(region: Region, piece: _Piece) -> Iterator[_Piece]:
+    """Fixes the choices in order, splitting the piece at the first that could go either way."""
+    derivation, (x,) = region.derivation, region.inputs
+    known = {var: derivation.ranges[var] for var in region.leaves}
+    ranges, lines = Ranges(derivation.graph, {x: piece.interval} | known), {x: (1.0, 0.0)}
+    choices = dict(piece.choices)
+    for equation in region.equations:
+        name, result, operands = equation.primitive.name, equation.outvars[0], equation.invars
+        subject = equation if name in _CHOICES else operands[0] if name == "select_n" else None
+        if subject is not None and subject not in choices:
+            options, cut = _options(equation, lines, ranges, piece.interval)
+            for interval in (
+                [Interval(piece.interval.low, cut), Interval(cut, piece.interval.high)]
+                if cut is not None
+                else ()
+            ):
+                yield from _pieces(region, _Piece(interval, choices, piece.is_guarded))
+            for option in options if len(options) > 1 else ():
+                yield from _pieces(region, _Piece(piece.interval, choices | {subject: option}, True))
+            if len(options) != 1:
+                return
+            choices[subject] = options[0]
+        line, source = slopes.line_after(equation, lines, ranges), None
+        if name in ("max", "min", "select_n"):
+            source = (
+                operands[1 + choices[operands[0]]]
+                if name == "select_n"
+                else _CHOICES[name](choices[equation], *operands)
+            )
+            line = slopes.line_of(source, lines, ranges)
+            ranges.narrow(result, ranges[source])
+        elif name == "abs" and operands[0] in lines:
+            line = tuple(_CHOICES[name](choices[equation], c) for c in lines[operands[0]])
+        elif name in _CHOICES and name != "abs":
+            ranges.narrow(result, point(_CHOICES[name](choices[equation], *operands)))
+        elif name in ("eq", "ne") and jnp.issubdtype(operands[0].aval.dtype, jnp.floating):
+            ranges.narrow(result, point(name == "ne"))  # a single point has no volume
+        elif (
+            name in _LOGIC
+            and operands[0].aval.dtype == bool
+            and all(ranges[v].low == ranges[v].high for v in operands)
+        ):
+            ranges.narrow(result, point(_LOGIC[name](*(bool(ranges[var].low) for var in operands))))
+        if line:
+            lines[result] = line
+    yield _Piece(piece.interval, choices, piece.is_guarded)
+
+
+def _options(
+    equation: JaxprEqn, lines: dict[Var, Any], ranges: Ranges, interval: Interval
+) -> tuple[list[int], Any]:
+    """The ways that a choice may go; or none, and the point at which it changes."""
+    first, last = equation.invars[0], equation.invars[-1]
+    if equation.primitive.name == "select_n":
+        return [
+            case for case in range(len(equation.invars) - 1) if point(case).within(*ranges[first][:2])
+        ], None
+    is_binary = len(equation.invars) == 2
+    one, other = (
+        slopes.line_of(first, lines, ranges),
+        slopes.line_of(last, lines, ranges) if is_binary else (0, 0),
+    )
+    if one and other and one[0] != other[0]:
+        crossing = (other[1] - one[1]) / (one[0] - other[0])
+        if interval.low < crossing < interval.high:
+            return [], crossing
+        return [(crossing <= interval.low) == (one[0] > other[0])], None
+    a, b = ranges[first], ranges[last] if is_binary else point(0)
+    if a.low == a.high == b.low == b.high:
+        return [equation.primitive.name in ("ge", "lt")], None
+    return [side for side, possible in ((True, a.high > b.low), (False, a.low < b.high)) if possible], None
+
+
+def _fixed(region: Region, piece: _Piece, *arrays: Any) -> Any:
+    """The region's output with the piece's choices made."""
+    values = dict(zip(region.program.inputs, arrays))
+    for equation in region.equations:
+        name, (result,) = equation.primitive.name, equation.outvars
+        operands = [values[var] for var in equation.invars]
+        if name == "select_n":
+            value = operands[1 + piece.choices[equation.invars[0]]]
+        elif name in _CHOICES:
+            value = _CHOICES[name](piece.choices[equation], *operands)
+        elif name in ("eq", "ne") and jnp.issubdtype(operands[0].dtype, jnp.floating):
+            value = name == "ne"
+        else:
+            (value,) = bind(
+                equation, [jnp.broadcast_to(v, var.aval.shape) for v, var in zip(operands, equation.invars)]
+            )
+        values[result] = jnp.asarray(value, result.aval.dtype)
+    return jnp.broadcast_to(values[result], result.aval.shape)
+
+
+def _holds(piece: _Piece, values: dict[Var, Any]) -> Any:
+    """Whether the true forward values make the piece's choices."""
+
+    def agrees(subject: JaxprEqn | Var, choice: int) -> Any:
+        if isinstance(subject, Var):
+            return values[subject] == choice
+        operands = [values[var] for var in subject.invars]
+        return values[subject.outvars[0]] == _CHOICES[subject.primitive.name](choice, *operands)
+
+    return functools.reduce(operator.and_, itertools.starmap(agrees, piece.choices.items()), True)
+
+
+def _overlap(
+    pieces: Sequence[_Piece], programs: Sequence[Program], leaves: Sequence[Interval]
+) -> float | None:
+    """An output that two pieces both give, if trying a few points finds one."""
+    images = []
+    for piece, program in zip(pieces, programs):
+        ends = (end for end in piece.interval[:2] if np.isfinite(end))
+        points = sorted([*ends, *inner_points(piece.interval)])
+        bounds = (
+            [output_intervals(program, [point(x), *leaves])[0] for x in points]
+            if not piece.is_guarded
+            else []
+        )
+        ys = [low for low, high, _ in bounds if low == high and np.isfinite(low)]
+        if len(ys) > 1 and abs(np.sign(np.diff(ys)).sum()) == len(ys) - 1:
+            images.append((min(ys), max(ys)))
+    for one, other in itertools.combinations(images, 2):
+        low, high = max(one[0], other[0]), min(one[1], other[1])
+        if high - low > 1e-4 * (1 + abs(low)):  # more than pieces that meet differ by rounding
+            return (low + high) / 2
+    return None
+
+
+def solve(derivation: Derivation, equation: JaxprEqn) -> bool:
+    diagonal = Diagonal.of(square_region(derivation, equation, is_elementwise))
+    if diagonal is None or diagonal.order is not None:
+        return False
+    region, name = diagonal.region, equation.primitive.name
+    if not any(step.primitive.name in (*_CHOICES, "select_n") for step in region.equations):
+        return False
+    if len(region.equations) == 1 and name in ("abs", "sign", "max", "min"):
+        return False  # its rule has had its say
+    pieces = list(
+        itertools.islice(_pieces(region, _Piece(derivation.ranges[diagonal.x], {})), MAX_PIECES + 1)
+    )
+    if len(pieces) > MAX_PIECES:
+        derivation.decline(
+            equation, f"`{name}` ends a map of more than {MAX_PIECES} pieces", "Use `jnp.interp`."
+        )
+        return False
+    types, intervals = (
+        [var.aval for var in region.program.inputs],
+        [derivation.ranges[var] for var in region.leaves],
+    )
+    traced = (Traced.of(functools.partial(_fixed, region, piece), *types).program for piece in pieces)
+    programs = [with_statics(derivation, program, [None, *region.leaves]) for program in traced]
+    if (twice := _overlap(pieces, programs, intervals)) is not None:
+        reason = f"`{name}` ends a map whose pieces overlap: two of them give {twice:.6g}"
+        derivation.decline(equation, reason, CHOOSE_YOURSELF, impossible=True)
+        return False
+
+    y, leaves, inverses, steps = diagonal.y, region.leaf_values, [], []
+    for piece, program in zip(pieces, programs):
+        origins, outcome = [[var] for var in region.program.inputs], Outcome()
+        part = Part(derivation, program, [piece.interval, *intervals], origins, principal_branch=False)
+        exact = None if diagonal.exact is None else [diagonal.exact, *leaves]
+        invert = lambda y, known, p=part, o=outcome, e=exact: p.solve(
+            [None, *known], [Given(y, (), None)], [(ALL, False)], o, e
+        )[0][0]
+        inverses.append(Traced.of(invert, y, leaves))
+        steps += outcome.steps
+        if outcome.refusal:
+            low, high, _ = piece.interval
+            reason = f"`{name}` ends a map that is flat, or not shown one-to-one, on a piece within [{low:g}, {high:g}]"
+            derivation.decline(equation, reason, CHOOSE_YOURSELF)
+            return False
+    wording = Wording(f"the one of {len(pieces)} pieces that gives y", "that piece's", steps)
+    return diagonal.give(*_choose(diagonal, pieces, inverses, y, leaves), wording)
+
+
+def _choose(
+    diagonal: Diagonal, pieces: Sequence[_Piece], inverses: Sequence[Traced], y: Any, leaves: Any
+) -> Any:
+    eps = float(jnp.finfo(y.dtype).eps)
+    fixed_y, fixed_leaves = lax.stop_gradient((y, leaves))
+    candidates, strict, near, faults = [], [], [], []
+    for piece, inverse in zip(pieces, inverses):
+        x, _, outside = inverse(inverse.results, fixed_y, fixed_leaves)
+        values = diagonal.region.program.values(x, *fixed_leaves)
+        inside = True if outside is None else ~outside
+        candidates.append(x)
+        faults.append(
+            jnp.isnan(x) & _holds(dataclasses.replace(piece, choices=_known_choices(piece, diagonal)), values)
+        )
+        strict.append(inside & _holds(piece, values) & ~jnp.isnan(x))
+        # Where two pieces meet, rounding may put each one's answer just on the other's side.
+        near.append(
+            inside
+            & (jnp.abs(values[diagonal.region.outputs[0]] - fixed_y) <= 8 * eps * (1 + jnp.abs(fixed_y)))
+        )
+    chosen = jnp.select([*strict, *near], [*range(len(pieces))] * 2, -1)
+    best = jnp.select([chosen == number for number in range(len(pieces))], candidates, 0)
+    rivals = (
+        holds & (jnp.abs(x - best) > eps**0.5 * (1 + jnp.abs(best))) for holds, x in zip(strict, candidates)
+    )
+    fault = functools.reduce(operator.or_, [*rivals, *faults])
+
+    x = jnp.full_like(y, inner_points(pieces[-1].interval)[0])
+    terms = jnp.zeros_like(y)
+    for number, inverse in enumerate(inverses):
+        mine = chosen == number
+        # A piece may overflow on another's outputs: it gets one of its own there.
+        ordinary = _fixed(
+            diagonal.region,
+            pieces[number],
+            jnp.full_like(y, inner_points(pieces[number].interval)[0]),
+            *fixed_leaves,
+        )
+        found = inverse(
+            inverse.results, jnp.where(mine, y, jnp.where(jnp.isfinite(ordinary), ordinary, 1)), leaves
+        )
+        x, terms = jnp.where(mine, found.value, x), jnp.where(mine, collapsed(found.terms), terms)
+    return jnp.where(fault, jnp.nan, x), (jnp.where(fault, jnp.nan, terms),), chosen < 0
+
+
+def _known_choices(piece: _Piece, diagonal: Diagonal) -> dict[Any, int]:
+    """Those that do not depend on x."""
+    return {subject: choice for subject, choice in piece.choices.items() if subject in diagonal.region.leaves}
