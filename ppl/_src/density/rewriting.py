@@ -20,13 +20,14 @@ def with_plain_draws(program: Program, derive: Deriver, folds: bool = True) -> P
     """Only keys that come from the program's inputs count: a draw from any other is a constant."""
     rewrite = functools.partial(with_plain_draws, derive=derive)
     keyed = program.descendants(var for var in program.inputs if is_key(var.aval))
+    used = set(program.outputs).union(*(equation.invars for equation in program.equations))
     equations: list[JaxprEqn] = []
     constants = dict(program.constants)
     for equation in program.equations:
         name, part = equation.primitive.name, None
         if name in ("scan", "cond") and any(var in keyed and is_key(var.aval) for var in equation.invars):
             if name == "cond":
-                part = branches.from_cond(equation, derive, rewrite)
+                part = branches.from_cond(equation, used, derive, rewrite)
             elif equation.params["length"]:
                 loop = Loop.of(equation)
                 part = hoisted(equation, dataclasses.replace(loop, body=rewrite(loop.body)))

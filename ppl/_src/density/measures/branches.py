@@ -10,7 +10,7 @@ import collections
 import dataclasses
 import functools
 import itertools
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Container, Sequence
 from typing import Any
 
 import jax.numpy as jnp
@@ -26,6 +26,7 @@ from ppl._src.density.measures.derived import (
     has_volume,
     ordinary_output,
 )
+from ppl._src.density.plates import Plates
 from ppl._src.errors import Refusal
 from ppl._src.inversion.solvers.cond import branches_of
 from ppl._src.staging.flatten import Builder
@@ -46,13 +47,17 @@ def _unpacked(array: Any, like: Sequence[Var]) -> list[Any]:
     return [array] if len(like) == 1 else [array[a:b].reshape(v.aval.shape) for (a, b), v in zip(edges, like)]
 
 
-def from_cond(equation: JaxprEqn, derive: Deriver, rewrite: Callable[[Program], Program]) -> Program:
-    """The outputs that depend on a key become one draw. A plain `cond` computes the others."""
+def from_cond(
+    equation: JaxprEqn, used: Container[Var], derive: Deriver, rewrite: Callable[[Program], Program]
+) -> Program:
+    """The distinct, used outputs that depend on a key become one draw. A plain `cond` computes the others."""
     (operands, branches), index, where = branches_of(equation), equation.invars[0], equation.source_info
     keyed = [branch.descendants(var for var in branch.inputs if is_key(var.aval)) for branch in branches]
-    random = [
-        i for i in range(len(equation.outvars)) if any(b.outputs[i] in k for b, k in zip(branches, keyed))
-    ]
+    repeats = collections.defaultdict(list)
+    for i, results in enumerate(zip(*(branch.outputs for branch in branches))):
+        repeats[results] += [i] if equation.outvars[i] in used else []
+    copies = {first: rest for first, *rest in filter(None, repeats.values())}
+    random = [i for i in copies if any(b.outputs[i] in k for b, k in zip(branches, keyed))]
     drawn = [equation.outvars[i] for i in random]
     if len({var.aval.dtype for var in drawn}) > 1 or any(is_key(var.aval) for var in drawn):
         reason = "the branches of `cond` return keys, or draws of several dtypes"
@@ -70,9 +75,13 @@ def from_cond(equation: JaxprEqn, derive: Deriver, rewrite: Callable[[Program], 
             index, [functools.partial(run, b, fixed, dict(zip(others, values))) for b in branches]
         )
 
-    if fixed := [i for i in range(len(equation.outvars)) if i not in random]:
-        for i, value in zip(fixed, builder.call(plain, [index, *others], where)):
-            builder.alias(equation.outvars[i], value, where)
+    def define(positions: Sequence[int], values: Sequence[Var]) -> None:
+        for first, value in zip(positions, values):
+            for i in (first, *copies[first]):
+                builder.alias(equation.outvars[i], value, where)
+
+    if fixed := [i for i in copies if i not in random]:
+        define(fixed, builder.call(plain, [index, *others], where))
     if not random:
         return builder.program(equation.invars, equation.outvars)
 
@@ -83,6 +92,9 @@ def from_cond(equation: JaxprEqn, derive: Deriver, rewrite: Callable[[Program], 
     types = [var.aval for var in (key, *others)]
     programs = [program_of(functools.partial(sampler, branch), *types)[0] for branch in branches]
     flat = [rewrite(program) for program in programs]
+    if any(Plates(program).axes for program in flat):
+        reason = "a plate begins inside a branch of `cond`"
+        raise Refusal(reason, location_of(equation), remedy="Put the plate around the `cond`.")
 
     def by_index(function: Callable[..., Any], cases: Sequence[Program], index: Any, values: Any) -> Any:
         return lax.switch(index, [functools.partial(function, case) for case in cases], values)
@@ -106,8 +118,7 @@ def from_cond(equation: JaxprEqn, derive: Deriver, rewrite: Callable[[Program], 
         manifold=not all(map(has_volume, flat)),
     )
     builder.append(draw)
-    for var, value in zip(drawn, builder.call(lambda y: _unpacked(y, drawn), [result], where)):
-        builder.alias(var, value, where)
+    define(random, builder.call(lambda y: _unpacked(y, drawn), [result], where))
     return builder.program(equation.invars, equation.outvars)
 
 
