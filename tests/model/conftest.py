@@ -7,8 +7,12 @@ from jax import lax
 from jax.sharding import AxisType, PartitionSpec
 
 
+def _over_one(mapped):
+    return lambda *xs: jax.tree.map(lambda y: y[0], mapped(*jax.tree.map(lambda x: x[None], xs)))
+
+
 def _scan(f):
-    return lambda *xs: jax.tree.map(lambda y: y[0], lax.scan(lambda _, __: (None, f(*xs)), None, length=1)[1])
+    return _over_one(lambda *xs: lax.map(lambda row: f(*row), xs))
 
 
 def _while(f):
@@ -36,14 +40,10 @@ def _shard_map(f):
     return jax.jit(jax.shard_map(f, mesh=mesh, in_specs=PartitionSpec(), out_specs=PartitionSpec()))
 
 
-def _vmap(f):
-    return lambda *xs: jax.tree.map(lambda y: y[0], jax.vmap(f)(*jax.tree.map(lambda x: x[None], xs)))
-
-
 WRAPPERS = {
     "plain": lambda f: f,
     "jit": jax.jit,
-    "vmap": _vmap,
+    "vmap": lambda f: _over_one(jax.vmap(f)),
     "scan": _scan,
     "while_loop": _while,
     "cond": lambda f: lambda *xs: lax.cond(jnp.ones(()) > 0, f, lambda *ys: f(*ys), *xs),

@@ -153,14 +153,12 @@ def test_densities_of_a_wrapper(wrapper):
     name, wrap = wrapper
     sites = {key: value[None] if name in REPEATING else value for key, value in SITES.items()}
     run = jax.jit(lambda *xs: densities(wrap(model), *xs))
-    if name == "while_loop":
-        with pytest.raises(ValueError, match="`while_loop`"):
+    if name in ("while_loop", "shard_map"):
+        with pytest.raises(ValueError, match=f"`{name}`"):
             run(sites, SITES["x"], X)
         return
-    try:
-        close(run(sites, SITES["x"], X), EXPECTED_DENSITIES)
-    except ppl.NoDensityError:  # right or refused, where the wrapper itself must be inverted
-        assert name in ("scan", "cond", "shard_map")
+    shared = dict.fromkeys("zx", EXPECTED_DENSITIES[0] / 2) if name == "cond" else {}  # one joint draw
+    close(run(sites, SITES["x"], X), (EXPECTED_DENSITIES[0], TERMS | shared, EXPECTED_DENSITIES[2]))
 
 
 def test_wrapper_of_densities(wrapper):
@@ -223,6 +221,6 @@ def test_inversion_sees_through_tags_in_a_wrapper(wrapper):
     try:
         found = ppl.inverse_and_ildj(wrap(f))(PLANTED)
     except ppl.NonInvertibleError:
-        assert name in ("scan", "while_loop", "cond", "shard_map")
+        assert name in ("while_loop", "shard_map")
     else:
         close(found, (np.log(PLANTED) / 2, -np.log(2 * PLANTED).sum()))

@@ -110,6 +110,49 @@ def test_trace_log_prob_scores_an_output_with_noise_of_its_own():
     assert_allclose(found, norm(0.5) + norm(1, 0.5, 2))
 
 
+def volatility(key):
+    def step(level, key):
+        a, b = random.split(key)
+        level = ppl.site("level", 0.9 * level + random.normal(a))
+        scale = ppl.site("scale", jnp.exp(level))
+        ppl.factor("penalty", -scale)
+        return level, ppl.site("y", scale * random.normal(b))
+
+    return jax.lax.scan(step, 0.0, random.split(key, 3))[1]
+
+
+def test_sites_and_factors_in_a_scan():
+    level, y = np.array([0.2, -0.5, 0.4]), np.array([1.0, 0.1, -2.0])
+    terms = ppl.joint_log_prob(volatility, per_site=True)({"level": level, "y": y})
+    assert_allclose(terms["level"], norm(level, 0.9 * np.array([0, *level[:-1]])).sum())
+    assert_allclose(terms["y"], norm(y, 0, np.exp(level)).sum())
+    assert_allclose([terms["penalty"], terms["scale"]], [-np.exp(level).sum(), 0])
+
+
+def test_a_site_in_the_branches_of_a_cond():
+    def model(key):
+        a, b = random.split(key)
+        wide = lambda: ppl.site("x", 3 * random.normal(b))
+        return jax.lax.cond(
+            ppl.site("flag", random.bernoulli(a, 0.25)), wide, lambda: ppl.site("x", random.laplace(b))
+        )
+
+    found = jax.vmap(ppl.joint_log_prob(model))({"flag": np.array([True, False]), "x": np.ones(2)})
+    assert_allclose(found, [np.log(0.25) + norm(1, 0, 3), np.log(0.75) + stats.laplace.logpdf(1)])
+
+
+def test_later_sites_read_what_a_cond_or_a_scan_returns():
+    def model(key):
+        a, b, c = random.split(key, 3)
+        start = jax.lax.cond(True, *(lambda s=s: ppl.site("start", s * random.normal(a)) for s in (2.0, 3.0)))
+        step = lambda x, noise: 2 * (ppl.site("path", x + noise),)
+        last, path = jax.lax.scan(step, start, random.normal(b, (2,)))
+        ppl.site("y", path + last + random.normal(c, (2,)))
+
+    found = ppl.joint_log_prob(model)({"start": 1.0, "path": np.array([0.5, 2.5]), "y": X})
+    assert_allclose(found, norm(1, 0, 2) + norm([-0.5, 2]).sum() + norm(X, [3, 5]).sum())
+
+
 def test_a_model_that_needs_a_raw_key():
     model = lambda key: ppl.site("x", random.normal(jnp.stack([key[0], key[1]])))
     assert_allclose(ppl.joint_log_prob(model)({"x": 0.5}), norm(0.5))

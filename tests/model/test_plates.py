@@ -122,12 +122,17 @@ def test_nested_plates():
     assert_allclose(found, norm(X[:2]).sum() + norm(Y.reshape(2, 4), X[:2, None]).sum())
 
 
-def test_a_plate_inside_a_loop_is_summed_or_refused():
+def test_a_plate_around_a_cond_but_not_inside_one():
+    choose = lambda draw: lambda key, flag: lax.cond(flag, draw, random.laplace, key)
+    around = ppl.log_prob(ppl.plate(choose(random.normal), "devices"))
+    assert_allclose(over_members(around)(Y, X > 0), norm(Y[4:]).sum() + stats.laplace.logpdf(Y[:4]).sum())
+    with pytest.raises(ppl.NoDensityError, match="plate around the `cond`"):
+        over_members(ppl.log_prob(choose(ppl.plate(random.normal, "devices"))))(Y, X > 0)
+
+
+def test_a_plate_inside_a_loop():
     f = lambda key: lax.map(ppl.plate(random.normal, "devices"), random.split(key))
-    try:
-        assert_allclose(over_members(ppl.log_prob(f))(Y.reshape(4, 2)), norm(Y).sum())
-    except ppl.NoDensityError as error:
-        assert "scan" in str(error)
+    assert_allclose(over_members(ppl.log_prob(f))(Y.reshape(4, 2)), norm(Y).sum())
 
 
 @pytest.mark.parametrize(
