@@ -36,7 +36,7 @@ from ppl._src.analysis.layout import moved_operands
 from ppl._src.staging.flatten import flatten
 from ppl._src.staging.graph import Graph, evaluate
 from ppl._src.staging.loops import Loop
-from ppl._src.staging.markers import draw_p
+from ppl._src.staging.markers import draw_p, lookup_p
 from ppl._src.staging.primitives import IDENTITIES, body_of, is_key
 from ppl._src.staging.program import Program
 
@@ -166,6 +166,9 @@ def _propagate(equation: JaxprEqn, operands: Sequence[Interval]) -> Sequence[Int
     name, params = equation.primitive.name, equation.params
     if equation.primitive is draw_p:
         return [params["mark"].meaning.bounds(*operands[1:])]
+    if equation.primitive is lookup_p:
+        is_interp = params["mark"].name == "interp"
+        return [operands[2]._replace(whole=False) if is_interp else POSITIVE]
     if name in IDENTITIES:
         return operands
     if name in _ARITHMETIC:

@@ -9,15 +9,12 @@ from jax.extend.core import JaxprEqn, Var
 from ppl._src.analysis import masks
 from ppl._src.analysis.masks import NONE
 from ppl._src.density.draws import law_of, whole_events
-from ppl._src.errors import Refusal
+from ppl._src.errors import WRAP_OBJECT, Refusal
 from ppl._src.inversion.derivation import Derivation
 from ppl._src.inversion.diagnosis import Cause, Stall, find_stall
 from ppl._src.staging.markers import draw_p
 from ppl._src.staging.primitives import is_key
-from ppl._src.staging.source import JAX_FOLDER, frames, location_of
-
-_OBJECT_LIBRARIES = ("tensorflow_probability", "numpyro", "distrax")
-_WRAP_OBJECT = "Draw with `ppl.random_variable(distribution)(key)` in place of its `sample` method."
+from ppl._src.staging.source import JAX_FOLDER, frames, is_inside_an_object, location_of
 
 
 def require_density(derivation: Derivation, draws: Sequence[JaxprEqn]) -> None:
@@ -65,8 +62,8 @@ def _reworded(derivation: Derivation, draws: Sequence[JaxprEqn], stall: Stall) -
             refusal.remedy = (
                 "Return the value before this step, or use a distribution object that has this law."
             )
-    if _is_inside_an_object(equation):
-        refusal.remedy = _WRAP_OBJECT
+    if is_inside_an_object(equation):
+        refusal.remedy = WRAP_OBJECT
     return refusal
 
 
@@ -87,8 +84,8 @@ def _behind(
         f" cannot be recovered from the sample ({names})",
         location_of(at),
         *map(location_of, hidden[:3]),
-        remedy=_WRAP_OBJECT
-        if _is_inside_an_object(at)
+        remedy=WRAP_OBJECT
+        if is_inside_an_object(at)
         else "Return the hidden draw too, and score them jointly.",
     )
 
@@ -102,11 +99,11 @@ def _unrecognised(derivation: Derivation, targets: Sequence[Var]) -> Refusal | N
     )
     users = [e for e in ancestry if any(is_key(var.aval) for var in e.invars) and makes_numbers(e)]
     for equation in [*users, *(e for e in ancestry[-1:] if e.primitive is not draw_p)]:
-        if _is_inside_an_object(equation) and equation in users:
+        if is_inside_an_object(equation) and equation in users:
             return Refusal(
                 "a distribution object's `sample` method hides its law",
                 location_of(equation),
-                remedy=_WRAP_OBJECT,
+                remedy=WRAP_OBJECT,
             )
         inside = [
             frame
@@ -124,12 +121,3 @@ def _unrecognised(derivation: Derivation, targets: Sequence[Var]) -> Refusal | N
                 f"`{equation.primitive.name}` takes a key, and is not a known sampler", location_of(equation)
             )
     return None
-
-
-def _is_inside_an_object(equation: JaxprEqn) -> bool:
-    return any(
-        name in frame.file
-        for frame in frames(equation)
-        if "sample" in frame.function
-        for name in _OBJECT_LIBRARIES
-    )

@@ -14,7 +14,7 @@ from jax.extend.core import JaxprEqn, Literal, Primitive, Var, new_jaxpr_eqn
 
 from ppl._src.errors import Refusal
 from ppl._src.staging import compat, source
-from ppl._src.staging.markers import Mark, draw_p
+from ppl._src.staging.markers import Mark, draw_p, lookup_p
 from ppl._src.staging.matching import Atom, vocabulary
 from ppl._src.staging.primitives import CUSTOM_CALLS, body_of, is_key
 from ppl._src.staging.program import Program, trace
@@ -81,7 +81,13 @@ class Builder:
                 stack = where.traceback if keep_lines else site.traceback
                 where = SourceInfo(stack, site.name_stack + where.name_stack)
             if call := calls.get(equation):
-                results = self._library_call(call, [read(atom) for atom in call.operands], equation, where)
+                (value,) = self._library_call(call, [read(atom) for atom in call.operands], where)
+                results = equation.outvars
+                if len(results) > 1:
+                    results = self._copy(equation, [read(atom) for atom in equation.invars], where)
+                results = [
+                    value if var is call.result else other for var, other in zip(equation.outvars, results)
+                ]
             else:
                 arguments = [read(atom) for atom in equation.invars]
                 # A call's inner steps are dead by now, unless a derivative reads them: spare the work.
@@ -119,21 +125,23 @@ class Builder:
         self.append(copy)
         return outputs
 
-    def _library_call(self, call: Call, operands: list[Var], end: JaxprEqn, where: SourceInfo) -> list[Var]:
-        entry, aval = call.entry, end.outvars[0].aval
+    def _library_call(self, call: Call, operands: list[Var], where: SourceInfo) -> list[Var]:
+        entry, aval = call.entry, call.result.aval
         if entry.primitive is not None:
             if call.in_axes or len(operands) > 1:
                 operands = self.call(functools.partial(aligned, call), operands, where)
             scalar = jax.core.ShapedArray((), aval.dtype)
             defaults = [self._constant(scalar, np.asarray(value, aval.dtype)) for value in entry.defaults]
             return [self.emit(entry.primitive, [*operands, *defaults], {}, aval, where)]
-        assert entry.law is not None
-        mark = Mark(entry.name, lambda *xs: [entry.function(*xs, **call.options)], entry.law(call.options))
+        marker, meaning = (
+            (draw_p, entry.law(call.options)) if entry.law else (lookup_p, entry.function.keywords)
+        )  # type: ignore[attr-defined]
+        mark = Mark(entry.name, lambda *xs: [entry.function(*xs, **call.options)], meaning)
         params = {"mark": mark, "in_axes": call.in_axes}
         if list(call.axis_order) == sorted(call.axis_order):
-            return [self.emit(draw_p, operands, params, aval, where)]
+            return [self.emit(marker, operands, params, aval, where)]
         shape = tuple(aval.shape[axis] for axis in np.argsort(call.axis_order))
-        draw = self.emit(draw_p, operands, params, aval.update(shape=shape), where)
+        draw = self.emit(marker, operands, params, aval.update(shape=shape), where)
         return self.call(lambda x: x.transpose(call.axis_order), [draw], where)
 
     def emit(

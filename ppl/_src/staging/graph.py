@@ -12,6 +12,8 @@ from jax.extend.core import JaxprEqn, Var
 from ppl._src.staging.primitives import is_key
 from ppl._src.staging.program import Program, bind
 
+COPIES = ("copy", "stop_gradient")
+
 
 class Graph:
     """Who makes each variable, and the values that are known at trace time ("static").
@@ -35,6 +37,17 @@ class Graph:
                 self.producer[var] = equation
             if self._static.issuperset(equation.invars) and _is_foldable(equation):
                 self._static.update(equation.outvars)
+
+    def origin(self, var: Var, through: Container[str] = COPIES) -> Var:
+        """The variable that this one was made from by equations of these names."""
+        while (equation := self.producer.get(var)) and equation.primitive.name in through:
+            var = equation.invars[0]
+        return var
+
+    def maker(self, var: Var, names: Container[str], through: Container[str] = COPIES) -> JaxprEqn | None:
+        """The equation that makes the variable's origin, if it has one of these names."""
+        equation = self.producer.get(self.origin(var, through))
+        return equation if equation and equation.primitive.name in names else None
 
     def is_static(self, var: Var) -> bool:
         return var in self._static

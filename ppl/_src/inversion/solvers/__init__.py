@@ -3,17 +3,42 @@
 from __future__ import annotations
 
 from ppl._src.inversion.derivation import Solver
-from ppl._src.inversion.solvers import autoregressive, cond, dense, moebius, monotone, pieces, scan, unmasking
+from ppl._src.inversion.solvers import (
+    autoregressive,
+    cholesky,
+    circulant,
+    cond,
+    contraction,
+    dense,
+    differences,
+    lookups,
+    moebius,
+    monotone,
+    pieces,
+    polar,
+    scan,
+    simplex,
+    splines,
+    unmasking,
+)
 
 # In order of preference: closed forms come before iterations and dense matrices.
 SOLVERS: tuple[Solver, ...] = (
     scan.solve,
     cond.solve,
     unmasking.select_by_zeros,
+    contraction.solve,
+    lookups.invert_interp,
+    differences.solve,
+    circulant.solve,
+    simplex.solve,
+    polar.solve,
+    cholesky.solve,
     moebius.solve,
     pieces.solve,
     monotone.solve,
     dense.solve,
+    splines.solve,
     autoregressive.solve,
     unmasking.open_calls,
 )

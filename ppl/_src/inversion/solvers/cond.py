@@ -14,7 +14,7 @@ from typing import Any
 import jax.numpy as jnp
 import numpy as np
 from jax import lax
-from jax.extend.core import JaxprEqn, Var
+from jax.extend.core import JaxprEqn, Var, jaxpr_as_fun
 
 from ppl._src.analysis import masks
 from ppl._src.analysis.masks import NONE
@@ -40,6 +40,10 @@ def branches_of(equation: JaxprEqn) -> tuple[list[Var], list[Program]]:
 def solve(derivation: Derivation, equation: JaxprEqn) -> bool:
     if equation.primitive.name != "cond":
         return False
+    if derivation.graph.is_static(index := equation.invars[0]):  # as a choice by platform is
+        branch = equation.params["branches"][int(derivation.graph.static(index))]
+        derivation.expand(equation, lambda _, *operands: jaxpr_as_fun(branch)(*operands))
+        return True
     operands, branches = branches_of(equation)
     if derivation.cells[equation.invars[0]].top():
         return _by_branch(derivation, equation, operands, branches)

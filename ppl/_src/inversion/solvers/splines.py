@@ -1,0 +1,241 @@
+"""A map that looks up its piece among known knots, and is a ratio of quadratics on each piece.
+
+This covers linear, quadratic and rational-quadratic splines, whichever way the bin is found. The knots are
+whatever x is compared with. Between two of them every choice is fixed, so the map is n(u) / d(u) in the
+distance u from the piece's middle, and x solves the quadratic n(u) - y d(u) = 0. The knots are traced, so
+the proof ends at run time: the answer is NaN unless each piece is strictly monotone and y has one preimage.
+"""
+
+from __future__ import annotations
+
+import functools
+import math
+import operator
+from collections.abc import Sequence
+from typing import Any, NamedTuple
+
+import jax
+import jax.numpy as jnp
+from jax import lax
+from jax.extend.core import JaxprEqn, Var
+
+from ppl._src.analysis import axes, masks
+from ppl._src.inversion.derivation import Derivation, Wording
+from ppl._src.inversion.rules.formula import log_abs
+from ppl._src.inversion.solvers import fractions, lookups
+from ppl._src.inversion.solvers.fractions import Fraction
+from ppl._src.inversion.solvers.regions import Diagonal, Region, narrows, square_region
+from ppl._src.staging.compat import vary_like
+
+_COMPARISONS = {"lt", "le", "gt", "ge"}
+_CHOICES = {"max", "min", "abs"}
+
+
+class _NotASpline(Exception):
+    pass
+
+
+class _Plan(NamedTuple):
+    """`smooth` variables vary within a piece. `tests` compare a copy of x, or of |x|, with a leaf."""
+
+    smooth: set[Var]
+    tests: list[tuple[JaxprEqn, Var, bool]]
+
+
+def _plan(region: Region) -> _Plan:
+    derivation, (x,) = region.derivation, region.inputs
+    # Each element of a copy is x, or is constant within a piece. True marks a copy of |x|.
+    smooth, copies, tests = {x}, {x: False}, []
+    for equation in region.equations:
+        name, result = equation.primitive.name, equation.outvars[0]
+        moving = [var for var in equation.invars if var in smooth]
+        if not moving:
+            continue
+        is_copy = all(var in copies for var in moving) and len({copies[var] for var in moving}) == 1
+        others = [var for var in equation.invars if var not in smooth]
+        if name in (*_COMPARISONS, "max", "min") and is_copy and others and others[0] in region.leaves:
+            tests.append((equation, others[0], copies[moving[0]]))
+        elif name in (*_COMPARISONS, "max", "min", "eq", "ne") and result.aval.shape != x.aval.shape:
+            raise _NotASpline
+        if name in (*_COMPARISONS, "eq", "ne", "is_finite"):
+            continue
+        if narrows(equation) or not jnp.issubdtype(result.aval.dtype, jnp.floating):
+            raise _NotASpline
+        smooth.add(result)
+        if is_copy and (name in _CHOICES or name == "select_n" or derivation.layout(equation)):
+            copies[result] = name == "abs" or copies[moving[0]]
+    return _Plan(smooth, tests)
+
+
+def _knots(diagonal: Diagonal, plan: _Plan, leaves: Sequence[Any]) -> Any:
+    """Every value at which some choice may change, as an array [knots, *x.shape]."""
+    region, shape = diagonal.region, diagonal.x.aval.shape
+    values, graph = dict(zip(region.leaves, leaves)), region.derivation.graph
+    followed = [
+        axes.followed(region.equations, graph, {diagonal.x: a}) or {} for a, n in enumerate(shape) if n > 1
+    ]
+    knots, seen = [], set()
+    for equation, leaf, mirrored in plan.tests:
+        result = equation.outvars[0]
+        if (leaf, mirrored) not in seen:
+            seen.add((leaf, mirrored))
+            own = [found[result] for found in followed]
+            order = [*(axis for axis in range(result.aval.ndim) if axis not in own), *own]
+            knots.append(
+                jnp.broadcast_to(values[leaf], result.aval.shape).transpose(order).reshape(-1, *shape)
+            )
+            knots += [-knots[-1], jnp.zeros_like(knots[-1][:1])] if mirrored else []
+    if sum(map(len, knots)) > 2 * lookups.MAX_KNOTS:
+        raise _NotASpline
+    return jnp.concatenate(knots)
+
+
+def _either(choice: Any, cases: Sequence[Fraction]) -> Fraction:
+    def merged(*polynomials: Any) -> Any:
+        if all(polynomial is polynomials[0] for polynomial in polynomials):
+            return polynomials[0]
+        padded = (
+            [0 if c is None else c for c in (*p, None, None)[: max(map(len, polynomials))]]
+            for p in polynomials
+        )
+        return tuple(
+            jnp.select([choice == i for i in range(len(cases))], column, 0) for column in zip(*padded)
+        )
+
+    return Fraction(*map(merged, *cases))
+
+
+def _around(
+    diagonal: Diagonal, plan: _Plan, middle: Any, leaves: Sequence[Any]
+) -> tuple[Any, Any, list[Any]]:
+    """The coefficients of n and d on the piece that holds `middle`, and the u at which other choices change."""
+    region, tested = diagonal.region, {equation for equation, _, _ in plan.tests}
+    values = region.program.values(vary_like(middle, diagonal.x.aval), *leaves)
+    found, changes = {diagonal.x: Fraction((middle, 1))}, []
+    for equation in region.equations:
+        name, result = equation.primitive.name, equation.outvars[0]
+        moving = [var for var in equation.invars if var in plan.smooth]
+        if not moving or result.aval.shape != middle.shape or not all(var in found for var in moving):
+            continue
+        operands = [found.get(var) or Fraction((values[var],)) for var in equation.invars]
+        if name == "abs":
+            operands.append(
+                Fraction(
+                    tuple(None if c is None else -c for c in operands[0].numerator), operands[0].denominator
+                )
+            )
+        if name in (*_COMPARISONS, *_CHOICES) and equation not in tested:
+            if any(f.denominator is not fractions.ONE or f.degree > 1 for f in operands):
+                raise _NotASpline
+            (a0, a1), (b0, b1) = (f.coefficients(1)[0] for f in operands)
+            changes.append(jnp.where(a1 == b1, jnp.inf, (b0 - a0) / jnp.where(a1 == b1, 1, a1 - b1)))
+        fraction: Fraction | None = None
+        if name in _CHOICES:
+            fraction = _either(values[result] != values[equation.invars[0]], operands)
+        elif name == "select_n":
+            fraction = _either(values[equation.invars[0]], operands[1:])
+        elif name in fractions.RATIONAL_PRIMITIVES:
+            fraction = fractions.after(equation, operands, 2)
+        if fraction is not None:
+            found[result] = fraction
+    untested = (
+        e for e in region.equations if e.primitive.name in (*_COMPARISONS, *_CHOICES) and e not in tested
+    )
+    if result not in found or any(v in plan.smooth and v not in found for e in untested for v in e.invars):
+        raise _NotASpline
+    numerator, denominator = (
+        [jnp.asarray(c, middle.dtype) for c in part] for part in found[result].coefficients(2)
+    )
+    return numerator, denominator, changes
+
+
+def _at(coefficients: Sequence[Any], u: Any) -> Any:
+    return coefficients[0] + u * (coefficients[1] + u * coefficients[2])
+
+
+def _keeps_sign(c: Sequence[Any], left: Any, right: Any) -> Any:
+    """Whether a quadratic has its sign at zero everywhere between two points; it may vanish at those."""
+    vertex = -c[1] / (2 * c[2])
+    inner = jnp.where((left < vertex) & (vertex < right), vertex, 0)
+    return (c[0] != 0) & functools.reduce(
+        operator.and_, (jnp.sign(c[0]) * _at(c, u) >= 0 for u in (left, inner, right))
+    )
+
+
+def _survey(diagonal: Diagonal, plan: _Plan, leaves: Sequence[Any], low: Any, high: Any) -> tuple[Any, ...]:
+    """One piece's middle, least and greatest outputs, whether it exists, and whether it is not monotone."""
+    eps = float(jnp.finfo(low.dtype).eps)
+    bounded = jnp.isfinite(low) & jnp.isfinite(high)
+    middle = jnp.where(
+        bounded, (low + high) / 2, jnp.where(jnp.isinf(low), high - 1 - jnp.abs(high), low + 1 + jnp.abs(low))
+    )
+    n, d, changes = _around(diagonal, plan, middle, leaves)
+    left, right = low - middle, high - middle
+    # Knots that differ by rounding, as a cumulative sum's last does from its bound, are one knot.
+    slack = 8 * eps * (jnp.abs(middle) + jnp.where(bounded, right, 0))
+    exists = right - left > 4 * slack
+    slope = [n[1] * d[0] - n[0] * d[1], 2 * (n[2] * d[0] - n[0] * d[2]), n[2] * d[1] - n[1] * d[2]]
+    inner = (left + slack) * (1 - 64 * eps), (right - slack) * (1 - 64 * eps)
+    is_line = (n[2] == 0) & (d[1] == 0) & (d[2] == 0) & (slope[0] != 0)
+    sound = is_line | (bounded & _keeps_sign(slope, *inner) & _keeps_sign(d, *inner))
+    for change in changes:
+        sound &= ~((inner[0] < change) & (change < inner[1]))
+    ends = [jnp.where(jnp.isinf(u), u * jnp.sign(slope[0]), _at(n, u) / _at(d, u)) for u in (left, right)]
+    return middle, jnp.minimum(*ends), jnp.maximum(*ends), exists, exists & ~sound
+
+
+def _invert(diagonal: Diagonal, plan: _Plan) -> tuple[Any, Any, Any]:
+    y, leaves = diagonal.y, diagonal.region.leaf_values
+    fixed_y, fixed = lax.stop_gradient((y, leaves))
+    first, last, _ = diagonal.region.derivation.ranges[diagonal.x]
+    knots = _knots(diagonal, plan, fixed).astype(y.dtype)
+    lows = jnp.clip(jnp.concatenate([jnp.full_like(knots[:1], -math.inf), knots]), first, last)
+    highs = functools.reduce(jnp.minimum, (jnp.where(knot > lows, knot, last) for knot in knots), last)
+    middles, least, greatest, exists, unsound = jax.vmap(functools.partial(_survey, diagonal, plan, fixed))(
+        lows, highs
+    )
+
+    distance = jnp.where(exists, jnp.maximum(least - fixed_y, fixed_y - greatest), jnp.inf)  # negative inside
+    nearest = distance.min(0)
+    middle = jnp.where(distance == nearest, middles, -jnp.inf).max(0)
+    finite = lambda ends: jnp.where(exists & jnp.isfinite(ends), jnp.abs(ends), 0).max(0)
+    slack = 64 * jnp.finfo(y.dtype).eps * jnp.maximum(finite(least), finite(greatest))
+    rival = (distance < -slack) & (middles != middle)
+    fault = (unsound | rival).any(0) | jnp.isnan(knots).any(0) | jnp.isnan(y)
+    outside = (nearest > slack) & ~fault
+
+    n, d, _ = _around(diagonal, plan, middle, leaves)
+    y = jnp.where(outside, lax.stop_gradient(n[0] / d[0]), y)
+    c, b, a = (top - y * bottom for top, bottom in zip(n, d))
+    # At the root, the quadratic's slope is d(u) f'(u), which tells the two roots apart.
+    slope = jnp.sign((n[1] * d[0] - n[0] * d[1]) * d[0]) * jnp.sqrt(jnp.maximum(b * b - 4 * a * c, 0))
+    agree = b * slope >= 0
+    u = jnp.where(agree, -2 * c, slope - b) / jnp.where(agree, b + slope, 2 * a)
+    terms = log_abs(_at(d, u) / slope)
+    return jnp.where(fault, jnp.nan, middle + u), jnp.where(fault, jnp.nan, terms), outside
+
+
+def solve(derivation: Derivation, equation: JaxprEqn) -> bool:
+    allowed = lambda step: step.primitive.name not in ("scan", "while", "cond", "conv_general_dilated")
+    region = square_region(derivation, equation, allowed)
+    if region is None:
+        return False
+    searches = [step for step in region.equations if lookups.is_search(step)]
+    if searches and all(derivation.cells[step.invars[0]].top() for step in searches):
+        return sum(lookups.write_out_search(derivation, step) for step in searches) > 0
+    try:
+        plan = _plan(region)
+        diagonal = Diagonal.of(region) if plan.tests else None
+        if (
+            diagonal is None
+            or region.outputs[0].aval.shape != diagonal.x.aval.shape
+            or diagonal.mask is masks.NONE
+        ):
+            return False
+        x, terms, outside = _invert(diagonal, plan)
+    except _NotASpline:
+        return False
+    wording = Wording(
+        "the root of a quadratic on the piece that holds y, if every piece is monotone", "-log|f'(x)|"
+    )
+    return diagonal.give(x, (terms,), outside, wording)

@@ -1,0 +1,82 @@
+"""`monotone` and `contractive`: properties that the user vouches for, where the library has no proof."""
+
+from __future__ import annotations
+
+import functools
+import math
+from collections.abc import Callable, Sequence
+from typing import Any
+
+import jax
+import jax.numpy as jnp
+
+from ppl._src.analysis.intervals import Interval
+from ppl._src.errors import Refusal
+from ppl._src.inversion.jacobian import bare_program
+from ppl._src.inversion.solvers.contraction import Contraction
+from ppl._src.inversion.solvers.monotone import bisect
+from ppl._src.staging.markers import Hoisted, Mark, custom_inverse_p, hoist
+from ppl._src.staging.stage import require_callable
+
+Function = Callable[..., Any]
+
+
+def _marked(name: str, f: Function, meaning: Callable[[Hoisted], Any]) -> Function:
+    """`f`, as one equation whose operands are the values that it closes over and then its first argument."""
+
+    @functools.wraps(f, updated=())
+    def call(x: Any, *args: Any, **kwargs: Any) -> Any:
+        x = jnp.asarray(x)
+        if not isinstance(x, jax.core.Tracer):
+            return f(x, *args, **kwargs)
+        traced, captured = hoist(lambda value: f(value, *args, **kwargs), x)
+        result = jax.eval_shape(traced, *captured, x)
+        if getattr(result, "shape", None) != x.shape:
+            raise TypeError(
+                f"ppl.{name} expects a function that keeps the shape {x.shape}, but it gave {result}."
+            )
+        mark = Mark(name, lambda *operands: [traced(*operands)], meaning(traced))
+        return custom_inverse_p.bind(*captured, x, mark=mark, in_axes=())[0]
+
+    return call
+
+
+def monotone(f: Function, low: float = -math.inf, high: float = math.inf) -> Function:
+    """Vouches that `f(x, ...)` is elementwise, continuous and strictly monotone in x between two bounds.
+
+    The result computes `f` between the bounds and NaN beyond them. It is inverted by bisection, to the last
+    bit, with implicit derivatives. The direction is found at run time.
+    """
+    require_callable(f, "monotone")
+    if isinstance(low, jax.core.Tracer) or isinstance(high, jax.core.Tracer) or not float(low) < float(high):
+        raise ValueError(f"ppl.monotone expects constant bounds with low < high, but got {low} and {high}.")
+    domain = Interval(float(low), float(high))
+
+    @functools.wraps(f, updated=())
+    def bounded(x: Any, *args: Any, **kwargs: Any) -> Any:
+        y = f(x, *args, **kwargs)
+        return y if domain == Interval() else jnp.where((x < low) | (x > high), jnp.nan, y)
+
+    return _marked("monotone", bounded, lambda traced: functools.partial(_solve_monotone, traced, domain))
+
+
+def _solve_monotone(
+    traced: Hoisted, domain: Interval, operands: Sequence[Any], outputs: Sequence[Any], exact: Any
+) -> Any:
+    *known, x = operands
+    if x is not None or any(value is None for value in known):
+        raise Refusal("`ppl.monotone` is solved for its first argument, with everything else known")
+    program = bare_program(traced, *known, outputs[0])
+    function = lambda at, *rest: program(*rest, at)[0]
+    return {len(known): bisect(function, domain, outputs[0], known, exact and exact[-1])}
+
+
+def contractive(g: Function) -> Function:
+    """Vouches that `g(x, ...)` is a contraction in x, so that `x + ppl.contractive(g)(x)` is invertible.
+
+    The result computes `g`. The sum is inverted by fixed-point iteration, with implicit derivatives and an
+    exact log-determinant, and is NaN if the iteration does not converge. Unless `g` is elementwise its
+    Jacobian is dense, so x may have at most 2,048 elements: map the function over a batch with `jax.vmap`.
+    """
+    require_callable(g, "contractive")
+    return _marked("contractive", g, Contraction)
