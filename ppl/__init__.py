@@ -13,6 +13,7 @@ from ppl._src.inversion.api import forward_and_fldj, ildj, inverse, inverse_and_
 from ppl._src.inversion.cell import InverseAndILDJ
 from ppl._src.inversion.custom import custom_inverse
 from ppl._src.inversion.register import register_binary, register_elementwise
+from ppl._src.inversion.vouching import contractive, monotone
 from ppl._src.model.effects import make_effect_handler
 from ppl._src.model.graph import graph
 from ppl._src.model.harvest import call_and_reap, harvest, plant, reap
@@ -38,6 +39,7 @@ __all__ = [
     "block",
     "call_and_reap",
     "conditional",
+    "contractive",
     "cumprod",
     "custom_inverse",
     "explain",
@@ -53,6 +55,7 @@ __all__ = [
     "joint_log_prob",
     "joint_sample",
     "log_prob",
+    "monotone",
     "make_effect_handler",
     "nest",
     "noncentre",

@@ -3,10 +3,13 @@
 from __future__ import annotations
 
 import dataclasses
+import functools
 import inspect
+import itertools
 from collections.abc import Callable, Iterable, Sequence
 from typing import Any
 
+import jax
 import jax.numpy as jnp
 from jax import nn
 from jax.extend.core import JaxprEqn
@@ -42,7 +45,7 @@ class LibraryFunction:
 _REGISTRY: dict[str, list[tuple[str, LibraryFunction]]] = {}
 
 # Every function of interest leaves one of these in a trace, so no other equation's stack is searched.
-_TELLTALES = {"jit", "custom_jvp_call", "while", "scan", "erfc", "random_bits"}
+_TELLTALES = {"jit", "custom_jvp_call", "while", "scan", "erfc", "bessel_i1e", "random_bits"}
 
 
 def register_sampler(defined_as: Callable[..., Any], entry: LibraryFunction) -> None:
@@ -57,7 +60,7 @@ def _named(name: str, file: str) -> list[LibraryFunction]:
 def on_stack(equation: JaxprEqn) -> list[LibraryFunction]:
     """The registered functions that were running when the equation was traced, outermost first."""
     stack = equation.source_info.traceback
-    codes = reversed(stack.raw_frames()[0]) if stack else ()
+    codes: Iterable[Any] = reversed(stack.raw_frames()[0]) if stack else ()
     return [e for code in codes if code.co_name in _REGISTRY for e in _named(code.co_name, code.co_filename)]
 
 
@@ -72,13 +75,29 @@ def nominees(equation: JaxprEqn) -> list[LibraryFunction]:
     return list(dict.fromkeys(found))
 
 
+@jax.custom_jvp
+def expn(n: Any, x: Any) -> Any:
+    """`special.expn` for an order that may be traced, which the derivative rule of JAX 0.10 forbids."""
+    return getattr(special.expn, "fun", special.expn)(n, x)
+
+
+def minus_expn_slope(n: Any, x: Any) -> Any:
+    return jnp.where(n == 0, jnp.exp(-x) * (1 + 1 / x) / x, expn(jnp.maximum(n - 1, 0), x))
+
+
+@expn.defjvp
+def _expn_jvp(primals: tuple[Any, Any], tangents: tuple[Any, Any]) -> tuple[Any, Any]:
+    return expn(*primals), -minus_expn_slope(*primals) * tangents[1]
+
+
 FUNCTION_NAMES: set[str] = set()
 
 
 def _register_elementwise(module: Any, arity: int, names: str) -> None:
     for name in names.split():
         if function := getattr(module, name, None):  # some exist only in newer versions of JAX
-            entry = LibraryFunction(name, function, arity, primitive=LibraryPrimitive(name, function))
+            primitive = LibraryPrimitive(name, expn if name == "expn" else function)
+            entry = LibraryFunction(name, function, arity, primitive=primitive)
             _REGISTRY.setdefault(name, []).append((JAX_FOLDER, entry))
             ELEMENTWISE.add(name)
             FUNCTION_NAMES.add(name)
@@ -93,5 +112,15 @@ def _register_elementwise(module: Any, arity: int, names: str) -> None:
 _register_elementwise(jnp, 2, "logaddexp logaddexp2 hypot")
 _register_elementwise(nn, 1, "soft_sign log1mexp")
 _register_elementwise(nn, 2, "leaky_relu elu celu squareplus")
-_register_elementwise(special, 1, "logit ndtr ndtri log_ndtr ndtri_exp erfcinv erfcx")
+_register_elementwise(special, 1, "logit ndtr ndtri log_ndtr ndtri_exp erfcinv erfcx i1 spence")
 _register_elementwise(special, 2, "boxcox boxcox1p expn gammaincinv gammainccinv xlogy xlog1py")
+
+
+def _register_lookup(function: Callable[..., Any], arity: int, **options: Any) -> None:
+    entry = LibraryFunction(function.__name__, functools.partial(function, **options), arity)
+    _REGISTRY.setdefault(entry.name, []).append((JAX_FOLDER, entry))
+
+
+_register_lookup(jnp.interp, 3)
+for _side, _method in itertools.product(("left", "right"), ("scan", "compare_all")):
+    _register_lookup(jnp.searchsorted, 2, side=_side, method=_method)

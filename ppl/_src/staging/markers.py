@@ -103,6 +103,7 @@ def _marker(name: str) -> Primitive:
 # Operands: a key, then the law's parameters. One output.
 draw_p = _marker("draw")
 custom_inverse_p = _marker("custom_inverse")
+lookup_p = _marker("lookup")  # a library function that reads a table; its meaning is its static arguments
 
 
 class LibraryPrimitive(Primitive):
