@@ -8,6 +8,8 @@ import linecache
 import os
 from collections.abc import Iterator
 
+WRAP_OBJECT = "Draw with `ppl.random_variable(distribution)(key)` in place of its `sample` method."
+
 
 class NonInvertibleError(ValueError):
     """The function has no inverse, or none that the library can derive."""
@@ -24,6 +26,7 @@ class Location:
     file: str
     line: int
     function: str
+    calls_sample: bool = False  # the step in question lies inside a distribution object's `sample`
 
     @property
     def label(self) -> str:
@@ -55,9 +58,12 @@ class Refusal(Exception):
     def as_error(self, kind: type[ValueError], fallback: Location | None) -> ValueError:
         """The public error; `fallback` is named when no single line is at fault."""
         opening, sought = _WORDING[kind]
-        verdict = f"No {sought} exists." if self.impossible else f"ppl does not derive this {sought}."
+        remedy, impossible = self.remedy, self.impossible
+        if kind is NoDensityError and any(location.calls_sample for location in self.locations):
+            remedy, impossible = WRAP_OBJECT, False
+        verdict = f"No {sought} exists." if impossible else f"ppl does not derive this {sought}."
         places = [str(location) for location in self.locations or [fallback] if location]
-        return kind("\n  ".join([f"{opening}: {self.reason}.", *places, f"{verdict} {self.remedy}".strip()]))
+        return kind("\n  ".join([f"{opening}: {self.reason}.", *places, f"{verdict} {remedy}".strip()]))
 
 
 _WORDING: dict[type[ValueError], tuple[str, str]] = {

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import dataclasses
 import functools
 import inspect
 import os
@@ -17,6 +18,7 @@ from ppl._src.errors import Location
 from ppl._src.staging.compat import opened
 
 JAX_FOLDER = os.path.dirname(jax.__file__) + os.sep
+_OBJECT_LIBRARIES = [f"{os.sep}{name}{os.sep}" for name in ("tensorflow_probability", "numpyro", "distrax")]
 _OUR_FOLDER = os.path.dirname(os.path.dirname(os.path.dirname(__file__))) + os.sep
 
 
@@ -42,7 +44,13 @@ def frames(equation: JaxprEqn) -> list[Location]:
 
 
 def location_of(equation: JaxprEqn) -> Location | None:
-    return _users(frames(equation))
+    location = _users(frames(equation))
+    return location and dataclasses.replace(location, calls_sample=is_inside_an_object(equation))
+
+
+def is_inside_an_object(equation: JaxprEqn) -> bool:
+    files = [frame.file for frame in frames(equation) if "sample" in frame.function]
+    return any(library in file for file in files for library in _OBJECT_LIBRARIES)
 
 
 def location_of_error(error: BaseException) -> Location | None:
@@ -69,6 +77,9 @@ def definition_of(jaxpr: Any) -> tuple[str, str]:
     return name, place.rpartition(":")[0]
 
 
-def is_users(jaxpr: Any) -> bool:
-    file = definition_of(jaxpr)[1]
+def is_users_file(file: str) -> bool:
     return bool(file) and _foreignness(file) == 0
+
+
+def is_users(jaxpr: Any) -> bool:
+    return is_users_file(definition_of(jaxpr)[1])

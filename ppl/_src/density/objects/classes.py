@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from collections.abc import Container
+from collections.abc import Callable, Container
 from typing import Any
 
 import jax
@@ -45,6 +45,16 @@ def known_class(obj: Any, known: Container[str]) -> str | None:
         if not _BEHAVIOUR.isdisjoint(vars(cls)):
             break
     return None
+
+
+def folding_if_needed(function: Callable[[], Any]) -> Any:
+    """Some TFP code computes shapes with JAX, and can be traced only if constants fold at once."""
+    try:
+        return function()
+    except TypeError:
+        pass
+    with jax.ensure_compile_time_eval():
+        return function()
 
 
 def is_known_to_be(value: Any, expected: Any) -> bool:

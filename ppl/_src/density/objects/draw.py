@@ -12,6 +12,7 @@ from jax import lax
 
 from ppl._src.analysis.ranges import Interval
 from ppl._src.density.law import FromReals, Law, Support, nearest_integer
+from ppl._src.density.objects.classes import folding_if_needed
 from ppl._src.density.objects.description import KIND_REMEDY, Description, Function, Kind, Type
 from ppl._src.errors import Refusal
 from ppl._src.inversion.api import numpy_promotion
@@ -52,7 +53,7 @@ def bind_draw(name: str, key: Any, sample: Function, describe: Callable[[Type], 
     (x,) = (var.aval for var in jaxpr.outvars)
     try:
         with numpy_promotion():
-            law = _law(name, describe(Type(x.shape, x.dtype)), x, parameters)
+            law = folding_if_needed(lambda: _law(name, describe(Type(x.shape, x.dtype)), x, parameters))
     except Exception as error:  # a library's `log_prob` may fail in any way
         reason, remedy = f"`{name}` cannot be scored ({type(error).__name__}: {error!s:.300})", ""
         if isinstance(error, Refusal):

@@ -1,4 +1,4 @@
-"""Maps from unconstrained arrays onto the domains, each with its Jacobian in the convention of their densities.
+"""Maps from unconstrained arrays onto the domains, with Jacobians in the convention of their densities.
 
 The libraries' own maps do not serve: distrax has none, and TFP's measures a simplex by its surface area.
 """

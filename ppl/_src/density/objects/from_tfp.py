@@ -70,7 +70,7 @@ _DOMAINS = {
     ),
     **_all(
         """Gamma Exponential Chi Chi2 NoncentralChi2 HalfNormal InverseGamma InverseGaussian LogNormal
-        LogLogistic Weibull GammaGamma BetaQuotient""",
+        LogLogistic Weibull GammaGamma""",
         domains.POSITIVE,
     ),
     **_all("Beta Kumaraswamy LogitNormal ContinuousBernoulli RelaxedBernoulli", domains.UNIT),
@@ -107,6 +107,10 @@ _DOMAINS = {
 
 _NOT_THEIR_LAWS = {
     "Horseshoe": ("it is an approximation", "Draw the local scale and the normal, and return both."),
+    "BetaQuotient": (
+        "it is far off near 1",
+        "Draw the two betas, and return the denominator too.",
+    ),
     "IncrementLogProb": ("it is an arbitrary number", ""),
     "ImportanceResample": ("it is an estimate", ""),
 }

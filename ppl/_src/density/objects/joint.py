@@ -36,10 +36,20 @@ def program_of_object(obj: Any, draw_from: Callable[[Any], Function]) -> Functio
         return lambda key: _run_joint(obj, draw_from, key)
     if known_class(obj, {"TransformedDistribution"}):
         base = program_of_object(obj.distribution, draw_from)
-        if base is None and isinstance(obj.dtype, list | tuple | dict):
+        if base is None and _is_nested(obj.dtype):
             base = draw_from(obj.distribution)
+        if base and not _is_nested(obj.distribution.dtype) and _has_a_larger_batch(obj):
+            return None  # TFP draws afresh for each element of the bijector's batch
         return base and (lambda key: bijector(obj.bijector)(base(key)))
     return None
+
+
+def _is_nested(dtype: Any) -> bool:
+    return isinstance(dtype, list | tuple | dict)
+
+
+def _has_a_larger_batch(transformed: Any) -> bool:
+    return transformed.batch_shape != transformed.distribution.batch_shape
 
 
 def _run_joint(joint: Any, draw_from: Callable[[Any], Function], key: Any) -> Any:

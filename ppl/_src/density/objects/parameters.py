@@ -8,8 +8,8 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 
+from ppl._src.density.laws.multivariate import off_simplex
 from ppl._src.density.objects.classes import names
-from ppl._src.density.objects.description import last_axes
 
 _NEVER_NEGATIVE = names(
     """concentration concentration0 concentration1 mixing_concentration mixing_rate alpha beta rate rate1
@@ -19,30 +19,30 @@ _OF_EITHER_SIGN = {
     "concentration": names("GeneralizedExtremeValue GeneralizedPareto ProjectedNormal"),
     "alpha": names("DoublyTruncatedPowerLaw LowerTruncatedPowerLaw"),
 }
+_WITH_ONE_CHANCE = ("Bernoulli", "Binomial", "Geometric")
+_NOT_NORMALISING = names("CategoricalProbs MultinomialProbs Multinomial")
 
 
-def invalid_parameters(obj: Any, name: str | None, given: dict[str, Any]) -> Any:
-    """Flags over the object's batch, or False if it has no such parameter. `given` holds them by name."""
+def invalid_parameters(obj: Any, name: str, given: dict[str, Any]) -> Any:
+    """Flags over the batch of an object of the class `name`, or False. `given` holds its parameters."""
     flags: Any = False
-    batch_rank = len(obj.batch_shape)
     for parameter in sorted(_NEVER_NEGATIVE.intersection(given)):
         value = given[parameter]
-        if name in _OF_EITHER_SIGN.get(parameter, ()) or not isinstance(
-            value, jax.Array | np.ndarray | float | int
-        ):
+        is_matrix = parameter == "scale" and len(obj.event_shape)
+        if is_matrix or name in _OF_EITHER_SIGN.get(parameter, ()):
             continue
-        if name == "MultivariateNormal" or (parameter == "scale" and len(obj.event_shape)):
-            continue
-        is_a_chance = parameter == "probs" and any(
-            w in str(name) for w in ("Bernoulli", "Binomial", "Geometric")
-        )
-        bad = (value < 0) | (value > 1) if is_a_chance else value < 0
-        if not isinstance(bad, jax.core.Tracer) and not np.any(bad):
-            continue
-        # A vector parameter, such as a Dirichlet's, has an axis more than the batch has.
-        is_vector = (parameter == "probs" and not is_a_chance) or (
-            parameter == "concentration" and "Dirichlet" in str(name)
-        )
-        bad = jnp.any(bad, last_axes(int(is_vector)))
-        flags = flags | (bad if bad.ndim <= batch_rank else bad.any())
+        if isinstance(value, jax.Array | np.ndarray | float | int):
+            bad = _is_invalid(name, parameter, value)
+            if isinstance(bad, jax.core.Tracer) or np.any(bad):
+                flags = flags | (bad if np.ndim(bad) <= len(obj.batch_shape) else jnp.any(bad))
     return flags
+
+
+def _is_invalid(name: str, parameter: str, value: Any) -> Any:
+    if parameter == "probs" and any(word in name for word in _WITH_ONE_CHANCE):
+        return (value < 0) | (value > 1)
+    if parameter == "probs" and name in _NOT_NORMALISING:
+        return off_simplex(jnp.asarray(value) * 1.0)
+    if parameter == "probs" or (parameter == "concentration" and "Dirichlet" in name):
+        return (value < 0).any(-1)
+    return value < 0

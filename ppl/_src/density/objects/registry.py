@@ -12,7 +12,7 @@ import jax
 import jax.numpy as jnp
 
 from ppl._src.density.objects import domains
-from ppl._src.density.objects.classes import DISTRAX, NUMPYRO, TFP, library_of, unwrapped
+from ppl._src.density.objects.classes import DISTRAX, NUMPYRO, TFP, folding_if_needed, library_of, unwrapped
 from ppl._src.density.objects.description import Description, Function, Kind, Type, without_event
 from ppl._src.density.objects.from_distrax import describe_distrax
 from ppl._src.density.objects.from_numpyro import describe_numpyro
@@ -97,7 +97,7 @@ def sample_of(obj: Any, key: Any) -> Any:
     if (registration := _registration(obj)) and registration.sample:
         return registration.sample(obj, key)
     if library_of(obj) in (TFP, DISTRAX):
-        return obj.sample(seed=key)
+        return folding_if_needed(lambda: obj.sample(seed=key))
     parameters = inspect.signature(obj.sample).parameters
     for name in _NAMES_FOR_A_KEY:
         if name in parameters and parameters[name].kind is not inspect.Parameter.POSITIONAL_ONLY:

@@ -11,7 +11,15 @@ from typing import Any
 import jax
 import jax.numpy as jnp
 
-from ppl._src.density.objects.classes import DISTRAX, NUMPYRO, TFP, known_class, library_of, names
+from ppl._src.density.objects.classes import (
+    DISTRAX,
+    NUMPYRO,
+    TFP,
+    folding_if_needed,
+    known_class,
+    library_of,
+    names,
+)
 from ppl._src.density.objects.description import Function, last_axes
 
 INF = math.inf
@@ -103,7 +111,7 @@ _HALF_LINE, _UNIT = (0, INF), (0, 1)
 _TRAITS = {
     TFP: {
         **_traits(
-            "Identity Shift Scale Sinh SinhArcsinh Softfloor RationalQuadraticSpline HeavyTailOnly",
+            "Identity Shift Scale Sinh SinhArcsinh RationalQuadraticSpline HeavyTailOnly",
             **_ONTO,
             is_monotone=True,
         ),
@@ -135,6 +143,7 @@ _TRAITS = {
             keeps_volume=False,
         ),
         **_traits("CholeskyOuterProduct CholeskyToInvCholesky MatrixInverseTriL", keeps_volume=False),
+        **_traits("Softfloor", is_one_to_one=False),  # its `inverse` is a few percent off
         **_traits("Chain Invert Blockwise JointMap TransformDiagonal AbsoluteValue"),
     },
     NUMPYRO: {
@@ -234,7 +243,9 @@ def _parts(name: str | None, bijector: Any) -> list[Step]:
 def _of_tfp(bijector: Any) -> tuple[Any, ...]:
     # TFP caches results by the identity of the argument. That would undo a round trip without computing
     # it, and could hand back a tracer that has expired.
-    uncached = lambda method, *args: lambda value: method(jax.tree.map(jnp.copy, value), *args)
+    def uncached(method: Function, *args: Any) -> Function:
+        return lambda value: folding_if_needed(lambda: method(jax.tree.map(jnp.copy, value), *args))
+
     rank_in, rank_out = bijector.forward_min_event_ndims, bijector.inverse_min_event_ndims
     return (
         uncached(bijector.forward),

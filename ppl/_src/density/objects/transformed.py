@@ -46,7 +46,7 @@ def transformed(describe_base: Callable[[Type], Description], steps: Sequence[St
     if step.name in _FOLDS:
         return _folded(transformed(describe_base, earlier, y))
     if not step.is_one_to_one:
-        raise Refusal(f"`{step.name}` is not known to be one-to-one", remedy=_IN_THE_PROGRAM)
+        raise Refusal(f"`{step.name}` is not known to have an exact inverse", remedy=_IN_THE_PROGRAM)
     if not all(isinstance(rank, int) for rank in (step.rank_in, step.rank_out)):
         raise Refusal(f"`{step.name}` works on several arrays at once", remedy=_IN_THE_PROGRAM)
     x = jax.eval_shape(lambda value: step.inverse(value), y)
