@@ -128,11 +128,14 @@ def inverse_and_ildj(f: Function, *trace_args: Any, reduce_ildj: bool = True) ->
                     program, [y.astype(var.aval.dtype) for y, var in zip(leaves, program.outputs)]
                 )
                 cells = [derivation.cells[var] for var in program.inputs]
-                structure = jax.tree.structure(types)
+                structure: Any = jax.tree.structure(types)
                 values = [
                     c.value if c.outside is None else jnp.where(c.outside, jnp.nan, c.value) for c in cells
                 ]
-                return _bare(structure.unflatten(values)), _log_jacobian(cells, structure, reduce_ildj)
+                flags = (jnp.any(c.outside) for c in cells if c.outside is not None and derivation.unguarded)
+                impossible = terms.blamed(terms.any_of(flags), [*leaves, *program.constants.values()])
+                log_jacobian = _log_jacobian(cells, structure, reduce_ildj)
+                return _bare(structure.unflatten(values)), jax.tree.map(lambda t: terms.excusing(t, impossible), log_jacobian)
 
     def call(*outputs: Any, **kwargs: Any) -> Any:
         if not outputs:
@@ -181,9 +184,8 @@ def forward_and_fldj(f: Function, *, reduce_fldj: bool = True) -> Function:
                 undefined = [(jnp.where(jnp.isnan(y), jnp.nan, 0.0),) for y in outputs]
                 derivation = invert(program, outputs, values, undefined)
                 cells = [derivation.cells[var] for var in program.inputs]
-                return jax.tree.structure(shapes).unflatten(outputs), _log_jacobian(
-                    cells, structure, reduce_fldj, -1
-                )
+                fldj = _log_jacobian(cells, structure, reduce_fldj, -1)
+                return jax.tree.unflatten(jax.tree.structure(shapes), outputs), fldj
 
     def call(*inputs: Any, **kwargs: Any) -> Any:
         if not inputs:

@@ -62,3 +62,16 @@ def spread(per_event: Any, shape: Shape) -> jax.Array:
     event = shape[np.ndim(per_event) :]
     shares = jnp.reshape(per_event, np.shape(per_event) + (1,) * len(event))
     return shares / max(math.prod(event), 1) if event else shares
+
+
+def blamed(flagged: Flags, sources: Iterable[Any]) -> Flags:
+    """Whether any NaN is the work of a loop that ran on past an impossible value, and not the user's own."""
+    if flagged is None:
+        return None
+    traced = (a for a in sources if isinstance(a, jax.core.Tracer) and jnp.issubdtype(a.dtype, jnp.floating))
+    has_nan = any_of(jnp.isnan(array).any() for array in traced)
+    return flagged if has_nan is None else flagged & ~has_nan
+
+
+def excusing(terms: Any, impossible: Flags) -> Any:
+    return terms if impossible is None else jnp.where(impossible & jnp.isnan(terms), -jnp.inf, terms)
