@@ -19,6 +19,7 @@ from ppl._src.density import lattice, samplers  # noqa: F401  (importing `sample
 from ppl._src.density.diagnosis import require_density
 from ppl._src.density.draws import Score, confine, law_of, score
 from ppl._src.density.gate import gated
+from ppl._src.density.law import ODD_FRACTION
 from ppl._src.density.plates import Plates, summed_over
 from ppl._src.density.rewriting import with_plain_draws
 from ppl._src.errors import Refusal
@@ -26,7 +27,7 @@ from ppl._src.inversion.api import numpy_promotion
 from ppl._src.inversion.derivation import Derivation, Mode, Rule
 from ppl._src.inversion.rules import rule_for
 from ppl._src.inversion.solvers import SOLVERS
-from ppl._src.inversion.terms import Flags, Terms, any_of, collapsed, per_element, plus
+from ppl._src.inversion.terms import Flags, Terms, any_of, blamed, collapsed, excusing, per_element, plus
 from ppl._src.staging.compat import vary_like
 from ppl._src.staging.graph import Graph
 from ppl._src.staging.program import Program
@@ -94,7 +95,7 @@ class Density:
             for var, infinite in zip(self.program.outputs, self._infinite):
                 shares += [] if infinite is None else [(var, jnp.where(infinite.any(), -jnp.inf, 0.0))]
             excused = self._is_impossible(derivation)
-            total = self._plates.total((var, _excusing(share, excused)) for var, share in shares)
+            total = self._plates.total((var, excusing(share, excused)) for var, share in shares)
             total += self._key_fault(derivation)
         total = jnp.asarray(total, self.dtype)
         return jnp.where(total == -jnp.inf, -jnp.inf, total)  # no gradient comes from an impossible sample
@@ -108,12 +109,7 @@ class Density:
         return any_of(jnp.any(flag) for flag in flags if flag is not None)
 
     def _is_impossible(self, derivation: Derivation) -> Flags:
-        """Whether any NaN among the terms is the work of an impossible value, and not the user's own."""
-        if (flagged := self._unguarded_flags(derivation)) is None:
-            return None
-        traced = (value for value in self._source.constants.values() if isinstance(value, jax.core.Tracer))
-        has_nan = any_of(jnp.isnan(array).any() for array in (*self._sample, *traced) if _is_float(array))
-        return flagged if has_nan is None else flagged & ~has_nan
+        return blamed(self._unguarded_flags(derivation), [*self._sample, *self._source.constants.values()])
 
     def per_element(self) -> list[jax.Array]:
         """A term for each output element.
@@ -135,7 +131,7 @@ class Density:
                 sample = [value for value, _, _ in self._outputs]
                 checks = is_mass, lattice.misses(derivation, self.draws, sample, self._eps)
             excused = self._is_impossible(derivation)
-            shares = [_excusing(each.per_element(), excused) for each in scores]
+            shares = [excusing(each.per_element(), excused) for each in scores]
             return arrived, (shares, checks, self._key_fault(derivation))
 
         outputs = zip(self.program.outputs, self._outputs)
@@ -182,13 +178,9 @@ def _is_float(array: Any) -> bool:
     return jnp.issubdtype(array.dtype, jnp.floating)
 
 
-def _excusing(terms: Any, impossible: Flags) -> Any:
-    return terms if impossible is None else jnp.where(impossible & jnp.isnan(terms), -jnp.inf, terms)
-
-
 def _admitted(var: Var, y: jax.Array, infinite: Flags) -> tuple[jax.Array, Terms, Flags]:
     """An output's value in the program's dtype, with its first terms and flags."""
-    value = (y if infinite is None else jnp.where(infinite, 1, y)).astype(var.aval.dtype)
+    value = (y if infinite is None else jnp.where(infinite, ODD_FRACTION, y)).astype(var.aval.dtype)
     if jnp.issubdtype(value.dtype, jnp.inexact):
         return value, (), None
     if y.dtype == value.dtype:

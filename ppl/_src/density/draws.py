@@ -14,7 +14,7 @@ from jax.extend.core import JaxprEqn, Var
 
 from ppl._src.analysis import masks
 from ppl._src.analysis.masks import ALL, NONE, Mask
-from ppl._src.density.law import Law
+from ppl._src.density.law import Law, nearest_integer
 from ppl._src.inversion.derivation import Derivation
 from ppl._src.inversion.forward import Cells
 from ppl._src.inversion.terms import Flags, Terms, any_of, collapsed, per_element, plus, spread, total
@@ -53,24 +53,23 @@ def _for_each_call(function: Any, in_axes: Batching, x: Any, parameters: Sequenc
 
 
 @functools.partial(jax.jit, static_argnums=(0, 1, 2), inline=True)
-def _confined(law: Law, in_axes: Batching, eps: float, x: Any, parameters: Sequence[Any], mask: Any) -> Any:
-    """x with stand-ins, and its flags. A positive `eps` also flags values that lie between atoms."""
+def _confined(
+    law: Law, in_axes: Batching, eps: float | None, x: Any, parameters: Sequence[Any], mask: Any
+) -> Any:
+    """x with stand-ins, and its flags. An `eps` also flags values that lie between atoms."""
 
     def confine(x: Any, *parameters: Any) -> tuple[Any, Any]:
         working, *parameters = lax.stop_gradient(_in_working_precision(law, x, parameters))  # type: ignore[assignment]
         support, flags = law.support, jnp.zeros(x.shape, bool)
         if support.snap and _is_float(x):
             snapped = jnp.where(jnp.isnan(x), working, support.snap(working, *parameters))
-            flags |= jnp.abs(working - snapped) > (ULPS * eps * jnp.abs(snapped) if eps else jnp.inf)
+            flags |= jnp.abs(working - snapped) > (jnp.inf if eps is None else ULPS * eps * jnp.abs(snapped))
             x, working = snapped.astype(x.dtype), snapped
         if support.outside:
             outside = support.outside(working, *parameters) & ~jnp.isnan(x).any(_event_axes(law))
             flags |= jnp.expand_dims(outside, _event_axes(law))
         flags = jnp.broadcast_to(flags.any(_event_axes(law), keepdims=True), x.shape)
-        return jnp.asarray(jnp.broadcast_to(support.point(working, *parameters), x.shape), x.dtype), (
-            x,
-            flags,
-        )
+        return jnp.zeros_like(x) + jnp.asarray(support.point(working, *parameters), x.dtype), (x, flags)
 
     point, (x, flags) = _for_each_call(confine, in_axes, x, parameters)
     flags = flags if mask is None else flags & mask
@@ -81,7 +80,7 @@ def ordinary_value(draw: JaxprEqn, parameters: Sequence[Any]) -> Any:
     """A possible result of the draw."""
     aval = draw.outvars[0].aval
     x = jnp.ones(aval.shape, aval.dtype)
-    return _confined(law_of(draw), draw.params["in_axes"], 0.0, x, parameters, np.False_)[0]
+    return _confined(law_of(draw), draw.params["in_axes"], None, x, parameters, np.False_)[0]
 
 
 def _event_axes(law: Law) -> tuple[int, ...]:
@@ -97,9 +96,13 @@ def confine(derivation: Derivation, draw: JaxprEqn, inputs: Cells, outputs: Cell
     value, flags = y.value, None
     if law.support.outside or law.discrete:
         parameters = [cell.value for cell in inputs[1:]]
-        exactness = (
-            max(eps, float(jnp.finfo(var.aval.dtype).eps)) if y.only_moved and _is_float(var.aval) else 0.0
-        )
+        exactness = None
+        if y.only_moved and _is_float(
+            var.aval
+        ):  # an integer is exact in any dtype, but other atoms are rounded
+            exactness = (
+                0.0 if law.support.snap is nearest_integer else max(eps, float(jnp.finfo(var.aval.dtype).eps))
+            )
         value, flags = _confined(
             law, draw.params["in_axes"], exactness, value, parameters, None if mask is ALL else mask
         )
@@ -167,10 +170,12 @@ def score(derivation: Derivation, draw: JaxprEqn) -> Score:
     with attributed_to(draw):
         x, jacobian, outside = y.value, y.terms, y.outside
         if y.given is not ALL:
-            x = _confined(law, in_axes, 0.0, x, values, y.given)[0]
+            x = _confined(law, in_axes, None, x, values, y.given)[0]
         if law.discrete and jacobian:  # mass takes no Jacobian, but a fault on the way back still counts
             jacobian = (jnp.where(jnp.isnan(collapsed(jacobian)), jnp.nan, 0.0),)
-        if not (law.discrete or law.support.outside or y.only_moved) and any(term.ndim for term in jacobian):
+        if not (law.discrete or law.support.outside or y.only_moved) and any(
+            term.shape == x.shape for term in jacobian
+        ):
             overflowed = jnp.isinf(x)  # its Jacobian term may be infinite too, with the other sign
             jacobian, outside = (
                 (jnp.where(overflowed, 0, collapsed(jacobian)),),

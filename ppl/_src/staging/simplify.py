@@ -9,6 +9,8 @@ from typing import TYPE_CHECKING, Any
 from jax import lax
 from jax.extend.core import JaxprEqn, Var
 
+from ppl._src.staging.primitives import is_key
+
 if TYPE_CHECKING:
     from ppl._src.staging.flatten import Builder
 
@@ -60,8 +62,20 @@ def _annotation(builder: Builder, equation: JaxprEqn, operands: list[Var], where
     return operands[:1] if len(operands) > 1 else None
 
 
+def _choice_of_one_key(builder: Builder, equation: JaxprEqn, operands: list[Var], where: Any) -> Simpler:
+    """`vmap` of `cond` hands each branch `select(index == i, x, stop_gradient(x))`, even for a key."""
+    if not is_key(operands[1].aval):
+        return None
+    makers = [builder.producer.get(var) for var in operands[1:]]
+    keys = {
+        m.invars[0] if m and m.primitive.name == "stop_gradient" else v for m, v in zip(makers, operands[1:])
+    }
+    return list(keys) if len(keys) == 1 else None
+
+
 _REWRITES: dict[str, Callable[..., Simpler]] = {
     "mul": _product_with_itself,
+    "select_n": _choice_of_one_key,
     "split": _split,
     "unstack": _unstack,
     "slice": _slice_of_concatenation,

@@ -24,7 +24,7 @@ MAX_KNOTS = 256  # of a table whose search is written out as comparisons
 
 def _swapped(needed: Interval | None, y: Any, xp: Any, fp: Any) -> tuple[Any, Any, Any]:
     """`needed` is the range of x, if all of it must lie between the end knots."""
-    xp, fp = xp.astype(y.dtype), fp.astype(y.dtype)
+    xp, fp = jnp.asarray(xp, y.dtype), jnp.asarray(fp, y.dtype)
     sign = jnp.sign(fp[-1] - fp[0])
     fault = ~((jnp.diff(xp) > 0) & (sign * jnp.diff(fp) > 0)).all()
     if needed is not None:

@@ -168,8 +168,8 @@ def _overlap(
     """An output that two pieces both give, if trying a few points finds one."""
     images = []
     for piece, program in zip(pieces, programs):
-        ends = (end for end in piece.interval[:2] if np.isfinite(end))
-        points = sorted([*ends, *inner_points(piece.interval)])
+        inner = inner_points(piece.interval)
+        points = np.clip([piece.interval.low, *inner, piece.interval.high], inner[0] - 20, inner[1] + 20)
         bounds = (
             [output_intervals(program, [point(x), *leaves])[0] for x in points]
             if not piece.is_guarded

@@ -24,11 +24,12 @@ from ppl._src.inversion.derivation import Derivation, Wording
 from ppl._src.inversion.rules.formula import log_abs
 from ppl._src.inversion.solvers import fractions, lookups
 from ppl._src.inversion.solvers.fractions import Fraction
-from ppl._src.inversion.solvers.regions import Diagonal, Region, narrows, square_region
+from ppl._src.inversion.solvers.regions import Diagonal, Region, is_elementwise, narrows, square_region
 from ppl._src.staging.compat import vary_like
 
 _COMPARISONS = {"lt", "le", "gt", "ge"}
 _CHOICES = {"max", "min", "abs"}
+_SEAM = 128  # how many times its rounding error a gap or an overlap between pieces must be to count
 
 
 class _NotASpline(Exception):
@@ -162,25 +163,25 @@ def _keeps_sign(c: Sequence[Any], left: Any, right: Any) -> Any:
     )
 
 
-def _survey(diagonal: Diagonal, plan: _Plan, leaves: Sequence[Any], low: Any, high: Any) -> tuple[Any, ...]:
+def _survey(
+    diagonal: Diagonal, plan: _Plan, leaves: Sequence[Any], slack: Any, low: Any, high: Any
+) -> tuple[Any, ...]:
     """One piece's middle, least and greatest outputs, whether it exists, and whether it is not monotone."""
-    eps = float(jnp.finfo(low.dtype).eps)
     bounded = jnp.isfinite(low) & jnp.isfinite(high)
     middle = jnp.where(
         bounded, (low + high) / 2, jnp.where(jnp.isinf(low), high - 1 - jnp.abs(high), low + 1 + jnp.abs(low))
     )
     n, d, changes = _around(diagonal, plan, middle, leaves)
     left, right = low - middle, high - middle
-    # Knots that differ by rounding, as a cumulative sum's last does from its bound, are one knot.
-    slack = 8 * eps * (jnp.abs(middle) + jnp.where(bounded, right, 0))
-    exists = right - left > 4 * slack
     slope = [n[1] * d[0] - n[0] * d[1], 2 * (n[2] * d[0] - n[0] * d[2]), n[2] * d[1] - n[1] * d[2]]
-    inner = (left + slack) * (1 - 64 * eps), (right - slack) * (1 - 64 * eps)
+    inner = left + slack, right - slack
     is_line = (n[2] == 0) & (d[1] == 0) & (d[2] == 0) & (slope[0] != 0)
     sound = is_line | (bounded & _keeps_sign(slope, *inner) & _keeps_sign(d, *inner))
     for change in changes:
         sound &= ~((inner[0] < change) & (change < inner[1]))
     ends = [jnp.where(jnp.isinf(u), u * jnp.sign(slope[0]), _at(n, u) / _at(d, u)) for u in (left, right)]
+    # Knots that differ by rounding, as a cumulative sum's last does from its bound, may enclose nonsense.
+    exists = (right - left > 4 * slack) | ((right > left) & sound & ~jnp.isnan(ends[1] - ends[0]))
     return middle, jnp.minimum(*ends), jnp.maximum(*ends), exists, exists & ~sound
 
 
@@ -191,18 +192,21 @@ def _invert(diagonal: Diagonal, plan: _Plan) -> tuple[Any, Any, Any]:
     knots = _knots(diagonal, plan, fixed).astype(y.dtype)
     lows = jnp.clip(jnp.concatenate([jnp.full_like(knots[:1], -math.inf), knots]), first, last)
     highs = functools.reduce(jnp.minimum, (jnp.where(knot > lows, knot, last) for knot in knots), last)
-    middles, least, greatest, exists, unsound = jax.vmap(functools.partial(_survey, diagonal, plan, fixed))(
-        lows, highs
-    )
+    eps = jnp.finfo(y.dtype).eps
+    largest = lambda ends: jnp.where(jnp.isfinite(ends), jnp.abs(ends), 0).max(0)
+    survey = functools.partial(_survey, diagonal, plan, fixed, 32 * eps * largest(knots))
+    middles, least, greatest, exists, unsound = jax.vmap(survey)(lows, highs)
 
     distance = jnp.where(exists, jnp.maximum(least - fixed_y, fixed_y - greatest), jnp.inf)  # negative inside
     nearest = distance.min(0)
     middle = jnp.where(distance == nearest, middles, -jnp.inf).max(0)
-    finite = lambda ends: jnp.where(exists & jnp.isfinite(ends), jnp.abs(ends), 0).max(0)
-    slack = 64 * jnp.finfo(y.dtype).eps * jnp.maximum(finite(least), finite(greatest))
-    rival = (distance < -slack) & (middles != middle)
+    least, greatest = jnp.where(exists, least, jnp.inf), jnp.where(exists, greatest, -jnp.inf)
+    rounding = 8 * eps * jnp.maximum(largest(least), largest(greatest))
+    # Steep pieces magnify the rounding of their knots, so they meet less exactly.
+    rival = (distance < -_SEAM * rounding) & (middles != middle)
     fault = (unsound | rival).any(0) | jnp.isnan(knots).any(0) | jnp.isnan(y)
-    outside = (nearest > slack) & ~fault
+    is_between = (least.min(0) < fixed_y) & (fixed_y < greatest.max(0))
+    outside = (nearest > jnp.where(is_between, _SEAM, 1) * rounding) & ~fault
 
     n, d, _ = _around(diagonal, plan, middle, leaves)
     y = jnp.where(outside, lax.stop_gradient(n[0] / d[0]), y)
@@ -225,7 +229,10 @@ def solve(derivation: Derivation, equation: JaxprEqn) -> bool:
         return sum(lookups.write_out_search(derivation, step) for step in searches) > 0
     try:
         plan = _plan(region)
-        diagonal = Diagonal.of(region) if plan.tests else None
+        is_fixed = all(map(is_elementwise, region.equations)) and all(
+            map(derivation.graph.is_static, region.leaves)
+        )
+        diagonal = Diagonal.of(region) if plan.tests and not is_fixed else None  # `pieces` has judged those
         if (
             diagonal is None
             or region.outputs[0].aval.shape != diagonal.x.aval.shape
