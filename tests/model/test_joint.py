@@ -201,3 +201,11 @@ def test_agreement_with_numpyro(make):
     case = make()
     ours, theirs = (jax.jit(jax.value_and_grad(f))(case.latents, case.data) for f in models.densities(case))
     jax.tree.map(lambda one, other: assert_allclose(one, other, rtol=1e-9, atol=1e-9), ours, theirs)
+
+
+def test_an_impossible_scale_is_handled_without_running_the_model_again():
+    case = models.stochastic_volatility(steps=5)
+    ours = jax.value_and_grad(models.densities(case)[0])
+    value, slopes = ours(case.latents | {"step": np.array(-1.0)}, case.data)
+    assert value == -np.inf and not any(np.any(slope) for slope in slopes.values())
+    assert "cumsum" not in str(jax.make_jaxpr(ours)(case.latents, case.data))

@@ -94,7 +94,8 @@ def confine(derivation: Derivation, draw: JaxprEqn, inputs: Cells, outputs: Cell
     if masks.without(mask, y.settled) is NONE or not all(cell.top() for cell in inputs[1:]):
         return
     value, flags = y.value, None
-    if law.support.outside or law.discrete:
+    is_filled = law.support.fills is not None and law.support.fills == var.aval.dtype
+    if (law.support.outside or law.discrete) and not is_filled:
         parameters = [cell.value for cell in inputs[1:]]
         exactness = None
         if y.only_moved and _is_float(

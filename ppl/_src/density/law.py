@@ -39,6 +39,7 @@ class Support:
     point: Callable[..., Any] = lambda x, *p: ODD_FRACTION  # a possible value, which broadcasts to x's shape
     bounds: Callable[..., Interval] = lambda *p: REALS  # from the parameters' intervals
     snap: Callable[..., Any] | None = None  # (x, *p) -> the nearest atom; only a discrete law has one
+    fills: Any = None  # a dtype whose every value is possible, and so needs no check
     manifold: bool = False  # the density is not with respect to volume, so no Jacobian applies
     from_reals: FromReals | None = None  # for inference; None for a discrete law, or where no map is known
     remedy: str = ""  # more advice for one who maps a draw that counts as on a manifold

@@ -103,6 +103,7 @@ class Derivation:
         self._deferred: dict[JaxprEqn, bool] = {}  # whether it still waits for the solvers
         self._consumed: collections.Counter[JaxprEqn] = collections.Counter()
         self._expanded: set[JaxprEqn] = set()
+        self._checked: dict[JaxprEqn, set[Var]] = {}  # operands that were settled before any step read them
         self._uses = collections.Counter(program.outputs)
         self._read_forward: set[Var] = set()
         self._adopt(program)
@@ -157,6 +158,7 @@ class Derivation:
 
     def consume(self, equation: JaxprEqn, count: int) -> None:
         self._consumed[equation] += count
+        self._checked.setdefault(equation, {v for v in equation.invars if self.cells[v].settled is ALL})
         self._rounds[equation] += 1
 
     def expand(self, equation: JaxprEqn, replacement: Callable[..., Any] | Any) -> None:
@@ -342,7 +344,10 @@ class Derivation:
         if any(mask is not NONE for mask in ripe):
             settled = reach(equation, layout, [cell.settled for cell in inputs])
             ripe = [masks.both(mask, settled) for mask in ripe]
-        repairs = forward.any_flag(inputs) and any(mask is not NONE for mask in ripe)
+        # An output agrees with any stand-ins that it was solved with, so those call for no repair.
+        sound = () if self.mode.track_stand_ins else self._checked.get(equation, ())
+        suspects = [cell for var, cell in zip(equation.invars, inputs) if var not in sound]
+        repairs = forward.any_flag(suspects) and any(mask is not NONE for mask in ripe)
         values: Sequence[Any] = [None] * len(outputs)
         flags: Sequence[Flags] = values
         if repairs or any(mask is not NONE for mask in fresh):

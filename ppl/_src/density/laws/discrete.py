@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import dataclasses
 import math
 from collections.abc import Callable
 from typing import Any
@@ -22,8 +23,13 @@ def _from_probability(p: Any) -> tuple[Any, Any]:
     return safe_log(p), jnp.where(p == 1, -math.inf, jnp.log1p(-jnp.where(p == 1, 0, p)))
 
 
+def _log_sigmoid(t: Any) -> Any:
+    """Smooth at zero; and its slope reuses the one exponential, where that of `jax.nn` takes another."""
+    return jnp.where(t < 0, t, 0) - jnp.log1p(jnp.exp(jnp.where(t < 0, t, -t)))
+
+
 def _from_logit(logit: Any) -> tuple[Any, Any]:
-    return nn.log_sigmoid(logit), nn.log_sigmoid(-logit)
+    return _log_sigmoid(logit), _log_sigmoid(-logit)
 
 
 def _binomial(odds: LogOdds) -> Callable[..., Any]:
@@ -43,7 +49,7 @@ def _not_probability(p: Any) -> Any:
     return (p < 0) | (p > 1)
 
 
-_FLAG = counts(0, lambda p: 1, lambda p: 1)
+_FLAG = dataclasses.replace(counts(0, lambda p: 1, lambda p: 1), fills=jnp.dtype(bool))
 _TRIALS = counts(0, lambda n, p: jnp.floor(n), lambda n, p: n.high)
 
 # A saturated sigmoid or an exponential that underflows loses what the link's own operand still holds.
@@ -51,7 +57,7 @@ BERNOULLI = Law(
     "bernoulli",
     lambda x, p: jnp.where(x == 1, *_from_probability(p)),
     _FLAG,
-    links={(0, "logistic"): Law("bernoulli", lambda x, t: nn.log_sigmoid(jnp.where(x == 1, t, -t)), _FLAG)},
+    links={(0, "logistic"): Law("bernoulli", lambda x, t: _log_sigmoid(jnp.where(x == 1, t, -t)), _FLAG)},
 )
 BINOMIAL = Law(
     "binomial",

@@ -38,9 +38,11 @@ def _log_one_minus_square(y: Any) -> Any:
 
 def log_one_plus_square(y: Any) -> Any:
     """Safe from overflow, and smooth at zero."""
-    large = jnp.abs(y) > 1
-    magnitude = jnp.where(large, jnp.abs(y), 1)
-    return jnp.log1p(jnp.square(jnp.where(large, 1 / magnitude, y))) + 2 * jnp.log(magnitude)
+    limits = jnp.finfo(jnp.result_type(y, 1.0))
+    # Out there, log(1 + y^2) rounds to 2 log(1 + |y|).
+    huge = jnp.abs(y) > min(1 / float(limits.eps), math.sqrt(limits.max) / 2)
+    logarithm = jnp.log1p(y * jnp.where(huge, jnp.sign(y), y))
+    return jnp.where(huge, 2 * logarithm, logarithm)
 
 
 def _tangent_branch(x: Interval, slack: float) -> Branch | None:
