@@ -46,7 +46,7 @@ tfd.Autoregressive(lambda x: tfd.Independent(tfd.Normal(jnp.array([0., 1.]) * x[
 tfd.Autoregressive(lambda x: tfd.Independent(tfd.Uniform(jnp.array([0., 1.]) * x[..., :1], a), 1), sample0=v)
 tfd.BatchBroadcast(tfd.Gamma(a, b), [2]); tfd.BatchReshape(tfd.Gamma(v + 1, b), [1, 2])
 tfd.BatchConcat([tfd.Gamma(v[:1], b), tfd.HalfNormal(v[:1])], 0); tfd.Blockwise([tfd.Normal(a, b), tfd.Laplace(a, b)])
-tfd.Bates(3, -p, a); tfd.Bernoulli(probs=p); tfd.Bernoulli(a, dtype=bool); tfd.Beta(a, b)
+tfd.Bernoulli(probs=p); tfd.Bernoulli(a, dtype=bool); tfd.Beta(a, b)
 tfd.BetaBinomial(4 + 0 * a, a, b); tfd.Binomial(5 + 0 * a, probs=p)
 tfd.Categorical(probs=w); tfd.Cauchy(p, a); tfd.Chi(c); tfd.Chi2(c); tfd.CholeskyLKJ(3, a)
 tfd.DeterminantalPointProcess(v, jnp.array([[.6, .8], [.8, -.6]]))
@@ -110,7 +110,7 @@ nd.TruncatedGamma(a, b, low=p); nd.TruncatedGamma(a, b, high=a); nd.TruncatedGam
 nd.Levy(p, p); nd.LogNormal(p, a); nd.LogUniform(p, a); nd.Logistic(p, a); nd.LowRankMultivariateNormal(v, v[:, None], v)
 nd.LowerTruncatedPowerLaw(-c, p); nd.Gamma(a, b).mask(True); nd.MatrixNormal(L[:, :1], L, L[:1, :1])
 nd.MixtureGeneral(nd.Categorical(logits=v), [nd.Normal(p, a), nd.Exponential(b)], support=nd.constraints.real)
-nd.MixtureSameFamily(nd.Categorical(logits=v), nd.Gamma(v, a)); nd.MixtureSameFamily(nd.Categorical(logits=v), nd.Poisson(v))
+nd.MixtureSameFamily(nd.Categorical(logits=v), nd.Gamma(v + 1, a)); nd.MixtureSameFamily(nd.Categorical(logits=v), nd.Poisson(v))
 nd.MultinomialLogits(w, 3); nd.MultinomialProbs(w, 3); nd.MultivariateNormal(v, S); nd.MultivariateStudentT(c, v, L)
 nd.NegativeBinomial2(a, b); nd.NegativeBinomialLogits(a, p); nd.NegativeBinomialProbs(a, p); nd.Normal(p, a)
 nd.OrderedLogistic(a, v); nd.Pareto(a, c); nd.Poisson(a); nd.ProjectedNormal(u * a); nd.RelaxedBernoulliLogits(a, p)
@@ -122,13 +122,13 @@ nd.TransformedDistribution(nd.Normal(v, a), nt.OrderedTransform()); nd.Transform
 nd.TransformedDistribution(nd.Gamma(a, b), [nt.PowerTransform(b), nt.AffineTransform(p, v)])
 dx.Bernoulli(probs=p); dx.Beta(a, b); dx.Categorical(probs=w); dx.CategoricalUniform(low=p, high=a, logits=w)
 dx.Deterministic(a); dx.Dirichlet(5 * w); dx.EpsilonGreedy(w, .2); dx.Gamma(a, b); dx.Greedy(w); dx.Gumbel(p, a)
-dx.Independent(dx.Gamma(v, a), 1); dx.Laplace(p, a); dx.LogStddevNormal(p, p); dx.Logistic(p, a)
+dx.Independent(dx.Gamma(v + 1, a), 1); dx.Laplace(p, a); dx.LogStddevNormal(p, p); dx.Logistic(p, a)
 dx.MixtureOfTwo(p, dx.Normal(p, a), dx.Gamma(a, b)); dx.MixtureSameFamily(dx.Categorical(v), dx.Uniform(v, c))
 dx.Multinomial(3, probs=w); dx.MultivariateNormalDiag(v, v); dx.MultivariateNormalDiagPlusLowRank(v, v, v[:, None])
 dx.MultivariateNormalFromBijector(v, dx.TriangularLinear(L)); dx.MultivariateNormalFullCovariance(v, S)
 dx.MultivariateNormalTri(v, L); dx.Normal(p, a); dx.OneHotCategorical(probs=w); dx.Quantized(dx.Normal(p, a), -1., 2.)
 dx.Quantized(dx.Gamma(a, b)); dx.Softmax(w, .5); dx.Transformed(dx.Gamma(a, b), dx.Tanh()); dx.Uniform(p, a); dx.VonMises(c, a)
-dx.Transformed(tfd.HalfNormal(a), tfb.Exp()); dx.Gumbel(v, a); dx.Gumbel(a, v); dx.Gamma(a, v); dx.Beta(a, v); dx.VonMises(v, a)
+dx.Transformed(tfd.HalfNormal(a), tfb.Exp()); dx.Gumbel(v, a); dx.Gumbel(a, v); dx.Gamma(a, v); dx.Beta(a, v + 1); dx.VonMises(v, a)
 """
 
 

@@ -46,6 +46,11 @@ def test_wants_one_key(key):
         draw_from(dx.Normal(0.0, 1.0))(key)
 
 
+def test_wants_an_object_that_can_be_sampled():
+    with pytest.raises(TypeError, match="`ImproperUniform` cannot"):
+        ppl.log_prob(nd.ImproperUniform(nd.constraints.real, (), ()))(1.0)
+
+
 def test_keeps_neither_arrays_nor_tracers_alive():
     scale = np.full(1000, 2.0)
     watched = [weakref.ref(scale)]

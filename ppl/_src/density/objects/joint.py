@@ -53,8 +53,8 @@ def _has_a_larger_batch(transformed: Any) -> bool:
 
 
 def _run_joint(joint: Any, draw_from: Callable[[Any], Function], key: Any) -> Any:
-    model, values = joint._model_coroutine(), []
-    value = None
+    model, value = joint._model_coroutine(), None
+    values: list[Any] = []
     while True:
         try:
             part = model.send(value)

@@ -94,6 +94,15 @@ def is_distribution(obj: Any) -> bool:
 
 
 def sample_of(obj: Any, key: Any) -> Any:
+    try:
+        return _call_sample(obj, key)
+    except NotImplementedError as error:
+        raise TypeError(
+            f"Expected a distribution that can be sampled, but `{type(obj).__name__}` cannot be."
+        ) from error
+
+
+def _call_sample(obj: Any, key: Any) -> Any:
     if (registration := _registration(obj)) and registration.sample:
         return registration.sample(obj, key)
     if library_of(obj) in (TFP, DISTRAX):

@@ -117,6 +117,7 @@ def mixture(log_weights: Any, parts: Sequence[Description], rank: int, x: Type) 
 
     kind = next(iter(kinds)) if len(kinds) == 1 else Kind.OTHER
     shared = shared_domain(parts)
+    from_reals: FromReals | None
     if kind is Kind.CONTINUOUS:
         from_reals = onto_interval(end(0), end(1), x)
     else:
