@@ -78,6 +78,8 @@ CONTINUOUS = {
     "ndtr": (lambda k: jax.scipy.special.ndtr(normal(k)), stats.uniform, [-1, 1e-200, 0.999]),
     "negative scale": (lambda k: 1 - 2 * random.exponential(k), stats.weibull_max(1, 1, 2), [-1, 1.5]),
     "sqrt": (lambda k: jnp.sqrt(random.chisquare(k, 3.0)), stats.chi(3), [-1, 0, 2]),
+    "square": (lambda k: random.gamma(k, 3.0) ** 2, stats.gengamma(3, 0.5), [-1, 0, 2]),
+    "power": (lambda k: random.gamma(k, 3.0) ** 2.5, stats.gengamma(3, 0.4), [-1, 0, 2]),
     "an element of a draw": (lambda k: normal(k, (3, 2))[1, 0], stats.norm, [0.3]),
     "an unused draw": (lambda k: [normal(s) for s in random.split(k)][1], stats.norm, [0.3]),
     "a foreign key": (
@@ -188,9 +190,9 @@ def test_counts_and_flags_in_any_dtype():
         *(COUNTS.astype(t) for t in (np.uint8, np.float16, float)),
     ]
     as_flags = [COUNTS > 0, (COUNTS > 0).tolist(), [0, 1, 1, 1], [0.0, 1.0, 1.0, 1.0], pd.Series(COUNTS > 0)]
-    impossible = [[0, 3, 1, 7.5], [0, 3, 1, 7 + 1e-9], [0, -3, 1, 7], [0, 3, 1, 1e30]]
+    impossible = [[0, 3, 1, 7.5], [0, 3, 1, 7 + 1e-9], [0, -3, 1, 7]]
     found = run(
-        lambda: [list(map(counts, as_counts)), list(map(flags, as_flags)), list(map(counts, impossible[:3]))]
+        lambda: [list(map(counts, as_counts)), list(map(flags, as_flags)), list(map(counts, impossible))]
     )
     masses = stats.poisson.logpmf(COUNTS, Y).sum(), stats.bernoulli.logpmf(COUNTS > 0, Y / 4).sum()
     assert_close(found, [[masses[0]] * 5, [masses[1]] * 5, [-np.inf] * 3])
@@ -227,6 +229,42 @@ def test_a_mutable_argument_is_read_afresh():
     first = density(0.0, settings)
     settings.scale = 2.0
     assert_close(first - density(0.0, settings), np.log(2))
+
+
+GLOBAL_SCALE = 1.0
+
+
+def test_a_variable_that_changes_is_read_afresh(monkeypatch):
+    class Model:
+        scale = 1.0
+
+        def sample(self, key):
+            return self.scale * GLOBAL_SCALE * local * table["scale"][0] * normal(key)
+
+    model, local, table = Model(), 1.0, {"scale": np.ones(1)}
+    density = ppl.log_prob(model.sample)
+    found = [density(0.0)]
+    model.scale = 2.0
+    found.append(density(0.0))
+    monkeypatch.setitem(globals(), "GLOBAL_SCALE", 2.0)
+    found.append(density(0.0))
+    local = 2.0
+    found.append(density(0.0))
+    table["scale"][0] = 2.0
+    found.append(density(0.0))
+    assert_close(np.array(found), stats.norm.logpdf(0, scale=2 ** np.arange(5)))
+
+
+def test_a_density_is_derived_once_for_each_shape():
+    traces = []
+
+    def f(key, scale):
+        traces.append(None)
+        return scale * normal(key)
+
+    density = ppl.log_prob(f)
+    assert density(0.0, 1.0) > density(0.0, 2.0) > density(1.0, 2.0)
+    assert len(traces) == 1
 
 
 def test_float32_stays_float32():
@@ -281,6 +319,19 @@ def test_under_vmap_scan_and_shard_map():
     assert_close(run(derived, (COUNTS / 2, np.full(4, 5.0)), Y), [exact(COUNTS)] * 4 + [exact(3)] * 2)
 
 
+def test_with_explicit_sharding():
+    spec = PartitionSpec("i")
+    density = ppl.log_prob(lambda key, a: a + random.gamma(key, a))
+    with jax.set_mesh(jax.make_mesh((4,), ("i",), axis_types=(jax.sharding.AxisType.Explicit,))):
+        found = run(density, *jax.device_put((Y + 1, Y), spec))
+    assert_close(found, stats.gamma.logpdf(1, Y).sum())
+
+
+def test_with_jit_disabled():
+    with jax.disable_jit():
+        assert_close(ppl.log_prob(random.gamma)(1.5, 2.0), stats.gamma.logpdf(1.5, 2))
+
+
 def test_gradient_of_a_sum_over_devices():
     spec, mesh = PartitionSpec("i"), Mesh(np.array(jax.devices()), "i")
     density = ppl.log_prob(lambda key, a: random.gamma(key, a, (1,)) / a)
@@ -301,6 +352,11 @@ def test_the_compiled_code_keeps_scopes_and_has_no_sampler():
     text = jax.jit(ppl.log_prob(f)).lower(Y).compile().as_text()
     assert any(" log(" in line and "prior" in line for line in text.splitlines())
     assert not any(word in text for word in (" while(", "threefry", " xor(", "rng-bit"))
+
+
+def test_overflow_on_the_way_back_is_minus_infinity():
+    density = ppl.log_prob(lambda key: jnp.arcsinh(jnp.arcsinh(normal(key))))
+    assert run(density, 800.0) == -np.inf
 
 
 def test_faults_at_run_time_are_nan():

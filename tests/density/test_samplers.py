@@ -91,17 +91,16 @@ def test_values_support_and_gradients(label):
     parameters, exact, outside = SCALAR[label[4:]]
     x = np.concatenate([points(label, 5), outside, [np.inf, -np.inf, np.nan]])
     values = list(parameters.values())
-    terms = ppl.log_prob(sampler(label, shape=x.shape), reduce=False)
     total = ppl.log_prob(sampler(label, shape=()))
     smooth = [i for i, name in enumerate(parameters) if name != "n" and label != "jax.randint"]
 
     def derived(x, *p):
         gradient = jax.value_and_grad(total, (0, *(i + 1 for i in smooth)))
-        return terms(x, *p), jax.vmap(lambda y: gradient(y, *p))(x)
+        return jax.vmap(lambda y: gradient(y, *p))(x)
 
-    each, (totals, (by_x, *by_parameter)) = run(derived, x, *values)
+    totals, (by_x, *by_parameter) = run(derived, x, *values)
     expected = np.concatenate([exact(x[:5], *values), [-np.inf] * (len(outside) + 2), [np.nan]])
-    assert_close([each, totals], [expected] * 2)
+    assert_close(totals, expected)
     assert all((slope[5:-1] == 0).all() for slope in (by_x, *by_parameter))
     for i, slope in zip(smooth, by_parameter):
         moved = lambda step, i=i: exact(x[:5], *(p + step * (j == i) for j, p in enumerate(values)))
@@ -145,7 +144,7 @@ def ways_to_call(label):
         yield {"shape": (2,), "mode": "high"}
     if "dtype" in accepted:
         is_integer = label[4:] in ("geometric", "poisson", "rademacher", "randint")
-        yield {"shape": (2,), "dtype": jnp.int16 if is_integer else jnp.float32}
+        yield {"shape": (2,), "dtype": jnp.int32 if is_integer else jnp.float32}
 
 
 @pytest.mark.parametrize("label", EACH)
@@ -301,6 +300,12 @@ OTHERS = {
         stats.beta.logpdf(WEIGHTS, *[np.exp(WEIGHTS)] * 2).sum(),
     ),
     "poisson, integer rate": (lambda k: random.poisson(k, 3), 2, stats.poisson.logpmf(2, 3)),
+    "poisson, a rate that float32 lacks": (lambda k: random.poisson(k, 3.3), 2, stats.poisson.logpmf(2, 3.3)),
+    "binomial, a large fractional count": (
+        lambda k: random.binomial(k, 4e6, 0.5),
+        np.float32(2e6 + 0.5),
+        -np.inf,
+    ),
     "poisson, zero rate": (lambda k: random.poisson(k, 0.0, (2,)), np.zeros(2), 0.0),
     "t, infinite df": (lambda k: random.t(k, np.inf), 0.3, stats.norm.logpdf(0.3)),
     "normal, empty": (lambda k: random.normal(k, (0, 2)), np.zeros((0, 2)), 0.0),
@@ -325,6 +330,8 @@ def test_other_samplers(name):
 
 
 REFUSED = {
+    "geometric": lambda k: random.geometric(k, 0.001, dtype=jnp.int8),
+    "poisson": lambda k: random.poisson(k, 300.0, dtype=jnp.int8),
     "orthogonal": lambda k: random.orthogonal(k, 3),
     "normal": lambda k: random.normal(k, dtype=complex),
     "permutation": lambda k: random.permutation(k, ALPHA),

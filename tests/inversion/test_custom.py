@@ -82,6 +82,23 @@ def test_a_constant_is_counted_for_each_element_with_array_parameters_too():
     check_inverse(ambiguous, X)
 
 
+@pytest.mark.parametrize("count", [1, X.size])
+def test_gradient_of_a_constant_where_both_readings_are_zero(count):
+    scaled = lambda c: unary(lambda x: c * x, lambda y: y / c, lambda y: -count * jnp.log(c))
+    assert_close(run(jax.grad(lambda c: ppl.ildj(scaled(c))(X)), 1.0), -6.0)
+
+
+def test_an_inverse_chosen_for_a_flat_function():
+    floor = unary(jnp.floor, lambda y: y + 0.5, lambda y: 0.0)
+    assert_close(run(ppl.inverse_and_ildj(floor), np.ones(2)), (np.full(2, 1.5), 0.0))
+
+
+def test_a_recovered_count_is_rounded():
+    tenths = unary(lambda n: 0.1 * n, lambda y: y / 0.1)
+    found = run(jax.vmap(ppl.log_prob(lambda key: tenths(random.poisson(key, 3.0)))), np.array([0.7, 0.75]))
+    assert_close(found, np.array([stats.poisson.logpmf(7, 3), -np.inf]))
+
+
 def test_a_derived_ildj_ignores_stop_gradient_and_derivative_rules():
     lying = jax.custom_jvp(lambda x: x**3)
     lying.defjvps(lambda t, y, x: t)
@@ -93,8 +110,8 @@ def test_gradient_through_a_closure_and_outside_the_range():
     def ildj(c, y):
         return ppl.ildj(unary(lambda x: jnp.exp(c * x), lambda y: jnp.log(y) / c))(y)
 
-    found = run(jax.vmap(jax.value_and_grad(ildj, (0, 1)), (None, 0)), 2.0, np.array([3.0, -1.0]))
-    assert_close(found[0], np.array([-np.log(6), -np.inf]))
+    found = run(jax.vmap(jax.value_and_grad(ildj, (0, 1)), (None, 0)), 2.0, np.array([3.0, -1.0, 0.0]))
+    assert_close(found[0], np.array([-np.log(6), -np.inf, -np.inf]))
     assert np.isfinite(found[1]).all()
     assert_close([slope[0] for slope in found[1]], [-1 / 2, -1 / 3])
 
@@ -225,8 +242,8 @@ def test_register_elementwise(ildj):
         ppl.inverse(f)(X)
     ppl.register_elementwise(grow, lambda y, rate: jnp.log(y) / rate, ildj)
     check_inverse(f, X, same_values=lambda x: jnp.exp(2 * x))
-    found = run(jax.vmap(jax.value_and_grad(ppl.ildj(f))), np.array([2.0, -1.0]))
-    assert_close(found, (np.array([-np.log(4), -np.inf]), np.array([-0.5, 0])))
+    found = run(jax.vmap(jax.value_and_grad(ppl.ildj(f))), np.array([2.0, -1.0, 0.0]))
+    assert_close(found, (np.array([-np.log(4), -np.inf, -np.inf]), np.array([-0.5, 0, 0])))
 
 
 def test_a_registered_primitive_with_a_narrow_domain():

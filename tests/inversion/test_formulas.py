@@ -165,7 +165,9 @@ ROWS = {
         special.log_ndtr, lambda x: mp.log(mp.ncdf(x)), (*LINE[:8], 7, -11, -21, -600, -1e8), [0, 1]
     ),
     "digamma": Row(special.digamma, mp.digamma, RAY[:6]),
-    "exp1": Row(special.exp1, mp.e1, (0.75, 2.5, 1e-8, 30), [0, -1]),
+    "i1": Row(special.i1, lambda x: mp.besseli(1, x), LINE[:12]),
+    "spence": Row(special.spence, lambda x: mp.polylog(2, 1 - x).real, (0.75, 2.5, 0.125, 1e8), [1.7]),
+    "exp1": Row(special.exp1, mp.e1, (0.75, 2.5, 0.02, 0.99, 1.01, 30), [0, -1]),
     "expn": Row(lambda x: special.expn(3, x), lambda x: mp.expint(3, x), (0.75, 2.5, 30), [0, 0.6]),
     "expn of order 0": Row(lambda x: special.expn(0, x), lambda x: mp.exp(-x) / x, (0.75, 2.5), [0]),
     "gammainc": Row(lambda x: special.gammainc(2.5, x), gamma_cdf, (0.75, 2.5, 1e-8, 12), [0, 1, 2]),
@@ -228,17 +230,17 @@ def test_formula(name):
 
     def derived(x, y, x32, y32):
         results, pull_back = jax.vjp(inverse, y)
-        slopes = [pull_back((jnp.full_like(y, i), jnp.full_like(y, 1 - i)))[0] for i in (1, 0)]
+        (slopes,) = pull_back((jnp.ones_like(y), jnp.full_like(y, PI)))
         return results, slopes, forward(x)[1], (inverse(y32), forward(x32)[1])
 
     outputs = np.concatenate([double[1], row.outside, [np.nan]])
     (x, ildj), slopes, fldj, in_float32 = run(derived, double[0], outputs, *single[:2].astype(np.float32))
     check_values(row, np.float64, double, ((x[:count], ildj[:count]), fldj))
     check_values(row, np.float32, single, in_float32)
-    assert_close([slope[:2] for slope in slopes], [double[2, :2], double[5, :2]])
+    assert_close(slopes[:2], double[2, :2] + PI * double[5, :2])
     assert np.isnan(x[count:]).all()
     assert (ildj[count:-1] == -np.inf).all() and ildj[-1] != -np.inf
-    assert all((slope[count:-1] == 0).all() for slope in slopes)
+    assert (slopes[count:-1] == 0).all()
 
 
 def test_every_formula_has_a_row():

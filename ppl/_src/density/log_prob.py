@@ -96,9 +96,9 @@ def log_prob(f: Any, *, reduce: bool = True) -> Function:
                 raise TypeError("Expected a sample as the first argument, but got a PRNG key.")
             with numpy_promotion():
                 density = Density(program, [jnp.asarray(leaf) for leaf in leaves])
-                return (
-                    density.total() if reduce else jax.tree.structure(shapes).unflatten(density.per_element())
-                )
+                if reduce:
+                    return density.total()
+                return jax.tree.unflatten(jax.tree.structure(shapes), density.per_element())
 
     return lambda sample, /, *args, **kwargs: log_prob(
         as_data(sample), as_arguments(args), as_arguments(kwargs)

@@ -58,6 +58,8 @@ def _plain(
     def guesses(shape: Shape, dtype: Any, _: Sequence[Shape]) -> Iterable[Options]:
         if not jnp.issubdtype(dtype, kind) or len(shape) < event_rank:
             return []
+        if kind is jnp.number and dtype.itemsize < 4:  # a count may overflow it, or be rounded
+            return []
         batch = shape[: len(shape) - event_rank]
         accepted = {name: values for name, values in choices.items() if name in _keywords(sampler)}
         # Some samplers trace differently when their shape is left to the parameters.

@@ -135,7 +135,9 @@ def inverse_and_ildj(f: Function, *trace_args: Any, reduce_ildj: bool = True) ->
                 flags = (jnp.any(c.outside) for c in cells if c.outside is not None and derivation.unguarded)
                 impossible = terms.blamed(terms.any_of(flags), [*leaves, *program.constants.values()])
                 log_jacobian = _log_jacobian(cells, structure, reduce_ildj)
-                return _bare(structure.unflatten(values)), jax.tree.map(lambda t: terms.excusing(t, impossible), log_jacobian)
+                return _bare(structure.unflatten(values)), jax.tree.map(
+                    lambda t: terms.excusing(t, impossible), log_jacobian
+                )
 
     def call(*outputs: Any, **kwargs: Any) -> Any:
         if not outputs:

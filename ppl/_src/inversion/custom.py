@@ -34,7 +34,7 @@ class custom_inverse:
     """Wraps a function so that inversion uses a rule of yours, and does not look inside.
 
     Calling it is the same as calling the function. Your rule is trusted: it also vouches that the
-    function is one-to-one on its inputs. Return NaN from an inverse for outputs outside the range.
+    function is one-to-one on its inputs. An inverse that is not finite marks an output outside the range.
     """
 
     def __init__(self, f: Function) -> None:
@@ -133,7 +133,7 @@ def call_unary(
 def _per_element_if_ambiguous(f_ildj: Function, f: Function, x: Any, y: Any) -> Function:
     """For an elementwise `f`, a constant such as `-log(2)` could be the total or each element's term.
 
-    The two readings differ by a factor of the array's size, so the function's own slope tells them apart.
+    If the function's own slope bears out either reading, it is used. If not, the constant is each element's.
     """
     if not isinstance(y, jax.ShapeDtypeStruct) or y.size < 2:
         return f_ildj
@@ -149,9 +149,9 @@ def _per_element_if_ambiguous(f_ildj: Function, f: Function, x: Any, y: Any) -> 
     def per_element(value: Any) -> Any:
         stated = f_ildj(value)
         ordinary = jax.tree.map(lambda leaf: jnp.full(leaf.shape, _ORDINARY, leaf.dtype), x)
-        mean = -jnp.mean(lax.stop_gradient(jacobian.log_abs_determinant(f, ordinary)))
-        is_total = jnp.abs(stated / y.size - mean) < jnp.abs(stated - mean)
-        return jnp.broadcast_to(jnp.where(is_total, stated / y.size, stated), y.shape)
+        mean = -jnp.mean(jacobian.log_abs_determinant(f, ordinary))
+        agrees = jnp.isclose(stated, mean, 1e-3, 1e-6) | jnp.isclose(stated / y.size, mean, 1e-3, 1e-6)
+        return jnp.broadcast_to(jnp.where(agrees, mean, stated), y.shape)
 
     return per_element
 
@@ -173,15 +173,16 @@ def _conforming(values: Sequence[Any], avals: Sequence[Any]) -> list[Any]:
     shapes = [[np.shape(array) for array in arrays] for arrays in (avals, values)]
     if shapes[0] != shapes[1]:
         raise Refusal(f"expected the custom inverse to return the shapes {shapes[0]}, but got {shapes[1]}")
-    return [jnp.asarray(value, aval.dtype) for value, aval in zip(values, avals)]
+    rounded = (jnp.round(x) if aval.dtype.kind in "iu" else x for x, aval in zip(values, avals))
+    return [jnp.asarray(value, aval.dtype) for value, aval in zip(rounded, avals)]
 
 
 def _undefined(values: Sequence[Any], sources: Sequence[Any]) -> list[Any]:
-    """Where an inverse is NaN although what went in was not."""
+    """Where an inverse is NaN although what went in was not; or infinite, as at an open end of the range."""
     flags = []
     for value in values:
         excused = [jnp.isnan(s) if np.shape(s) == value.shape else jnp.isnan(s).any() for s in sources]
-        flags.append(jnp.isnan(value) & ~functools.reduce(jnp.logical_or, excused))
+        flags.append(~jnp.isfinite(value) & ~functools.reduce(jnp.logical_or, excused))
     return flags
 
 
@@ -268,6 +269,7 @@ def _call_general(
 ) -> Any:
     if not _needs_mark(args):
         return f(*args, **kwargs)
+    structure: Any
     leaves, structure = jax.tree.flatten((args, kwargs))
     places = [i for i, leaf in enumerate(leaves) if isinstance(leaf, jax.core.Tracer)]
     fixed = [None if i in places else leaf for i, leaf in enumerate(leaves)]
@@ -291,9 +293,8 @@ def _call_general(
 
         def solve(values: list[Any], outputs: list[Any]) -> dict[int, tuple[Any, Any]]:
             positional, keywords = with_arrays(values)
-            invals, ildjs = _ask(
-                name, rule, positional, *map(forward.out_tree.unflatten, (outputs, zeros)), keywords
-            )
+            as_outputs = forward.out_tree.unflatten
+            invals, ildjs = _ask(name, rule, positional, as_outputs(outputs), as_outputs(zeros), keywords)
             spine = structure.children()[0]
             invals, ildjs = spine.flatten_up_to(tuple(invals)), spine.flatten_up_to(tuple(ildjs))
             found = {}

@@ -49,7 +49,7 @@ def _formula(primitive: Primitive, operand: int, inverse: Function, ildj: Functi
 
         def outside(y: Any, *known: Any) -> Any:
             excused = functools.reduce(jnp.logical_or, map(jnp.isnan, (y, *known)))
-            return jnp.isnan(solve(*lax.stop_gradient((y, *known)))) & ~excused
+            return ~jnp.isfinite(solve(*lax.stop_gradient((y, *known)))) & ~excused
 
         def point(*known: Any) -> Any:
             """The domain is not declared, so the stand-in is the first of a few numbers that lies in it."""

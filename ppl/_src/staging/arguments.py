@@ -14,6 +14,8 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 
+from ppl._src.staging.snapshot import Snapshot, snapshot
+
 _IMMUTABLE = (int, str, bytes, np.integer, np.bool_, np.dtype, type, types.FunctionType)
 _TRACEABLE = (jax.Array, np.ndarray, np.inexact, float, complex)
 
@@ -107,6 +109,7 @@ def leaves_like(expected: Any, given: Any, what: str) -> list[jax.Array]:
             return [_checked(want, jnp.asarray(got), what + path)]
         if type(want) in (tuple, list) and isinstance(got, tuple | list | Listed):
             got = type(want)(got.array if isinstance(got, Listed) else got)
+        structure: Any
         wanted, structure = jax.tree.flatten_with_path(want, is_leaf=lambda node: node is not want)
         try:
             children = structure.flatten_up_to(got)
@@ -133,24 +136,52 @@ def _checked(expected: Any, array: jax.Array, what: str) -> jax.Array:
     return array
 
 
-def derived_once(function: Callable[..., Any]) -> Callable[..., Any]:
-    """`jax.jit` that traces arrays and floats, and takes ints, bools and other objects as they are."""
-
+def _on_leaves(function: Callable[..., Any]) -> Callable[..., Any]:
     def run(structure: Any, fixed: tuple[Any, ...], *traced: Any) -> Any:
         rest = iter(traced)
         return function(*structure.unflatten([next(rest) if item is None else item[1] for item in fixed]))
 
     run.__name__ = function.__name__
-    cached = jax.jit(run, static_argnums=(0, 1))
+    return run
 
+
+@dataclasses.dataclass
+class _Kept:
+    """Derivations, and the state of the user's variables that they were made from."""
+
+    compiled: Callable[..., Any]
+    state: Snapshot | None = None
+
+
+def derived_once(function: Callable[..., Any]) -> Callable[..., Any]:
+    """`jax.jit` that traces arrays and floats, and takes ints, bools and other objects as they are.
+
+    The user did not ask for `jit`, so it derives again when a variable that the function reads has changed.
+    """
+
+    @functools.wraps(function)
+    def deriving(*args: Any) -> Any:
+        kept.state = None  # the function may itself change what it reads, so look again afterwards
+        return function(*args)
+
+    fresh = lambda: jax.jit(_on_leaves(deriving), static_argnums=(0, 1))
+    kept = _Kept(fresh())
+
+    @jax.disable_jit(False)  # the rules count on every value being an array
     def call(*args: Any) -> Any:
         leaves, structure = jax.tree.flatten(args)
         traced = [leaf for leaf in leaves if isinstance(leaf, _TRACEABLE)]
         # The type tells 1 from True, which compare equal.
         fixed = tuple(None if isinstance(leaf, _TRACEABLE) else (type(leaf), leaf) for leaf in leaves)
-        if all(item is None or isinstance(item[1], _IMMUTABLE) for item in fixed):
-            return cached(structure, fixed, *traced)
-        # An object may have changed since the last call, so nothing derived from it can be kept.
-        return jax.jit(functools.partial(run, structure, fixed))(*traced)
+        if not all(item is None or isinstance(item[1], _IMMUTABLE) for item in fixed):
+            # An object may have changed since the last call, so nothing derived from it can be kept.
+            return jax.jit(functools.partial(_on_leaves(function), structure, fixed))(*traced)
+        watched = [function, *(leaf for leaf in leaves if isinstance(leaf, types.FunctionType))]
+        if kept.state is not None and not snapshot(watched).same_as(kept.state):
+            kept.compiled = fresh()
+        try:
+            return kept.compiled(structure, fixed, *traced)
+        finally:
+            kept.state = kept.state or snapshot(watched)
 
     return call

@@ -9,12 +9,12 @@ import itertools
 from collections.abc import Callable, Iterable, Sequence
 from typing import Any
 
-import jax
 import jax.numpy as jnp
 from jax import nn
 from jax.extend.core import JaxprEqn
 from jax.scipy import special
 
+from ppl._src.staging.integrals import expn
 from ppl._src.staging.markers import LibraryPrimitive
 from ppl._src.staging.primitives import ELEMENTWISE, body_of
 from ppl._src.staging.source import JAX_FOLDER, definition_of
@@ -73,21 +73,6 @@ def nominees(equation: JaxprEqn) -> list[LibraryFunction]:
         name, file = definition_of(body)
         found += _named(name.lstrip("_"), file)
     return list(dict.fromkeys(found))
-
-
-@jax.custom_jvp
-def expn(n: Any, x: Any) -> Any:
-    """`special.expn` for an order that may be traced, which the derivative rule of JAX 0.10 forbids."""
-    return getattr(special.expn, "fun", special.expn)(n, x)
-
-
-def minus_expn_slope(n: Any, x: Any) -> Any:
-    return jnp.where(n == 0, jnp.exp(-x) * (1 + 1 / x) / x, expn(jnp.maximum(n - 1, 0), x))
-
-
-@expn.defjvp
-def _expn_jvp(primals: tuple[Any, Any], tangents: tuple[Any, Any]) -> tuple[Any, Any]:
-    return expn(*primals), -minus_expn_slope(*primals) * tangents[1]
 
 
 FUNCTION_NAMES: set[str] = set()

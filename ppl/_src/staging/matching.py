@@ -9,14 +9,14 @@ from __future__ import annotations
 import numbers
 import weakref
 from collections.abc import Callable, Iterable, Mapping
-from typing import Any
+from typing import Any, TypeAlias
 
 import numpy as np
 from jax.extend.core import JaxprEqn, Literal, Var
 
 from ppl._src.staging.compat import is_jaxpr, opened
 
-Atom = Var | Literal
+Atom: TypeAlias = Var | Literal
 
 _COSMETIC_PARAMS = {"weak_type", "name", "inline", "donated_invars", "unroll"}
 _BATCHING_RESIDUE = {"broadcast_in_dim", "transpose", "reshape", "squeeze", "convert_element_type", "pvary"}
@@ -140,6 +140,6 @@ def _same_step(one: JaxprEqn, its_output: Atom, other: JaxprEqn, others_output: 
     return (
         one.primitive is other.primitive
         and len(one.invars) == len(other.invars)
-        and one.outvars.index(its_output) == other.outvars.index(others_output)  # type: ignore[arg-type]
+        and one.outvars.index(its_output) == other.outvars.index(others_output)
         and _operation(one) == _operation(other)
     )

@@ -41,8 +41,9 @@ def trace_users(function: Callable[..., Any], *examples: Any) -> tuple[compat.Cl
 
 def program_of(function: Callable[..., Any], *examples: Any) -> tuple[Program, Any]:
     """The pruned program of `function(*examples)`, and its output's shapes."""
-    jaxpr, shapes = trace_users(function, *examples)
-    return flatten(jaxpr).pruned(), shapes
+    with jax.disable_jit(False):  # library calls are recognised by their `jit`s
+        jaxpr, shapes = trace_users(function, *examples)
+        return flatten(jaxpr).pruned(), shapes
 
 
 def stage(f: Callable[..., Any]) -> Callable[..., tuple[compat.ClosedJaxpr, tuple[Any, Any]]]:

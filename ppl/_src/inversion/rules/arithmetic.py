@@ -36,10 +36,15 @@ def _rounded(solve: Callable[..., Any]) -> Callable[..., Any]:
     return lambda y, *c: jnp.round(solve(y.astype(float), *c))
 
 
+def _flat_at_zero(root: Callable[..., Any]) -> Callable[..., Any]:
+    """A root's infinite slope at zero would put NaN in the gradient where zero is outside a support."""
+    return lambda y: jnp.where(y == 0, 0, root(jnp.where(y == 0, 1, y)))
+
+
 def _root(y: Any, p: Any) -> Any:
     """The real p-th root: negative for a negative y, which only an odd power can give."""
-    root = jnp.abs(y) ** (1 / p)
-    return jnp.where(y < 0, -root, root)
+    root = _flat_at_zero(lambda size: size ** (1 / p))(jnp.abs(y))
+    return jnp.where((y == 0) & (p == 1), y, jnp.where(y < 0, -root, root))
 
 
 def _power_branch(x: Interval, _: float, p: Interval) -> Branch | None:
@@ -65,12 +70,14 @@ def _no_root(y: Any, p: Any) -> Any:
 def integer_power(n: int) -> Formula | None:
     if n in (0, 1):
         return _exact("y", lambda y: y) if n else None
-    solve = {-1: jnp.reciprocal, 2: jnp.sqrt, 3: jnp.cbrt}.get(n, lambda y: _root(y, n))
+    solve = {-1: jnp.reciprocal, 2: _flat_at_zero(jnp.sqrt), 3: _flat_at_zero(jnp.cbrt)}.get(
+        n, lambda y: _root(y, n)
+    )
     return Formula(
         f"y ** (1/{n})",
         f"(1/{n} - 1) log|y| - log {abs(n)}",
         solve,
-        lambda x, y: (1 / n - 1) * log_abs(y) - math.log(abs(n)),
+        lambda x, y: (1 / n - 1) * log_abs_or_zero(y) - math.log(abs(n)),
         (lambda y: _no_root(y, n)) if n < 0 or n % 2 == 0 else None,
         ildj_of_input=lambda x: (1 - n) * log_abs(x) - math.log(abs(n)),
         branch=None if n % 2 else even,

@@ -43,7 +43,7 @@ def _box_cox_log(y: Any, c: Any) -> Any:
     """log1p(c y) / c. Its series keeps the derivatives in c right near zero, where fits often start."""
     small = jnp.abs(c * y) < 0.05
     t = jnp.where(small, c * y, 0)
-    series = functools.reduce(lambda rest, n: 1 / n - t * rest, range(16, 0, -1), 0.0)
+    series = functools.reduce(lambda rest, n: 1 / n - t * rest, range(16, 0, -1), jnp.zeros_like(t))
     return jnp.where(small | (c == 0), y * series, jnp.log1p(c * y) / jnp.where(small | (c == 0), 1, c))
 
 

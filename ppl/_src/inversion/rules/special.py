@@ -20,6 +20,7 @@ from ppl._src.inversion.rules.normal_tail import (
     log_slope_of_log_normal_cdf,
     mean_excess,
 )
+from ppl._src.staging.integrals import expn, minus_expn_slope
 
 _LOG_ERF_SLOPE = math.log(2 / math.sqrt(math.pi))
 INF = math.inf
@@ -44,10 +45,15 @@ def _log_trigamma(x: Any) -> Any:
     return jnp.log1p(x * (x * special.polygamma(1, x + 1))) - 2 * log_abs(x)
 
 
-def _log_expn_slope(x: Any, n: Any) -> Any:
-    return jnp.where(
-        n == 0, jnp.log1p(x) - x - 2 * jnp.log(x), jnp.log(special.expn(jnp.maximum(n - 1, 0), x))
-    )
+def _log_i1_slope(x: Any) -> Any:
+    at_zero = x == 0
+    ratio = jnp.where(at_zero, 0.5, special.i1e(x) / jnp.where(at_zero, 1, x))
+    return jnp.abs(x) + jnp.log(special.i0e(x) - ratio)
+
+
+def _log_spence_slope(x: Any) -> Any:
+    away = jnp.where(x == 1, 2, x)
+    return jnp.where(x == 1, (1 - x) / 2, jnp.log(jnp.log(away) / (away - 1)))
 
 
 def _log_gamma_density(x: Any, a: Any) -> Any:
@@ -134,12 +140,22 @@ FORMULAS: dict[str, tuple[Formula | None, ...]] = {
         _solved(Monotone(lambda x: special.erfcx(x), -30, INF, False), lambda y: y <= 0, _log_erfcx_slope),
     ),
     "digamma": (_solved(Monotone(special.digamma, 0, INF, True), None, _log_trigamma, branch=positive_only),),
+    "i1": (_solved(Monotone(special.i1, -INF, INF, True), None, _log_i1_slope),),
+    "spence": (
+        _solved(
+            Monotone(special.spence, 0, INF, False),
+            lambda y: y >= math.pi**2 / 6,
+            _log_spence_slope,
+            point=0.5,
+        ),
+    ),
     "expn": (
         None,
         _solved(
-            Monotone(lambda x, n: special.expn(n, x), 0, 750, False),
+            Monotone(lambda x, n: expn(n, x), 0, 750, False),
             lambda y, n: (y <= 0) | (y * (n - 1) > 1),
-            _log_expn_slope,
+            lambda x, n: jnp.log(minus_expn_slope(n, x)),
+            fault=lambda n: (n < 0) | (n % 1 != 0),
         ),
     ),
     "igamma": _gamma_cdf(special.gammainc, True),
