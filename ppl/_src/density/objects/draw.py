@@ -74,13 +74,13 @@ def _law(name: str, description: Description, x: Any, parameters: _Parameters) -
     of_sample = lambda function: function and parameters.hoisted(function, x)[0]
     is_whole = description.snap is nearest_integer or not jnp.issubdtype(x.dtype, jnp.inexact)
     support = Support(
-        of_sample(description.outside),
-        of_sample(lambda _: description.point()),
-        _bounds(description, is_whole, parameters),
-        nearest_integer if is_whole else of_sample(description.snap),
-        description.kind is Kind.OTHER,
-        description.from_reals and _from_reals(description.from_reals, x, parameters),
-        KIND_REMEDY if description.is_unknown else "",
+        outside=of_sample(description.outside),
+        point=of_sample(lambda _: description.point()),
+        bounds=_bounds(description, is_whole, parameters),
+        snap=nearest_integer if is_whole else of_sample(description.snap),
+        manifold=description.kind is Kind.OTHER,
+        from_reals=description.from_reals and _from_reals(description.from_reals, x, parameters),
+        remedy=KIND_REMEDY if description.is_unknown else "",
     )
     log_density = of_sample(description.log_density)
     return Law(name, log_density, support, event_rank=description.event_rank, takes_floats=False)
