@@ -246,7 +246,7 @@ def test_formula(name):
 def test_every_formula_has_a_row():
     staged = (ppl.stage(ROWS[name].f)(np.ones(2))[0] for name in AVAILABLE)
     used = {equation.primitive.name for jaxpr in staged for equation in jaxpr.eqns}
-    tested_elsewhere = {"not", "xor", "add_any"}
+    tested_elsewhere = {"not", "xor", "add_any", "expn"}  # JAX 0.10 stages `expn` inside a derivative rule
     names = {name for name in (*elementwise.FORMULAS, *elementwise.COMPOSITIONS) if isinstance(name, str)}
     absent = {name for name, row in ROWS.items() if not row.f} | {"log2"}  # a primitive only in JAX 0.12
     assert names - used - absent - tested_elsewhere == set()
