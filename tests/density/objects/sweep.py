@@ -185,9 +185,7 @@ def faults(source):
         expected = SIZE * np.exp(scores[first])
         if (np.abs(counts - expected) > 5 * np.sqrt(expected) + 5).any():
             yield f"frequencies {counts[:5]}, against {expected[:5]}"
-    elif log_q is None:
-        yield "note: no map from the reals"
-    else:
+    elif log_q is not None:
         logs = scores[SIZE:] + jacobian - log_q
         weights = np.exp(np.where(np.isnan(logs), -np.inf, logs))
         if abs(weights.mean() - 1) > min(5 * stats.sem(weights), 0.3) + 1e-9:

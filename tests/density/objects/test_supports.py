@@ -198,6 +198,7 @@ def refusal(sampler):
         (lambda: tfd.Horseshoe(T), "approximation"),
         (lambda: tfd.WishartTriL(2 * T, np.eye(2), input_output_cholesky=True), "Cholesky factor"),
         (lambda: tfd.BetaQuotient(T, T, T, T), "far off"),
+        (lambda: nd.MultivariateStudentT(3.0, np.zeros((2, 1)), np.eye(1)), "shares one"),
         (lambda: nd.Normal().mask(False), "masked"),
         (lambda: nd.Delta(T, log_density=1.0), "log_density"),
         (lambda: nd.RightCensoredDistribution(nd.Normal(), True), "censor"),

@@ -128,19 +128,15 @@ def _surface(
     return Domain(Kind.OTHER, rank=rank, violates=violates, point=point, from_reals=onto, surface=name)
 
 
-def _uneven_chances(x: Type) -> np.ndarray:
-    """Some of TFP's densities have a slope of NaN at the centre of the simplex."""
-    weights = np.linspace(ODD_FRACTION, 1, x.shape[-1])
-    return weights / weights.sum()
-
-
 _identity = lambda x: np.eye(x.shape[-1])
-SIMPLEX = dataclasses.replace(_surface("simplex", 1, off_simplex, _uneven_chances, maps.onto_simplex), low=0)
+SIMPLEX = dataclasses.replace(
+    _surface("simplex", 1, off_simplex, lambda x: 1 / x.shape[-1], maps.onto_simplex), low=0
+)
 LOG_SIMPLEX = _surface(
     "log simplex",
     1,
     lambda x: off_simplex(jnp.exp(x)),
-    lambda x: np.log(_uneven_chances(x)),
+    lambda x: -math.log(x.shape[-1]),
     maps.onto_log_simplex,
 )
 SPHERE = _surface("sphere", 1, lambda x: _differs(jnp.square(x).sum(-1), 1), lambda x: x.shape[-1] ** -0.5)

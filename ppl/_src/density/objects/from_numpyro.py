@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import copy
 import dataclasses
+import math
 import sys
 from typing import Any
 
@@ -145,6 +146,9 @@ def describe_numpyro(describe: Describe, d: Any, x: Type) -> Description | None:
             if marginal.kind is Kind.DISCRETE:
                 raise wrappers.not_its_law(d, "its formula holds only for continuous marginals")
             return on_domain(marginal, _log_prob_of(d, marginal), x)
+        case "MultivariateStudentT" if jnp.size(d.df) != math.prod(d.batch_shape):
+            why = "its batch shares one chi-squared draw"
+            raise wrappers.not_its_law(d, why, "Broadcast `df` to the batch shape.")
         case "EulerMaruyama":
             start = describe(d.init_dist, wrappers.type_of(d.init_dist, x.dtype))
             if start.kind is not Kind.CONTINUOUS or start.outside:
