@@ -42,6 +42,7 @@ class Support:
     fills: Any = None  # a dtype whose every value is possible, and so needs no check
     manifold: bool = False  # the density is not with respect to volume, so no Jacobian applies
     from_reals: FromReals | None = None  # for inference; None for a discrete law, or where no map is known
+    ends: Callable[..., Any] | None = None  # (*p) -> (low, high), for an interval that the parameters set
     remedy: str = ""  # more advice for one who maps a draw that counts as on a manifold
 
 
@@ -90,6 +91,7 @@ def between(low: int, high: int) -> Support:
         lambda x, *p: (x < p[low]) | (x > p[high]) | jnp.isinf(x),
         point,
         lambda *p: Interval(p[low].low, p[high].high),
+        ends=lambda *p: (p[low], p[high]),
     )
 
 

@@ -39,7 +39,7 @@ _FACTOR = Mark(
 )
 
 
-def _factor_draw(key: Any, weight: Any) -> Any:
+def factor_draw(key: Any, weight: Any) -> Any:
     key = key if is_key(key) else jax.random.wrap_key_data(key)
     total = compat.vary_like(jnp.sum(weight), jax.typeof(key))
     return draw_p.bind(key, total, mark=_FACTOR, in_axes=())[0]
@@ -52,7 +52,7 @@ def _sampler(structure: Structure, random: list[Slot], factors: list[Slot]) -> F
         own, *spare = jax.random.split(key, 1 + len(factors)) if factors else [key]
         values = structure.values(own, random + factors)
         for index, (slot, spare_key) in enumerate(zip(factors, spare), len(random)):
-            draw = functools.reduce(plate, sorted(structure.plates_of(slot)), _factor_draw)
+            draw = functools.reduce(plate, sorted(structure.plates_of(slot)), factor_draw)
             with attributed_to(structure.plots[slot].tag):
                 values[index] = draw(spare_key, structure.repeats_of(slot) * values[index])
         return values
