@@ -197,7 +197,7 @@ def test_bad_input(sites, error, message):
 
 
 @pytest.mark.parametrize("make", models.CASES.values(), ids=models.CASES)
-def test_agreement_with_numpyro(make):
+def test_agreement_with_numpyro(make, optimised):
     case = make()
     ours, theirs = (jax.jit(jax.value_and_grad(f))(case.latents, case.data) for f in models.densities(case))
     jax.tree.map(lambda one, other: assert_allclose(one, other, rtol=1e-9, atol=1e-9), ours, theirs)

@@ -57,7 +57,7 @@ def test_a_vmap_inside_the_model_is_not_summed_twice():
     assert_allclose(ppl.joint_log_prob(whole)({"slope": 0.5, "y": Y}, X), expected(0.5)[0])
 
 
-def test_data_parallel_value_and_gradient_gather_no_data(mesh):
+def test_data_parallel_value_and_gradient_gather_no_data(mesh, optimised):
     sharded = jax.shard_map(score, mesh=mesh, in_specs=(P(), P("devices"), P("devices")), out_specs=P())
     data = jax.device_put((X, Y), NamedSharding(mesh, P("devices")))
     with jax.set_mesh(mesh):

@@ -17,7 +17,7 @@ def instructions(f, *args):
     return [re.sub(r"%[\w.\-]+|, metadata=\{.*?\}", "", line) for line in lines]
 
 
-def test_tags_compile_to_nothing():
+def test_tags_compile_to_nothing(optimised):
     def build(tag, nest):
         def step(carry, x):
             tag(jnp.tan(x), "dead")
