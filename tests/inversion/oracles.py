@@ -13,8 +13,6 @@ import ppl
 _QUICK = {
     "xla_backend_optimization_level": 0,
     "xla_llvm_disable_expensive_passes": True,
-    "xla_cpu_parallel_codegen_split_count": 1,
-    "xla_cpu_use_new_xtile_lowering": False,
     "xla_cpu_use_fusion_emitters": False,
 }
 
