@@ -123,18 +123,22 @@ def measure(name: str, case: Case) -> None:
     arguments = jax.device_put((case.latents, case.data))
     ours, theirs = (jax.jit(jax.value_and_grad(density)) for density in densities(case))
     gaps = jax.tree.map(lambda one, other: np.abs(one - other).max(), ours(*arguments), theirs(*arguments))
-    times = compare({"ppl": lambda: ours(*arguments), "NumPyro": lambda: theirs(*arguments)}, rounds=41)
-    mine, peer = times["ppl"].median, times["NumPyro"].median
-    print(
-        f"| {name} | {format_seconds(mine)} | {format_seconds(peer)} | {mine / peer:.2f} "
-        f"| {max(jax.tree.leaves(gaps)):.0e} |"
+    times = compare(
+        {"ppl": lambda: ours(*arguments), "NumPyro": lambda: theirs(*arguments)},
+        rounds=301,
+        min_seconds=0.003,
     )
+    mine, peer = times["ppl"], times["NumPyro"]
+    ratios = f"{mine.best / peer.best:.2f} | {mine.median / peer.median:.2f}"
+    gap = max(jax.tree.leaves(gaps))
+    print(f"| {name} | {format_seconds(mine.best)} | {format_seconds(peer.best)} | {ratios} | {gap:.0e} |")
 
 
 def main() -> None:
     jax.config.update("jax_enable_x64", True)
     print(f"JAX {jax.__version__}, NumPyro {numpyro.__version__}, float64\n")
-    print("| model | ppl | NumPyro | ratio | largest difference |\n|---|---|---|---|---|")
+    print("| model | ppl | NumPyro | ratio | ratio of medians | largest difference |")
+    print("|---" * 6 + "|")
     for name, make in CASES.items():
         measure(name, make())
 

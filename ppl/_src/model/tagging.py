@@ -90,13 +90,12 @@ def _array(leaf: Any, what: str) -> jax.Array:
 def tagged(value: Any, tag: Hashable, name: str, mode: str, *predicate: Any) -> Any:
     """Binds `sow_p` on each leaf. A pytree with no leaves is recorded by a placeholder."""
     require_name(name, "name")
-    leaves, tree = jax.tree.flatten(value)
-    label = Label(tag, name, mode, tree)
+    leaves, label = jax.tree.leaves(value), Label(tag, name, mode, jax.tree.structure(value))
     results = [
         sow_p.bind(_array(leaf, repr(name)), *predicate, label=label, leaf=number, in_axes=(), vmaps=())
         for number, leaf in enumerate(leaves or [False])
     ]
-    return tree.unflatten(results[: tree.num_leaves])
+    return jax.tree.unflatten(label.tree, results[: len(leaves)])
 
 
 def tie_in(x: Any, y: Any) -> Any:

@@ -119,7 +119,7 @@ def _traced_on(function: Function, types: Any) -> Traced:
 
     def flat(*arrays: Any) -> Any:
         rest = iter(arrays)
-        return function(structure.unflatten([next(rest) if _is_type(leaf) else leaf for leaf in leaves]))
+        return function(jax.tree.unflatten(structure, [next(rest) if _is_type(x) else x for x in leaves]))
 
     return Traced.of(flat, *filter(_is_type, leaves))
 
