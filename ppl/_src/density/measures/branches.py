@@ -53,7 +53,7 @@ def from_cond(
     """The distinct, used outputs that depend on a key become one draw. A plain `cond` computes the others."""
     (operands, branches), index, where = branches_of(equation), equation.invars[0], equation.source_info
     keyed = [branch.descendants(var for var in branch.inputs if is_key(var.aval)) for branch in branches]
-    repeats = collections.defaultdict(list)
+    repeats: dict[tuple[Var, ...], list[int]] = collections.defaultdict(list)
     for i, results in enumerate(zip(*(branch.outputs for branch in branches))):
         repeats[results] += [i] if equation.outvars[i] in used else []
     copies = {first: rest for first, *rest in filter(None, repeats.values())}
