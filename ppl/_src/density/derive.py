@@ -27,7 +27,17 @@ from ppl._src.inversion.api import numpy_promotion
 from ppl._src.inversion.derivation import Derivation, Mode, Rule
 from ppl._src.inversion.rules import rule_for
 from ppl._src.inversion.solvers import SOLVERS
-from ppl._src.inversion.terms import Flags, Terms, any_of, blamed, collapsed, excusing, per_element, plus
+from ppl._src.inversion.terms import (
+    Flags,
+    Terms,
+    any_of,
+    blamed,
+    collapsed,
+    excusing,
+    overwritten,
+    per_element,
+    plus,
+)
 from ppl._src.staging.compat import vary_like
 from ppl._src.staging.graph import Graph
 from ppl._src.staging.program import Program
@@ -47,10 +57,9 @@ class Density:
         self.draws = self._lineage.draws
         self._plates = Plates(program)
         atoms = lattice.made_of_atoms(program, self.draws)
-        # An infinite value is impossible, unless it is made of atoms, as the log of a count is.
-        pairs = list(zip(program.outputs, sample, strict=True))
-        self._infinite = [jnp.isinf(y) if _is_float(y) and var not in atoms else None for var, y in pairs]
-        self._outputs = [_admitted(var, y, infinite) for (var, y), infinite in zip(pairs, self._infinite)]
+        self._outputs = [
+            _admitted(var, y, var in atoms) for var, y in zip(program.outputs, sample, strict=True)
+        ]
         # The sample is only as exact as the dtype that it came in.
         self._eps = max((float(jnp.finfo(y.dtype).eps) for y in sample if _is_float(y)), default=0.0)
         self.dtype = _result_dtype(program, self.draws)
@@ -92,8 +101,6 @@ class Density:
             total = self._plates.total(zip(self.program.outputs, map(jnp.sum, self.per_element())))
         else:
             shares = [(draw.outvars[0], score(derivation, draw).total()) for draw in self._scored(derivation)]
-            for var, infinite in zip(self.program.outputs, self._infinite):
-                shares += [] if infinite is None else [(var, jnp.where(infinite.any(), -jnp.inf, 0.0))]
             excused = self._is_impossible(derivation)
             total = self._plates.total((var, excusing(share, excused)) for var, share in shares)
             total += self._key_fault(derivation)
@@ -141,10 +148,9 @@ class Density:
             [lax.full_like(like, 0) + jnp.asarray(a, like.dtype) for a, like in zip(arrays, arrived)]
         )[0]
         terms = [term + fault for term in to_outputs(scores)]
-        off = self._infinite
-        if checks is not None:
-            triples = zip(off, to_outputs(checks[0]), checks[1])
-            off = [any_of([infinite, (is_mass > 0) & missed]) for infinite, is_mass, missed in triples]
+        if checks is None:
+            return terms
+        off = [(is_mass > 0) & missed for is_mass, missed in zip(to_outputs(checks[0]), checks[1])]
         return [per_element((term,), flags, term.shape) for term, flags in zip(terms, off)]
 
     def _require_density(self, derivation: Derivation) -> None:
@@ -178,11 +184,15 @@ def _is_float(array: Any) -> bool:
     return jnp.issubdtype(array.dtype, jnp.floating)
 
 
-def _admitted(var: Var, y: jax.Array, infinite: Flags) -> tuple[jax.Array, Terms, Flags]:
+def _admitted(var: Var, y: jax.Array, is_of_atoms: bool) -> tuple[jax.Array, Terms, Flags]:
     """An output's value in the program's dtype, with its first terms and flags."""
-    value = (y if infinite is None else jnp.where(infinite, ODD_FRACTION, y)).astype(var.aval.dtype)
+    value = y.astype(var.aval.dtype)
     if jnp.issubdtype(value.dtype, jnp.inexact):
-        return value, (), None
+        if is_of_atoms or not _is_float(y):  # the log of a count may well be infinite
+            return value, (), None
+        # A term costs less than a flag, which would have later values repaired.
+        infinite = jnp.isinf(value)
+        return overwritten(infinite, ODD_FRACTION, value), (jnp.where(infinite, -jnp.inf, 0.0),), None
     if y.dtype == value.dtype:
         return value, (), None
     changed = (value.astype(y.dtype) != y) | ((value < 0) != (y < 0))

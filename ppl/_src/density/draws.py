@@ -17,7 +17,17 @@ from ppl._src.analysis.masks import ALL, NONE, Mask
 from ppl._src.density.law import Law, nearest_integer
 from ppl._src.inversion.derivation import Derivation
 from ppl._src.inversion.forward import Cells
-from ppl._src.inversion.terms import Flags, Terms, any_of, collapsed, per_element, plus, spread, total
+from ppl._src.inversion.terms import (
+    Flags,
+    Terms,
+    any_of,
+    collapsed,
+    overwritten,
+    per_element,
+    plus,
+    spread,
+    total,
+)
 from ppl._src.staging.graph import Graph
 from ppl._src.staging.markers import Batching, batched
 from ppl._src.staging.program import attributed_to
@@ -73,7 +83,7 @@ def _confined(
 
     point, (x, flags) = _for_each_call(confine, in_axes, x, parameters)
     flags = flags if mask is None else flags & mask
-    return jnp.where(flags if mask is None else flags | ~mask, point, x), flags
+    return overwritten(flags if mask is None else flags | ~mask, point, x), flags
 
 
 def ordinary_value(draw: JaxprEqn, parameters: Sequence[Any]) -> Any:
@@ -122,7 +132,10 @@ class Score(NamedTuple):
         return masks.select(self.mask, per_element(self.terms, self.outside, self.shape), 0)
 
     def total(self) -> Any:
-        return total(self.terms, self.outside, self.shape) if self.mask is ALL else self.per_element().sum()
+        """Where this is -inf, the caller must discard its gradient."""
+        if self.mask is not ALL:
+            return self.per_element().sum()
+        return total(self.terms, self.outside, self.shape, overwritten)
 
 
 @functools.partial(jax.jit, static_argnums=(0, 1), inline=True)
@@ -179,7 +192,7 @@ def score(derivation: Derivation, draw: JaxprEqn) -> Score:
         ):
             overflowed = jnp.isinf(x)  # its Jacobian term may be infinite too, with the other sign
             jacobian, outside = (
-                (jnp.where(overflowed, 0, collapsed(jacobian)),),
+                (overwritten(overflowed, 0.0, collapsed(jacobian)),),
                 any_of([outside, overflowed]),
             )
         if derivation.mode.track_stand_ins and not in_axes and not law.event_rank:

@@ -11,6 +11,7 @@ from __future__ import annotations
 import collections
 import dataclasses
 import functools
+import itertools
 from collections.abc import Callable, Container, Mapping, Sequence
 from typing import Any, NamedTuple
 
@@ -260,9 +261,10 @@ class Derivation:
             cell.known is NONE or cell.top() for cell in inputs
         ):
             return True
-        if self.solvers and outputs[0].aval.size > _SMALL and sum(not cell.top() for cell in inputs) > 1:
-            if self._deferred.setdefault(equation, True):
-                return False
+        gaps = [masks.without(outputs[0].given, cell.known) for cell in inputs]
+        is_tangled = any(masks.both(*pair) is not NONE for pair in itertools.combinations(gaps, 2))
+        if is_tangled and outputs[0].aval.size > _SMALL and self._deferred.setdefault(equation, True):
+            return False
         if self._rounds[equation] < max(MAX_ROUNDS, len(self.program.equations)):
             return True
         reason = (

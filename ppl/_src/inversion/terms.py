@@ -33,27 +33,47 @@ def any_of(flags: Iterable[Flags]) -> Flags:
     return functools.reduce(jnp.logical_or, present) if present else None
 
 
+@jax.custom_jvp
+def overwritten(flags: Any, replacement: Any, values: Any) -> jax.Array:
+    """`where`, with the tangents of `values` throughout, so that a gradient need not store the flags.
+
+    It is for elements whose results are discarded in the end, by a `where` of the ordinary kind.
+    """
+    return jnp.where(flags, replacement, values)
+
+
+@overwritten.defjvp
+def _overwritten_jvp(primals: tuple[Any, ...], tangents: tuple[Any, ...]) -> tuple[Any, Any]:
+    result = overwritten(*primals)
+    if not jnp.issubdtype(result.dtype, jnp.inexact):
+        return result, np.zeros(result.shape, jax.dtypes.float0)
+    return result, jnp.zeros_like(result) + tangents[2]
+
+
 def collapsed(terms: Terms) -> Any:
     """The sum as one array, broadcast no further than its terms are."""
     return functools.reduce(jnp.add, sorted(terms, key=np.size)) if terms else 0.0
 
 
-def per_element(terms: Terms, outside: Flags, shape: Shape) -> jax.Array:
+def per_element(terms: Terms, outside: Flags, shape: Shape, where: Any = jnp.where) -> jax.Array:
     """Flagged elements are -inf, unless they are NaN: that comes from the user's data, and stays."""
     values = collapsed(terms)
     if outside is not None:
-        values = jnp.where(outside & ~jnp.isnan(values), -jnp.inf, values)
+        values = where(outside & ~jnp.isnan(values), -jnp.inf, values)
     return jnp.broadcast_to(values, shape)
 
 
-def total(terms: Terms, outside: Flags, shape: Shape) -> Any:
+def total(terms: Terms, outside: Flags, shape: Shape, where: Any = jnp.where) -> Any:
     """`per_element(...).sum()`, without broadcasting."""
     size = math.prod(shape)
     if size == 0:
         return 0.0
     if outside is not None:
         small = tuple(term for term in terms if term.shape != shape)
-        terms = (*small, per_element(tuple(term for term in terms if term.shape == shape), outside, shape))
+        terms = (
+            *small,
+            per_element(tuple(term for term in terms if term.shape == shape), outside, shape, where),
+        )
     return sum(jnp.sum(term) * (size // term.size) for term in terms)
 
 

@@ -95,6 +95,7 @@ MUL = Formula(
     fault=_is_zero,
     integer=lambda y, c: y // (c + (c == 0)),
 )
+BY_RECIPROCAL = Formula("y / c", "-log|c|", lambda y, reciprocal: y * reciprocal)
 _XOR = _exact("y ^ c", lambda y, c: y ^ c)
 
 # One formula for each operand, or None where that operand cannot be recovered.

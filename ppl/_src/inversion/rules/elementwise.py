@@ -101,16 +101,22 @@ def invert(derivation: Derivation, equation: JaxprEqn, inputs: Cells, outputs: C
             continue
         y, known_vars = outputs[0], _others(equation.invars, index)
         known = [derivation.cells[var] for var in known_vars]
-        terms, power = y.terms, use.formula.scale_power
+        values, terms, power = [cell.value for cell in known], y.terms, use.formula.scale_power
         if power and (logs := _log_abs_from_parts(derivation, known_vars[0])):
             terms = plus(terms, *(power * sign * log() for sign, log in logs))
             use = use._replace(takes_log_of_scale=False)
+            if (
+                use.formula is arithmetic.MUL
+                and derivation.graph.producer[known_vars[0]].primitive.name == "exp"
+            ):
+                # One exponential, where dividing by it would cost its gradient a second.
+                use, values = use._replace(formula=arithmetic.BY_RECIPROCAL), [jnp.exp(-logs[0][1]())]
         tracked = [cell.outside for cell in known] if derivation.mode.track_stand_ins else []
         exact = derivation.forward_values and derivation.forward_values[equation.invars[index]]
         x, terms, outside = apply(
             use,
             y.value,
-            [cell.value for cell in known],
+            values,
             terms,
             any_of([y.outside, *tracked]),
             None if mask is ALL else mask,

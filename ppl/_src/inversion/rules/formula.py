@@ -15,7 +15,7 @@ from jax.extend.core import Primitive
 
 from ppl._src.analysis.ranges import Interval
 from ppl._src.inversion.derivation import Wording
-from ppl._src.inversion.terms import Flags, Terms, any_of, plus
+from ppl._src.inversion.terms import Flags, Terms, any_of, overwritten, plus
 
 
 class Branch(NamedTuple):
@@ -110,8 +110,8 @@ class Application(NamedTuple):
     takes_log_of_scale: bool = True  # false where the caller has a better form of log|c|
 
 
-# One inlined call costs as much to trace as one `jnp` operation, however many it holds.
-@functools.partial(jax.jit, static_argnums=0, inline=True)
+# One call costs as much to trace as one `jnp` operation, however many it holds.
+@functools.partial(jax.jit, static_argnums=0)
 def apply(
     use: Application, y: Any, known: list[Any], terms: Terms, outside: Flags, mask: Any, exact: Any
 ) -> tuple[Any, Terms, Flags]:
@@ -132,7 +132,7 @@ def apply(
     unusable = any_of([beyond, None if mask is None else ~mask])
     if unusable is not None:
         point = formula.point(*known) if callable(formula.point) else formula.point
-        y = jnp.where(unusable, _forward(use, jnp.asarray(point, y.dtype), known), y)
+        y = overwritten(unusable, _forward(use, jnp.asarray(point, y.dtype), known), y)
         exact = exact if exact is None else jnp.where(unusable, point, exact)
     x = formula.solve(y, *known) if exact is None else exact
 
@@ -145,7 +145,7 @@ def apply(
         added.append(formula.scale_power * log_abs(known[0]))
     x = _on_branch(use.branch, x)
     if fault is not None:
-        x = jnp.where(fault, jnp.nan, x)
+        x = overwritten(fault, jnp.nan, x)
         added.append(jnp.where(fault, jnp.nan, jnp.zeros((), y.dtype)))
     return x, plus(terms, *added), any_of([outside, beyond])
 

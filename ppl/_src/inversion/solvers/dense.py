@@ -173,7 +173,7 @@ def solve(derivation: Derivation, equation: JaxprEqn) -> bool:
     region = _square(derivation, [equation])
     if region is None and len(group := _companions(derivation, equation)) > 1:
         region = _square(derivation, group)
-    if region is None:
+    if region is None or region.is_declined:
         return False
     cells, name = [derivation.cells[var] for var in region.inputs], equation.primitive.name
     given = [offered(derivation, end) for end in region.ends]

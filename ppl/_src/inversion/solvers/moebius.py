@@ -34,7 +34,7 @@ def _as_fraction(region: Region, leaves: list[Any], signed: bool) -> Fraction | 
 def solve(derivation: Derivation, equation: JaxprEqn) -> bool:
     allowed = lambda e: e.primitive.name in fractions.RATIONAL_PRIMITIVES and not narrows(e)
     diagonal = Diagonal.of(square_region(derivation, equation, allowed))
-    if diagonal is None or diagonal.order is not None:
+    if diagonal is None or diagonal.order is not None or diagonal.region.is_declined:
         return False
     region, y = diagonal.region, diagonal.y
     if (fraction := _as_fraction(region, region.leaf_values, True)) is None:

@@ -47,6 +47,12 @@ class Region:
         return [end.outvars[0] for end in self.ends]
 
     @property
+    def is_declined(self) -> bool:
+        """Whether it is one equation, which its own rule has found not to be one-to-one."""
+        refusal = self.derivation.declined.get(self.ends[0])
+        return len(self.equations) == 1 and refusal is not None and refusal.impossible
+
+    @property
     def leaf_values(self) -> list[Any]:
         return [jnp.asarray(self.derivation.cells[var].value) for var in self.leaves]
 
