@@ -1,5 +1,8 @@
 """Write the sampler, get the density: probabilistic programming for JAX by function inversion."""
 
+import importlib as _importlib
+import typing as _typing
+
 from ppl import random
 from ppl._src.density.explain import explain
 from ppl._src.density.log_prob import log_prob
@@ -9,6 +12,7 @@ from ppl._src.density.objects.to_tfp import as_bijector, as_distribution
 from ppl._src.engine.cell import Cell
 from ppl._src.engine.propagate import propagate
 from ppl._src.errors import NoDensityError, NonInvertibleError
+from ppl._src.inference.flat import flat
 from ppl._src.inversion.api import forward_and_fldj, ildj, inverse, inverse_and_ildj
 from ppl._src.inversion.cell import InverseAndILDJ
 from ppl._src.inversion.custom import custom_inverse
@@ -28,6 +32,9 @@ from ppl._src.samplers.cumprod import cumprod
 from ppl._src.samplers.shapes import promote_shapes
 from ppl._src.staging.stage import stage
 
+if _typing.TYPE_CHECKING:
+    from ppl import infer
+
 __all__ = [
     "Cell",
     "InverseAndILDJ",
@@ -44,11 +51,13 @@ __all__ = [
     "custom_inverse",
     "explain",
     "factor",
+    "flat",
     "forward_and_fldj",
     "graph",
     "graph_replace",
     "harvest",
     "ildj",
+    "infer",
     "intervene",
     "inverse",
     "inverse_and_ildj",
@@ -80,3 +89,10 @@ __all__ = [
     "unzip",
     "variable",
 ]
+
+
+def __getattr__(name: str) -> _typing.Any:
+    """Loads `ppl.infer` on first use, which keeps `import ppl` quick."""
+    if name == "infer":
+        return _importlib.import_module("ppl.infer")
+    raise AttributeError(f"module 'ppl' has no attribute {name!r}")

@@ -1,0 +1,1 @@
+"""From a simulator to its posterior, on BlackJAX, optax and ArviZ."""

@@ -1,0 +1,179 @@
+"""Runs BlackJAX's NUTS kernel and its adaptation.
+
+BlackJAX's `window_adaptation` is one uninterruptible call, and compiles the kernel a second time. So its
+parts are joined here into one step, which serves both warmup and sampling.
+"""
+
+from __future__ import annotations
+
+import dataclasses
+import functools
+from collections.abc import Callable
+from typing import Any, NamedTuple
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+from jax import lax
+
+from ppl._src.inference.extra import optional
+from ppl._src.inference.running import compiled_quickly, progress_bar, stretches
+
+CHAIN_METHODS = ("auto", "vectorised", "sequential")
+_LONGEST_STRETCH = 250
+
+
+@dataclasses.dataclass(frozen=True)
+class Settings:
+    num_warmup: int
+    num_samples: int
+    target_accept: float
+    max_tree_depth: int
+    dense_mass: bool
+    chain_method: str
+
+
+class Chain(NamedTuple):
+    point: Any  # BlackJAX's state: the position, with its log density and gradient
+    step_size: Any
+    averaging: Any
+    inverse_mass: Any
+    moments: Any  # of the positions and of the gradients, in this window
+
+
+class _Sampler:
+    def __init__(self, log_density: Callable[..., Any], settings: Settings) -> None:
+        blackjax = optional("blackjax")
+        self.log_density, self.settings = log_density, settings
+        self.state_type, self.kernel = blackjax.mcmc.hmc.HMCState, blackjax.nuts.build_kernel()
+        self.averaging = blackjax.adaptation.step_size.dual_averaging_adaptation(settings.target_accept)
+        self.welford = blackjax.adaptation.mass_matrix.welford_algorithm(not settings.dense_mass)
+        with jax.ensure_compile_time_eval():
+            windows = blackjax.adaptation.staged_adaptation.build_schedule(settings.num_warmup)
+        self.schedule = np.concatenate([np.asarray(windows, bool).reshape(-1, 2), [[False, False]]])
+
+    def start(self, position: Any, value: Any, gradient: Any) -> Chain:
+        ones, one = jnp.ones_like(position), jnp.ones_like(value)
+        step_size = one / jnp.sqrt(jnp.maximum(1, jnp.abs(gradient).max()))
+        return Chain(
+            self.state_type(position, value, gradient),
+            step_size,
+            self.averaging[0](step_size),
+            jnp.diag(ones) if self.settings.dense_mass else ones,
+            (self.welford[0](position.size),) * 2,
+        )
+
+    def step(self, key: Any, index: Any, chain: Chain) -> tuple[Chain, dict[str, Any]]:
+        settings = self.settings
+        point, info = self.kernel(
+            jax.random.fold_in(key, index),
+            chain.point,
+            self.log_density,
+            chain.step_size,
+            chain.inverse_mass,
+            settings.max_tree_depth,
+        )
+        ends = info.trajectory_leftmost_state.logdensity + info.trajectory_rightmost_state.logdensity
+        report = {
+            "position": point.position,
+            "lp": point.logdensity,
+            "energy": info.energy,
+            "diverging": info.is_divergent,
+            "acceptance_rate": info.acceptance_rate,
+            "n_steps": info.num_integration_steps,
+            "tree_depth": info.num_trajectory_expansions,
+            "step_size": chain.step_size,
+            "non_finite": ~jnp.isfinite(ends),
+        }
+        adapt = functools.partial(self._adapted, index, info.acceptance_rate)
+        return lax.cond(
+            index < settings.num_warmup, adapt, lambda same: same, chain._replace(point=point)
+        ), report
+
+    def _adapted(self, index: Any, acceptance: Any, chain: Chain) -> Chain:
+        restart, update, average = self.averaging
+        in_window, window_ends = jnp.asarray(self.schedule)[index]
+        averaging = update(chain.averaging, acceptance)
+        settles = window_ends | (index == self.settings.num_warmup - 1)
+        step_size = jnp.where(settles, average(averaging), jnp.exp(averaging.log_step_size))
+        seen = chain.point.position, chain.point.logdensity_grad
+        moments = _where(in_window, tuple(map(self.welford[1], chain.moments, seen)), chain.moments)
+        fresh = (
+            restart(step_size),
+            self._metric(moments, chain.inverse_mass),
+            jax.tree.map(jnp.zeros_like, moments),
+        )
+        return Chain(
+            chain.point, step_size, *_where(window_ends, fresh, (averaging, chain.inverse_mass, moments))
+        )
+
+    def _metric(self, moments: Any, previous: Any) -> Any:
+        """Neither estimate has a scale of its own, since an underlying draw may be pinned very tightly."""
+        (spread, count, _), (steepness, _, _) = map(self.welford[2], moments)
+        if self.settings.dense_mass:
+            weight = jnp.clip((len(spread) / count) ** 2, jnp.finfo(spread.dtype).eps ** 0.5, 1)
+            estimate = (1 - weight) * spread + weight * jnp.diag(jnp.diag(spread))
+            scales = jnp.diag(estimate)
+        else:
+            estimate = scales = jnp.where(steepness > 0, jnp.sqrt(spread / steepness), spread)
+        return jnp.where(((scales > 0) & jnp.isfinite(scales)).all(), estimate, previous)
+
+    def advance(self, start: Any, length: Any, key: Any, chain: Chain) -> tuple[Chain, dict[str, Any]]:
+        """The length is traced, so one compilation serves every stretch. Reports past it are zeros."""
+
+        def body(offset: Any, state: Any) -> Any:
+            chain, report = self.step(key, start + offset, state[0])
+            return chain, jax.tree.map(lambda rows, row: rows.at[offset].set(row), state[1], report)
+
+        scalars = dict.fromkeys(("lp", "energy", "acceptance_rate", "step_size"), chain.step_size)
+        scalars |= {"diverging": False, "non_finite": False, "n_steps": 0, "tree_depth": 0}
+        row = scalars | {"position": chain.point.position}
+        blank = jax.tree.map(lambda x: jnp.zeros((_LONGEST_STRETCH, *jnp.shape(x)), jnp.result_type(x)), row)
+        return lax.fori_loop(0, length, body, (chain, blank))
+
+
+def _where(condition: Any, one: Any, other: Any) -> Any:
+    return jax.tree.map(lambda a, b: jnp.where(condition, a, b), one, other)
+
+
+def _over_chains(advance: Callable[..., Any], count: int, method: str) -> Callable[..., Any]:
+    """Shares the chains evenly among as many devices as that allows."""
+    devices = jax.local_devices()
+    used = max(n for n in range(1, len(devices) + 1) if count % n == 0) if method == "auto" else 1
+    in_turn = method == "sequential" or count == used or (method == "auto" and devices[0].platform == "cpu")
+
+    def on_one_device(start: Any, length: Any, *mapped: Any) -> Any:
+        one = functools.partial(advance, start, length)
+        return lax.map(lambda pair: one(*pair), mapped) if in_turn else jax.vmap(one)(*mapped)
+
+    if used == 1:
+        return on_one_device
+    mesh, shared, each = jax.sharding.Mesh(devices[:used], "chains"), jax.P(), jax.P("chains")
+    specs = {"in_specs": (shared, shared, each, each), "out_specs": each}
+    return jax.shard_map(on_one_device, mesh=mesh, check_vma=False, **specs)  # type: ignore[call-overload]
+
+
+def sample_chains(
+    log_density: Callable[..., Any], key: Any, points: Any, settings: Settings, progress: bool
+) -> dict[str, np.ndarray]:
+    """Each report of `step`, by chain and draw. `points` are the first positions, values and gradients."""
+    sampler, count = _Sampler(log_density, settings), len(points[0])
+    begin = lambda key, points: (jax.random.split(key, count), jax.vmap(sampler.start)(*points))
+    keys, chains = compiled_quickly(begin, key, points)(key, points)
+    chains, total = jax.device_get(chains), settings.num_warmup + settings.num_samples
+    kept, divergences = [], 0
+    with progress_bar(total, progress) as bar:
+        bar.set_description("compiling")
+        advance = jax.jit(_over_chains(sampler.advance, count, settings.chain_method))
+        advance = advance.lower(0, 0, keys, chains).compile()
+        for start, length in stretches(total, _LONGEST_STRETCH):
+            chains, reports = advance(start, length, keys, chains)
+            window = slice(min(max(settings.num_warmup - start, 0), length), length)
+            kept.append({name: np.array(np.asarray(rows)[:, window]) for name, rows in reports.items()})
+            divergences += int(kept[-1]["diverging"].sum())
+            bar.set_description(
+                "warmup" if start + length <= settings.num_warmup else "sampling", refresh=False
+            )
+            bar.set_postfix(chains=count, divergences=divergences, refresh=False)
+            bar.update(length)
+    return {name: np.concatenate([part[name] for part in kept], 1) for name in kept[0]}

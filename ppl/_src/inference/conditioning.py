@@ -1,0 +1,144 @@
+"""A model with some named values given: their density once the latent draws are placed, and their noise."""
+
+from __future__ import annotations
+
+import dataclasses
+from collections.abc import Callable, Iterator, Mapping
+from typing import Any, TypeVar
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+
+from ppl._src.analysis.masks import NONE
+from ppl._src.density.derive import Density
+from ppl._src.density.log_prob import staged_sampler
+from ppl._src.errors import Refusal
+from ppl._src.inference.noise import guess_noise
+from ppl._src.inference.simulator import Draw, Placer, Simulator
+from ppl._src.inversion.api import numpy_promotion
+from ppl._src.model.joint import factor_draw
+
+T = TypeVar("T")
+
+MAX_GUESSES = 4  # at the noise; each costs a derivation
+
+
+@dataclasses.dataclass(frozen=True)
+class Conditioning:
+    """`given` marks each given name's known elements. What they depend on, and is not `noise`, is latent."""
+
+    simulator: Simulator
+    given: Mapping[str, np.ndarray]
+    noise: Mapping[str, frozenset[Draw]]
+
+    @property
+    def latent(self) -> list[Draw]:
+        """Any other draw lies downstream of the data, so it can be made afterwards, exactly."""
+        simulator = self.simulator
+        evidence = [*(simulator.names[name] for name in self.given), *simulator.factors.values()]
+        upstream = frozenset().union(*(simulator.sources[var] for var in evidence))
+        upstream = upstream.difference(*self.noise.values())
+        return [draw for draw in simulator.draws if draw in upstream]
+
+    def known_part(self, name: str, value: Any) -> Any:
+        mask = self.given[name]
+        return value if mask.all() else jnp.ravel(value)[np.flatnonzero(mask)]
+
+    def density(
+        self, feeds: Mapping[Draw, Any], place: Placer, values: Mapping[str, Any], weigh: bool = True
+    ) -> Density:
+        """Its outputs are the given names; then, if `weigh`, a term for each fed draw and each factor.
+
+        `place` reports a draw's term. The terms may depend on the noise, so the engine computes them too.
+        """
+        simulator = self.simulator
+
+        def sampler(key: Any) -> list[Any]:
+            own, spare = jax.random.split(key)
+            run = simulator.run(own, feeds, place)
+            weights = [
+                *(run.reports[draw] for draw in feeds),
+                *map(run.values.get, simulator.factors.values()),
+            ]
+            terms = [factor_draw(jax.random.fold_in(spare, i), w) for i, w in enumerate(weights * weigh)]
+            return [
+                *(self.known_part(name, run.values[simulator.names[name]]) for name in self.given),
+                *terms,
+            ]
+
+        with numpy_promotion():
+            program, shapes = staged_sampler(sampler, (), {})
+            sample = [jnp.asarray(self.known_part(name, values[name])) for name in self.given]
+            return Density(program, sample + [jnp.zeros((), term.dtype) for term in shapes[len(sample) :]])
+
+    def recovered(self, density: Density) -> dict[Draw, tuple[Any, Any]]:
+        """The value of each noise draw that the given values reveal, and a mask of the revealed elements."""
+        with numpy_promotion():
+            cells = density.started().cells
+        by_mark = {equation.params["mark"]: cells[equation.outvars[0]] for equation in density.draws}
+        found = ((draw, by_mark.get(draw.mark)) for draw in self.simulator.draws)
+        return {draw: (cell.value, cell.given) for draw, cell in found if cell and cell.given is not NONE}
+
+    def undetermined(self, recovered: Mapping[Draw, Any]) -> set[str]:
+        """The names that need noise which the given values hide, as `abs(mu + noise)` hides its sign."""
+        hidden = frozenset().union(*(self.noise[name] for name, mask in self.given.items() if mask.any()))
+        hidden = hidden.difference(recovered)
+        complete = {name for name, mask in self.given.items() if mask.all()}
+        sources = self.simulator.sources_besides(complete) if hidden else None
+        names = self.simulator.names.items()
+        return {name for name, var in names if sources and hidden & sources[var]} - complete
+
+    def amendments(self, values: Mapping[str, Any]) -> dict[str, Callable[[Any], Any]]:
+        """What makes a forward run show the given values exactly."""
+
+        def amendment(name: str) -> Callable[[Any], Any]:
+            return lambda made: jnp.where(
+                self.given[name], jnp.asarray(values[name]).astype(made.dtype), made
+            )
+
+        return {name: amendment(name) for name in self.given}
+
+
+def kept_where(draw: Draw, operands: Any, feed: tuple[Any, Any]) -> tuple[Any, Any]:
+    """Places a value where a mask says so, and samples the rest. A mask of None keeps it all."""
+    value, mask = feed
+    value = jnp.asarray(value, draw.dtype)
+    value = value if mask is None else jnp.where(mask, value, draw.sample(operands))
+    return value, value
+
+
+def partly(draw: Draw, value: Any, mask: Any) -> tuple[Any, Any]:
+    """A feed for `kept_where`."""
+    return value, None if np.all(mask) else np.broadcast_to(mask, draw.shape)
+
+
+def _guesses(simulator: Simulator, names: list[str]) -> Iterator[dict[str, frozenset[Draw]]]:
+    """The best guess, then others that each do without one name's draws from it."""
+    best = guess_noise(simulator, names, ())
+    yield {name: guess.draws for name, guess in best.items()}
+    for guess in list(best.values())[::-1][: MAX_GUESSES - 1]:
+        other = guess_noise(simulator, names, guess.draws)
+        if all(new.draws and new.cost.named <= best[name].cost.named for name, new in other.items()):
+            yield {name: new.draws for name, new in other.items()}
+
+
+def first_accepted(
+    simulator: Simulator, plans: list[dict[str, np.ndarray]], attempt: Callable[[Conditioning], T]
+) -> T:
+    """Tries each plan of known elements, for each guess at the noise. Raises the best guess's last refusal."""
+    refusals: list[Refusal] = []
+    for noise in _guesses(simulator, list(plans[0])):
+        for name in (name for name, draws in noise.items() if not draws):
+            raise Refusal(
+                f"{name!r} has no noise of its own: it follows from other given values, or from fewer random"
+                " numbers than it has elements",
+                remedy="Add measurement noise with the data's shape, or leave this value unobserved.",
+                impossible=True,
+            )
+        for given in plans:
+            try:
+                return attempt(Conditioning(simulator, given, noise))
+            except Refusal as refusal:
+                refusals.append(refusal)
+    raise refusals[len(plans) - 1]

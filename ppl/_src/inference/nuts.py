@@ -1,0 +1,126 @@
+"""`nuts` and `log_density`: a simulator's posterior, sampled or handed to another sampler."""
+
+from __future__ import annotations
+
+from collections.abc import Callable, Iterable, Mapping
+from typing import Any, NamedTuple
+
+import jax
+import jax.numpy as jnp
+
+from ppl._src.inference.chains import CHAIN_METHODS, Settings, sample_chains
+from ppl._src.inference.diagnostics import complaints
+from ppl._src.inference.extra import optional
+from ppl._src.inference.results import Axes, as_result, posterior_groups
+from ppl._src.inference.running import as_key, require_count, warn
+from ppl._src.inference.starting import starting_points
+from ppl._src.inference.target import simulator_of, target_of
+
+Function = Callable[..., Any]
+
+
+def nuts(
+    model: Function,
+    key: Any,
+    *args: Any,
+    observed: Any = None,
+    num_chains: int = 4,
+    num_warmup: int = 1000,
+    num_samples: int = 1000,
+    centre: str | Iterable[str] = (),
+    init: Any = None,
+    target_accept: float = 0.8,
+    max_tree_depth: int = 10,
+    dense_mass: bool = False,
+    chain_method: str = "auto",
+    dims: Mapping[str, Any] | None = None,
+    coords: Mapping[str, Any] | None = None,
+    log_likelihood: bool = True,
+    progress: bool = True,
+) -> Any:
+    """Samples the posterior of `model(key, *args)` with the No-U-Turn sampler, and returns ArviZ's result.
+
+    Args:
+      model: a simulator that names its variables by sites, or by returning a dictionary.
+      key: a PRNG key.
+      *args: the model's other arguments.
+      observed: data by name. NaN or a mask marks missing elements.
+      num_chains: how many chains to run.
+      num_warmup: each chain's steps of adaptation, which are discarded.
+      num_samples: each chain's draws.
+      centre: names to sample directly, in place of the draws that they are made from.
+      init: starting values for some names, optionally with a leading axis of chains; or positions in the
+        space of `log_density`. By default each chain takes the best of 20 random points.
+      target_accept: the acceptance rate to adapt to. A higher one gives smaller steps.
+      max_tree_depth: a transition takes at most `2 ** max_tree_depth` steps.
+      dense_mass: whether to adapt to correlations as well as scales.
+      chain_method: "auto" shares the chains among the devices, and on each runs them in turn (a CPU) or
+        vectorised (an accelerator). "vectorised" and "sequential" use one device.
+      dims: names for the axes of each variable.
+      coords: labels for the entries of each axis.
+      log_likelihood: whether to store a term for each observation and draw, as `az.loo` needs.
+      progress: whether to show a progress bar.
+
+    Raises:
+      NoDensityError: if the observed values cannot be solved for their noise, or a latent draw is discrete.
+    """
+    key = as_key(key, "nuts")
+    for name, count in {"num_chains": num_chains, "num_samples": num_samples}.items():
+        require_count(name, count)
+    require_count("num_warmup", num_warmup, 0)
+    require_count("max_tree_depth", max_tree_depth)
+    if not 0 < target_accept < 1:
+        raise ValueError(f"Expected target_accept to lie between 0 and 1, but got {target_accept!r}.")
+    if chain_method not in CHAIN_METHODS:
+        raise ValueError(f"Expected chain_method to be one of {CHAIN_METHODS}, but got {chain_method!r}.")
+    for package in ("blackjax", "arviz", "tqdm"):
+        optional(package)
+    simulator = simulator_of(model, args, "nuts")
+    axes, target = Axes(simulator, dims, coords), target_of(model, simulator, observed, centre)
+    settings = Settings(num_warmup, num_samples, target_accept, max_tree_depth, dense_mass, chain_method)
+    starting, sampling, recording = jax.random.split(key, 3)
+    points = starting_points(target, starting, num_chains, init)
+    stats = sample_chains(target.log_density, sampling, points, settings, progress)
+    groups = posterior_groups(target, recording, stats.pop("position"), axes, log_likelihood)
+    warn(complaints(groups["posterior"], stats, settings))
+    return as_result(groups | {"sample_stats": Axes(simulator, None, None).dataset(stats)})
+
+
+class LogDensity(NamedTuple):
+    """A posterior on an unconstrained vector."""
+
+    log_density: Function  # position -> the log joint density, Jacobians included; -inf if it is not finite
+    initial_position: jax.Array
+    constrain: Function  # (position, key=None) -> the values by name
+
+
+def log_density(
+    model: Function, *args: Any, observed: Any = None, centre: str | Iterable[str] = (), init: Any = None
+) -> LogDensity:
+    """The posterior of `model(key, *args)` for any other sampler: `(log_density, initial_position, constrain)`.
+
+    Both functions take one flat vector, and compose with `jit`, `vmap` and `grad`. Names that need a draw
+    downstream of the data, such as a prediction, are in `constrain`'s result only if it is given a key. The
+    other arguments are those of `nuts`.
+    """
+    simulator = simulator_of(model, args, "log_density")
+    target = target_of(model, simulator, observed, centre)
+    (position,), _, _ = starting_points(target, jax.random.key(0), 1, init)
+
+    def checked(position: Any) -> jax.Array:
+        position = jnp.asarray(position, target.dtype)
+        if position.shape != (target.size,):
+            raise ValueError(
+                f"Expected a position of shape ({target.size},), but got {position.shape}. Use `jax.vmap` for many."
+            )
+        return position
+
+    @jax.jit
+    def constrain(position: Any, key: Any = None) -> dict[str, jax.Array]:
+        return (
+            target.settled(checked(position)) if key is None else target.record(checked(position), key).values
+        )
+
+    return LogDensity(
+        lambda position: target.log_density(checked(position)), jnp.asarray(position), constrain
+    )

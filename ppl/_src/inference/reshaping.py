@@ -1,0 +1,157 @@
+"""Rewrites that keep a program's law, and make each of its draws either a parameter or noise as a whole."""
+
+from __future__ import annotations
+
+import collections
+import dataclasses
+import functools
+from collections.abc import Sequence
+from typing import Any
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+from jax.extend.core import JaxprEqn, Var
+
+from ppl._src.density.derive import Density
+from ppl._src.density.draws import law_of
+from ppl._src.density.law import Law, positive
+from ppl._src.density.laws import continuous
+from ppl._src.density.measures.branches import from_cond
+from ppl._src.density.rewriting import with_plain_draws
+from ppl._src.inversion.rules.arithmetic import LOG_2
+from ppl._src.staging.flatten import Builder, rewrite
+from ppl._src.staging.loops import Loop
+from ppl._src.staging.markers import Mark, draw_p
+from ppl._src.staging.primitives import is_key
+from ppl._src.staging.program import Program
+
+MAX_PARTS = 16  # a draw that is cut into more slices is left whole
+
+Readers = dict[Var, list[JaxprEqn | None]]  # None stands for the program's outputs
+
+
+def _half(law: Law) -> Law:
+    def log_density(x: Any, *parameters: Any) -> tuple[Any, ...]:
+        terms = law.log_density(x, *parameters)
+        return *(terms if isinstance(terms, tuple) else [terms]), LOG_2
+
+    return dataclasses.replace(law, name=f"half_{law.name}", log_density=log_density, support=positive())
+
+
+_SYMMETRIC = continuous.NORMAL, continuous.CAUCHY, continuous.STUDENT, continuous.LAPLACE, continuous.LOGISTIC
+_HALVES = {law: _half(law) for law in _SYMMETRIC}
+
+
+def with_separate_draws(program: Program, keys: set[Var]) -> Program:
+    """`keys` are the inputs that descend from the model's key."""
+    for rule in (_branches_as_one, _slices_apart, _halved):
+        keyed, readers = program.descendants(keys), _readers(program)
+        replaced: dict[JaxprEqn, Program | None] = {}
+        for equation in program.equations:
+            if any(var in keyed and is_key(var.aval) for var in equation.invars):
+                replaced |= rule(equation, readers, replaced)
+        parts = [part for part in replaced.values() if part]
+        equations = (
+            new for e in program.equations for new in ([e] if e not in replaced else _steps(replaced[e]))
+        )
+        constants = program.constants | {var: x for part in parts for var, x in part.constants.items()}
+        program = Program(program.inputs, tuple(equations), program.outputs, constants)
+    return program
+
+
+def _steps(part: Program | None) -> Sequence[JaxprEqn]:
+    return part.equations if part else ()
+
+
+def _readers(program: Program) -> Readers:
+    readers: Readers = collections.defaultdict(list)
+    for equation in program.equations:
+        for var in equation.invars:
+            readers[var].append(equation)
+    for var in program.outputs:
+        readers[var].append(None)
+    return readers
+
+
+def _branches_as_one(equation: JaxprEqn, readers: Readers, _: Any) -> dict[JaxprEqn, Program | None]:
+    if equation.primitive.name != "cond":
+        return {}
+    used = {var for var in equation.outvars if readers[var]}
+    return {equation: from_cond(equation, used, Density, functools.partial(with_plain_draws, derive=Density))}
+
+
+def _halved(draw: JaxprEqn, readers: Readers, _: Any) -> dict[JaxprEqn, Program | None]:
+    """A symmetric draw that only `abs` reads is taken as positive: one mode, and on the log scale."""
+    only_abs = all(e is not None and e.primitive.name == "abs" for e in readers[draw.outvars[0]])
+    if draw.primitive is not draw_p or law_of(draw) not in _HALVES or not only_abs:
+        return {}
+    whole, law = draw.params["mark"], _HALVES[law_of(draw)]
+    mark = Mark(whole.name, lambda *operands: [jnp.abs(whole.function(*operands)[0])], law)
+    return {draw: Program((), (draw.replace(params=draw.params | {"mark": mark}),), (), {})}
+
+
+def _are_apart(slices: Sequence[JaxprEqn | None], shape: tuple[int, ...]) -> bool:
+    if not 1 < len(slices) <= MAX_PARTS or any(e is None or e.primitive.name != "slice" for e in slices):
+        return False
+    reads = np.zeros(shape, np.int8)
+    for equation in slices:
+        reads[_window(equation)] += 1
+    return bool(reads.max(initial=0) <= 1)
+
+
+def _window(equation: Any) -> tuple[slice, ...]:
+    params = equation.params
+    strides = params["strides"] or [1] * len(params["start_indices"])
+    return tuple(map(slice, params["start_indices"], params["limit_indices"], strides))
+
+
+def _slices_apart(draw: JaxprEqn, readers: Readers, replaced: Any) -> dict[JaxprEqn, Program | None]:
+    """Independent elements that are only read in disjoint slices become a draw for each slice.
+
+    So one call may make both a state's shocks and the noise of its measurements, even as a loop's input.
+    """
+    if draw.primitive is not draw_p or draw.params["in_axes"] or any(var.aval.ndim for var in draw.invars):
+        return {}
+    law, (result,) = law_of(draw), draw.outvars
+    users = readers[result]
+    if law.event_rank or not law.takes_floats:  # an object's law is traced for one shape
+        return {}
+
+    def parts(windows: Sequence[tuple[slice, ...]], key: Any, *parameters: Any) -> list[Any]:
+        whole = draw.params["mark"].function
+        marks = [Mark(law.name, lambda *xs, w=w: [whole(*xs)[0][w]], law) for w in windows]
+        keys = jax.random.split(key, len(marks))
+        return [draw_p.bind(keys[i], *parameters, mark=mark, in_axes=())[0] for i, mark in enumerate(marks)]
+
+    builder = Builder()
+    if _are_apart(users, result.aval.shape):
+        made = builder.call(
+            functools.partial(parts, list(map(_window, users))), draw.invars, draw.source_info
+        )
+        for user, var in zip(users, made):
+            builder.alias(user.outvars[0], var, draw.source_info)  # type: ignore[union-attr]
+        return dict.fromkeys(users) | {draw: builder.program((), ())}  # type: ignore[dict-item,return-value]
+    scan = users[0] if len(users) == 1 else None
+    if scan is None or scan.primitive.name != "scan" or scan in replaced:
+        return {}
+    loop, index = Loop.of(scan), scan.invars.index(result)
+    slices: Any = _readers(loop.body)[loop.body.inputs[index]]
+    if index < loop.num_consts + loop.num_carry or not _are_apart(slices, result.aval.shape[1:]):
+        return {}
+    windows = [(slice(None), *_window(equation)) for equation in slices]
+    made = builder.call(functools.partial(parts, windows), draw.invars, draw.source_info)
+    without = lambda items: [*items[:index], *items[index + 1 :]]
+    body = dataclasses.replace(
+        loop.body,
+        inputs=(*without(loop.body.inputs), *(equation.outvars[0] for equation in slices)),
+        equations=tuple(equation for equation in loop.body.equations if equation not in slices),
+    )
+    loop = dataclasses.replace(loop, body=body)
+
+    def scanned(*operands: Any) -> list[Any]:
+        stacked, final = loop.run(operands, loop.split_outputs(body.outputs)[1], list(loop.successors))
+        return [*final, *stacked]
+
+    widened = scan.replace(invars=[*without(scan.invars), *made])
+    return {draw: builder.program((), ()), scan: rewrite(widened, scanned)}

@@ -1,0 +1,92 @@
+"""Results as ArviZ's own type: `InferenceData` before version 1, and `xarray.DataTree` from then on."""
+
+from __future__ import annotations
+
+import warnings
+from collections.abc import Collection, Mapping
+from typing import Any
+
+import numpy as np
+
+from ppl._src.inference.extra import optional
+from ppl._src.inference.observations import missing, require_name
+from ppl._src.inference.running import for_each_draw
+from ppl._src.inference.simulator import Simulator
+from ppl._src.inference.target import MISSING, Target
+
+DRAWS = "underlying_draws"  # the group that `predictive` reads
+
+Arrays = Mapping[str, np.ndarray]
+
+
+class Axes:
+    """The user's names for axes and for their entries, checked before any long run."""
+
+    def __init__(self, simulator: Simulator, dims: Any, coords: Any) -> None:
+        self.coords = {axis: np.asarray(entries) for axis, entries in (coords or {}).items()}
+        self.dims: dict[str, list[str]] = {}
+        sizes = {axis: len(entries) for axis, entries in self.coords.items()}
+        for key, axes in (dims or {}).items():
+            require_name(name := key.replace("/", "."), simulator.names)
+            axes, shape = [axes] if isinstance(axes, str) else list(axes), simulator.type_of(name).shape
+            if len(axes) > len(shape) or any(sizes.setdefault(a, n) != n for a, n in zip(axes, shape)):
+                expected = {axis: sizes[axis] for axis in axes if axis in sizes}
+                raise ValueError(
+                    f"{name!r} has shape {shape}, which does not fit its dims {axes}: {expected}."
+                )
+            self.dims[name] = axes
+
+    def dataset(self, arrays: Arrays, sampled: bool = True, flattened: Collection[str] = ()) -> Any:
+        leading = ["chain", "draw"] * sampled
+        variables, coords = {}, {}
+        for name, array in arrays.items():
+            rank = array.ndim - len(leading)
+            axes = [f"{name}_observed"] if name in flattened else self.dims.get(name, [])[:rank]
+            axes = [*leading, *axes, *(f"{name}_dim_{i}" for i in range(len(axes), rank))]
+            variables[name] = axes, array
+            coords |= {axis: self.coords.get(axis, np.arange(n)) for axis, n in zip(axes, array.shape)}
+        return optional("xarray").Dataset(variables, coords, {"inference_library": "ppl"})
+
+
+def as_result(groups: Mapping[str, Any]) -> Any:
+    arviz, groups = optional("arviz"), {name: group for name, group in groups.items() if len(group)}
+    if int(arviz.__version__.split(".")[0]) >= 1:
+        return optional("xarray").DataTree.from_dict(groups)
+    with warnings.catch_warnings():
+        warnings.filterwarnings("ignore", ".*not defined in the InferenceData scheme")
+        return arviz.InferenceData(**groups)
+
+
+def group_of(result: Any, name: str) -> dict[str, np.ndarray]:
+    """Empty if there is no such group."""
+    group = getattr(result, name, None)
+    return {} if group is None else {str(key): np.asarray(array) for key, array in group.data_vars.items()}
+
+
+def groups_of(result: Any) -> dict[str, Any]:
+    if hasattr(result, "children"):
+        return {name: child.to_dataset() for name, child in result.children.items()}
+    return {name: result[name] for name in result.groups()}
+
+
+def posterior_groups(
+    target: Target, key: Any, positions: np.ndarray, axes: Axes, log_likelihood: bool
+) -> dict[str, Any]:
+    """The groups that positions, by chain and draw, stand for."""
+    describe = lambda key, position: (
+        target.record(position, key),
+        target.log_likelihood(position) if log_likelihood and target.observed else {},
+    )
+    record, pointwise = for_each_draw(describe, key, positions.shape[:2], positions)
+    order = [name + ending for name in target.simulator.names for ending in ("", MISSING)]
+    posterior = axes.dataset({name: record.values[name] for name in order if name in record.values})
+    incomplete = {name: missing(value) for name, value in target.observed.items() if missing(value).any()}
+    for name, mask in incomplete.items():
+        if name + MISSING in posterior:
+            posterior.coords[f"{name}{MISSING}_dim_0"] = np.flatnonzero(mask)
+    return {
+        "posterior": posterior,
+        "log_likelihood": axes.dataset(pointwise, flattened=incomplete),
+        "observed_data": axes.dataset(target.observed, sampled=False),
+        DRAWS: axes.dataset(record.draws),
+    }

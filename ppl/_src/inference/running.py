@@ -1,0 +1,96 @@
+"""Long computations, cut into short calls so that a progress bar moves and Ctrl-C is heard."""
+
+from __future__ import annotations
+
+import contextlib
+import numbers
+import time
+import warnings
+from collections.abc import Callable, Iterator
+from typing import Any
+
+import jax
+import numpy as np
+
+from ppl._src.inference.extra import optional
+from ppl._src.staging.primitives import is_key
+
+SECONDS_PER_CALL = 0.2
+_MAPPED_NUMBERS = 2**20  # results that one call of a mapped function makes, at most
+
+
+def require_count(name: str, value: Any, least: int = 1) -> None:
+    if not isinstance(value, numbers.Integral) or isinstance(value, bool) or value < least:
+        raise ValueError(f"Expected {name} to be an integer of at least {least}, but got {value!r}.")
+
+
+def as_key(key: Any, caller: str) -> jax.Array:
+    if isinstance(key, jax.core.Tracer):
+        raise TypeError(f"The key is traced. Call ppl.infer.{caller} outside `jit` and `vmap`.")
+    if isinstance(key, jax.Array | np.ndarray):
+        if is_key(key) and not key.shape:
+            return key  # type: ignore[return-value]
+        if key.dtype == np.uint32 and key.shape == (2,):
+            return jax.random.wrap_key_data(key)
+    raise TypeError(
+        f"ppl.infer.{caller} expects one PRNG key after the model, such as jax.random.key(0),"
+        f" but got {key!r:.80}"
+    )
+
+
+def seeded(key: Any) -> np.random.Generator:
+    """For choices made on the host, where each JAX operation would cost a compilation."""
+    return np.random.default_rng(np.asarray(jax.random.key_data(key)))
+
+
+def compiled_quickly(function: Callable[..., Any], *examples: Any) -> Callable[..., Any]:
+    """For a function that runs too seldom to repay optimisation."""
+    options = {"xla_backend_optimization_level": 0} if jax.default_backend() == "cpu" else {}
+    return jax.jit(function).lower(*examples).compile(options)
+
+
+@contextlib.contextmanager
+def progress_bar(total: int, shown: bool) -> Iterator[Any]:
+    """A line of text, which terminals and notebooks both redraw in place, and which a saved notebook keeps."""
+    with optional("tqdm").tqdm(total=total, disable=not shown, dynamic_ncols=True) as bar:
+        yield bar
+
+
+def stretches(total: int, longest: int) -> Iterator[tuple[int, int]]:
+    """Starts and lengths that cover the steps, each sized by how long the caller took over the one before."""
+    start, length = 0, 1
+    while start < total:
+        length, began = min(length, longest, total - start), time.perf_counter()
+        yield start, length
+        start += length
+        length = max(1, int(length * min(4.0, SECONDS_PER_CALL / (time.perf_counter() - began + 1e-9))))
+
+
+def for_each_draw(function: Callable[..., Any], key: Any, shape: tuple[int, ...], arrays: Any) -> Any:
+    """`function(key, arrays)` at each index of the arrays' leading axes, `shape`, with a key for each."""
+    count = int(np.prod(shape))
+    rows = jax.tree.map(lambda array: np.reshape(array, (count, *np.shape(array)[len(shape) :])), arrays)
+    one = jax.jit(lambda key, index, row: function(jax.random.fold_in(key, index), row))
+    types = one.eval_shape(key, np.uint32(0), jax.tree.map(lambda array: array[0], rows))
+    batch = int(
+        np.clip(_MAPPED_NUMBERS // (1 + sum(x.size for x in jax.tree.leaves(types))), 1, min(count, 100))
+    )
+    # A loop and not `vmap`: a solver upstream may need a matrix for each draw.
+    many = lambda key, indices, rows: jax.lax.map(lambda pair: one(key, *pair), (indices, rows))
+    results, compiled = [], None
+    for start in range(0, count, batch):
+        indices = np.arange(start, start + batch, dtype=np.uint32).clip(max=count - 1)
+        operands = key, indices, jax.tree.map(lambda array, indices=indices: array[indices], rows)
+        compiled = compiled or compiled_quickly(many, *operands)
+        results.append(jax.device_get(compiled(*operands)))
+    return jax.tree.map(lambda *xs: np.concatenate(xs)[:count].reshape(*shape, *xs[0].shape[1:]), *results)
+
+
+class InferenceWarning(UserWarning):
+    """The result may not be trustworthy."""
+
+
+def warn(messages: list[str]) -> None:
+    """Call it from the public function, so that the warnings point at the user's line."""
+    for message in messages:
+        warnings.warn(message, InferenceWarning, stacklevel=3)

@@ -1,0 +1,267 @@
+"""A staged model whose draws, at any depth of `scan`, can be followed and replaced one by one."""
+
+from __future__ import annotations
+
+import collections
+import dataclasses
+import functools
+from collections.abc import Callable, Container, Mapping, Sequence
+from typing import Any, NamedTuple, Protocol, TypeVar
+
+import jax
+from jax import lax
+from jax.extend.core import JaxprEqn, Var
+
+from ppl._src.analysis.keys import Lineage
+from ppl._src.density.derive import Density
+from ppl._src.density.law import Law
+from ppl._src.density.rewriting import with_plain_draws
+from ppl._src.errors import Location
+from ppl._src.inference.naming import named_program
+from ppl._src.inference.reshaping import with_separate_draws
+from ppl._src.staging.graph import Graph
+from ppl._src.staging.loops import Loop
+from ppl._src.staging.markers import Mark, draw_p
+from ppl._src.staging.primitives import is_key
+from ppl._src.staging.program import Program, attributed_to, bind
+from ppl._src.staging.source import location_of
+
+T = TypeVar("T")
+
+
+@dataclasses.dataclass(frozen=True, eq=False)
+class Draw:
+    """One sampler call in the model's text. Its array has a leading axis for each loop around it."""
+
+    number: int
+    equation: JaxprEqn  # its mark is no other draw's, so it can be found again in a derived program
+    lengths: tuple[int, ...]
+
+    @property
+    def mark(self) -> Mark:
+        return self.equation.params["mark"]
+
+    @property
+    def law(self) -> Law:
+        return self.mark.meaning
+
+    @property
+    def shape(self) -> tuple[int, ...]:
+        return (*self.lengths, *self.equation.outvars[0].aval.shape)
+
+    @property
+    def dtype(self) -> Any:
+        return self.equation.outvars[0].aval.dtype
+
+    @property
+    def location(self) -> Location | None:
+        return location_of(self.equation)
+
+    def sample(self, operands: Sequence[Any]) -> Any:
+        return bind(self.equation, operands)[0]
+
+
+# `(draw, its key and parameters, what was fed for it)` -> its value, and anything to report. Inside a loop it
+# sees one step's share of the feed, and its reports are stacked.
+Placer = Callable[[Draw, Sequence[Any], Any], tuple[Any, Any]]
+
+
+class Run(NamedTuple):
+    values: dict[Var, Any]
+    reports: dict[Draw, Any]
+
+
+class Analysis(Protocol[T]):
+    """Facts that flow forward through a model."""
+
+    @property
+    def sees_names_in_loops(self) -> bool: ...
+    def constant(self) -> T: ...
+    def drawn(self, draw: Draw, parameters: Sequence[T]) -> T: ...
+    def computed(self, equation: JaxprEqn, operands: Sequence[T], repeats: int) -> T: ...
+    def named(self, name: str, fact: T) -> T: ...
+    def carried(self, first: T, following: T) -> T: ...
+
+
+@dataclasses.dataclass(frozen=True)
+class _Sources:
+    """The draws that a value depends on, other than by way of the names in `stops`."""
+
+    stops: Container[str]
+    sees_names_in_loops = False  # a run can replace a loop's result, but not one step's value
+
+    def constant(self) -> frozenset[Draw]:
+        return frozenset()
+
+    def drawn(self, draw: Draw, parameters: Sequence[frozenset[Draw]]) -> frozenset[Draw]:
+        return frozenset([draw]).union(*parameters)
+
+    def computed(self, equation: JaxprEqn, operands: Sequence[frozenset[Draw]], _: int) -> frozenset[Draw]:
+        return frozenset().union(*operands)
+
+    def named(self, name: str, fact: frozenset[Draw]) -> frozenset[Draw]:
+        return frozenset() if name in self.stops else fact
+
+    def carried(self, first: frozenset[Draw], following: frozenset[Draw]) -> frozenset[Draw]:
+        return first | following
+
+
+class Simulator:
+    """`names` and `factors` are variables of `program`; `draws` are those made from the model's key."""
+
+    def __init__(self, model: Callable[[Any], Any]) -> None:
+        program, self.names, self.factors = named_program(model)
+        plain = with_plain_draws(program, Density)
+        Lineage(plain, Graph(plain), plain.inputs[0])  # refuses a key that is used twice
+        self.draws: list[Draw] = []
+        self._draw_at: dict[JaxprEqn, Draw] = {}
+        self._loops: dict[JaxprEqn, tuple[Loop, list[Draw]]] = {}
+        self.program = self._indexed(program, set(program.inputs), ())
+        self.sources = self.sources_besides(())
+
+    def _indexed(self, program: Program, keys: set[Var], lengths: tuple[int, ...]) -> Program:
+        program = with_separate_draws(program, keys)
+        keyed = program.descendants(keys)
+        for equation in program.equations:
+            if equation.primitive is draw_p and equation.invars[0] in keyed:
+                params = equation.params | {"mark": dataclasses.replace(equation.params["mark"])}
+                self._draw_at[equation] = Draw(len(self.draws), equation.replace(params=params), lengths)
+                self.draws.append(self._draw_at[equation])
+            elif equation.primitive.name == "scan" and not keyed.isdisjoint(equation.invars):
+                loop, before = Loop.of(equation), len(self.draws)
+                inner = {new for new, old in zip(loop.body.inputs, equation.invars) if old in keyed}
+                body = self._indexed(loop.body, inner, (*lengths, loop.length))
+                self._loops[equation] = dataclasses.replace(loop, body=body), self.draws[before:]
+        return program
+
+    def type_of(self, name: str) -> Any:
+        return self.names[name].aval
+
+    def sources_besides(self, stops: Container[str]) -> dict[Var, frozenset[Draw]]:
+        return self.follow(_Sources(stops))
+
+    @functools.cached_property
+    def owners(self) -> dict[Draw, str]:
+        """The name that each draw first shows in: of those that depend on it, the one with fewest draws."""
+        owners: dict[Draw, str] = {}
+        for name, var in sorted((self.factors | self.names).items(), key=lambda x: len(self.sources[x[1]])):
+            owners = dict.fromkeys(self.sources[var], name) | owners
+        return {draw: owners.get(draw, "unused") for draw in self.draws}
+
+    @functools.cached_property
+    def labels(self) -> dict[Draw, str]:
+        """Such as "tau~cauchy". They survive a change of shapes, and an intervention elsewhere."""
+        alike = collections.defaultdict(list)
+        for draw, owner in self.owners.items():
+            alike[f"{owner}~{draw.mark.name}"].append(draw)
+        return {
+            draw: label if len(draws) == 1 else f"{label}~{number}of{len(draws)}"
+            for label, draws in alike.items()
+            for number, draw in enumerate(draws, 1)
+        }
+
+    def follow(self, analysis: Analysis[T]) -> dict[Var, T]:
+        """The fact about each top-level variable, as it is before `named` is applied to it."""
+        names = collections.defaultdict(list)
+        for name, var in self.names.items():
+            names[var].append(name)
+        return self._follow(analysis, self.program, [analysis.constant()], names, 1)[0]
+
+    def _follow(
+        self,
+        analysis: Analysis[T],
+        program: Program,
+        inputs: Sequence[T],
+        names: Mapping[Var, list[str]],
+        repeats: int,
+    ) -> tuple[dict[Var, T], dict[Var, T]]:
+        """Each variable's own fact, and the one that its readers see."""
+        own = dict.fromkeys(program.constants, analysis.constant()) | dict(zip(program.inputs, inputs))
+        seen = dict(own)
+        for equation in program.equations:
+            operands = [seen[var] for var in equation.invars]
+            if equation in self._draw_at:
+                results = [analysis.drawn(self._draw_at[equation], operands)]
+            elif equation in self._loops:
+                results = self._follow_loop(analysis, equation, operands, names, repeats)
+            else:
+                results = [analysis.computed(equation, operands, repeats)] * len(equation.outvars)
+            for var, fact in zip(equation.outvars, results):
+                own[var] = seen[var] = fact
+                for name in names.get(var, ()):
+                    seen[var] = analysis.named(name, seen[var])
+        return own, seen
+
+    def _follow_loop(
+        self,
+        analysis: Analysis[T],
+        equation: JaxprEqn,
+        operands: Sequence[T],
+        names: Mapping[Var, list[str]],
+        repeats: int,
+    ) -> list[T]:
+        loop = self._loops[equation][0]
+        consts, carry, xs = loop.split_inputs(operands)
+        stacked = zip(loop.split_outputs(loop.body.outputs)[1], loop.split_outputs(equation.outvars)[1])
+        inner = {new: names[old] for new, old in stacked if old in names and analysis.sees_names_in_loops}
+        for _ in range(loop.num_carry + 1):  # a fact passes through each carry at most once
+            own, seen = self._follow(
+                analysis, loop.body, [*consts, *carry, *xs], inner, repeats * loop.length
+            )
+            carry = [analysis.carried(fact, seen[var]) for fact, var in zip(carry, loop.body.outputs)]
+        return [*carry, *(own[var] for var in loop.split_outputs(loop.body.outputs)[1])]
+
+    def run(
+        self,
+        key: Any,
+        feeds: Mapping[Draw, Any],
+        place: Placer,
+        amendments: Mapping[str, Callable[[Any], Any]] | None = None,
+    ) -> Run:
+        """Runs forward, with `place` in charge of the draws that are fed. The others are sampled.
+
+        An amendment replaces a named value by a function of it, for all that comes later.
+        """
+        (root,) = self.program.inputs
+        key = key if is_key(root.aval) else jax.random.key_data(key)
+        amend = {self.names[name]: function for name, function in (amendments or {}).items()}
+        numbered = {draw.number: feed for draw, feed in feeds.items()}
+        values, reports = self._run(self.program, [key], numbered, place, amend)
+        return Run(values, {self.draws[number]: report for number, report in reports.items()})
+
+    def _run(
+        self, program: Program, inputs: Sequence[Any], feeds: dict[int, Any], place: Placer, amend: Any
+    ) -> tuple[dict[Var, Any], dict[int, Any]]:
+        values = program.constants | dict(zip(program.inputs, inputs, strict=True))
+        reports: dict[int, Any] = {}
+        for equation in program.equations:
+            operands = [values[var] for var in equation.invars]
+            if (draw := self._draw_at.get(equation)) and draw.number in feeds:
+                with attributed_to(equation):
+                    value, reports[draw.number] = place(draw, operands, feeds[draw.number])
+                results = [value]
+            elif draw:
+                results = [draw.sample(operands)]
+            elif equation in self._loops and self._loops[equation][1]:
+                with attributed_to(equation):
+                    results, stacked = self._run_loop(*self._loops[equation], operands, feeds, place)
+                reports |= stacked
+            else:
+                results = bind(equation, operands)
+            for var, value in zip(equation.outvars, results):
+                values[var] = amend[var](value) if var in amend else value
+        return values, reports
+
+    def _run_loop(
+        self, loop: Loop, draws: Sequence[Draw], operands: Sequence[Any], feeds: dict[int, Any], place: Placer
+    ) -> tuple[list[Any], dict[int, Any]]:
+        consts, start, xs = loop.split_inputs(operands)
+
+        def step(carry: list[Any], sliced: Any) -> tuple[list[Any], Any]:
+            values, reports = self._run(loop.body, [*consts, *carry, *sliced[0]], sliced[1], place, {})
+            following, ys = loop.split_outputs([values[var] for var in loop.body.outputs])
+            return following, (ys, reports)
+
+        fed = {draw.number: feeds[draw.number] for draw in draws if draw.number in feeds}
+        last, (ys, reports) = lax.scan(step, start, (xs, fed), loop.length, loop.reverse)
+        return [*last, *ys], reports

@@ -1,0 +1,97 @@
+"""Latent draws as functions of unconstrained arrays, and their log densities there."""
+
+from __future__ import annotations
+
+import math
+from collections.abc import Sequence
+from typing import Any
+
+import jax
+import jax.numpy as jnp
+
+from ppl._src.analysis.ranges import REALS, Interval
+from ppl._src.density.law import FromReals, Law
+from ppl._src.density.laws.continuous import abs_power
+from ppl._src.density.laws.multivariate import BALL, DIRICHLET
+from ppl._src.density.objects.description import Type
+from ppl._src.density.objects.from_reals import onto_interval, onto_simplex
+from ppl._src.errors import Refusal
+from ppl._src.inference.simulator import Draw
+from ppl._src.staging.markers import batched
+
+
+def onto(interval: Interval, x: Type) -> FromReals:
+    """For ends that are known at trace time. The positive half-line is common enough to earn a short cut."""
+    if interval[:2] == (0, math.inf):
+        return FromReals(x.shape, jnp.exp, jnp.sum)
+    return onto_interval(float(interval.low), float(interval.high), x)
+
+
+def _onto_ball(x: Type) -> FromReals:
+    """u / (1 + |u|^p)^(1/p), whose Jacobian is (1 + |u|^p)^(-1 - d/p)."""
+    log_radius = lambda u, p: jnp.log1p(abs_power(u, p).sum(-1, keepdims=True)) / p
+    return FromReals(
+        x.shape,
+        lambda u, p: u * jnp.exp(-log_radius(u, p)),
+        lambda u, p: -(p + x.shape[-1]) * log_radius(u, p).sum(),
+    )
+
+
+def _with_parameters(free: FromReals) -> FromReals:
+    return FromReals(free.shape, lambda u, *_: free(u), lambda u, *_: free.log_jacobian(u))
+
+
+def from_reals(draw: Draw) -> FromReals:
+    """The map for one call of the draw, before any `vmap` or loop."""
+    law, support, equation = draw.law, draw.law.support, draw.equation
+    x = Type(equation.outvars[0].aval.shape[len(equation.params["in_axes"]) :], draw.dtype)
+    if support.from_reals:
+        return support.from_reals
+    if law is DIRICHLET:
+        return _with_parameters(onto_simplex(x))
+    if law is BALL:
+        return _onto_ball(x)
+    if law.discrete:
+        raise Refusal(
+            f"a `{law.name}` draw is discrete and not observed, so no gradient can move it",
+            draw.location,
+            remedy="Observe it, or sum it out with a mixture distribution or `ppl.factor`.",
+        )
+    if support.manifold or not jnp.issubdtype(x.dtype, jnp.floating):
+        reason = f"no map is known from the real line onto the support of `{law.name}`"
+        raise Refusal(reason, draw.location, remedy="Build the value from plain draws.")
+    if ends := support.ends:
+        between = lambda parameters: onto_interval(*ends(*parameters), x)
+        return FromReals(x.shape, lambda u, *p: between(p)(u), lambda u, *p: between(p).log_jacobian(u))
+    return _with_parameters(onto(support.bounds(*[REALS] * len(equation.invars[1:])), x))
+
+
+def unconstrained_shape(draw: Draw) -> tuple[int, ...]:
+    mapped = len(draw.lengths) + len(draw.equation.params["in_axes"])
+    return (*draw.shape[:mapped], *from_reals(draw).shape)
+
+
+def _log_density(law: Law, x: Any, parameters: Sequence[Any]) -> Any:
+    """The total. A sampler rejects whatever is not finite, so impossible values need no stand-ins."""
+    found = law.log_density(x, *parameters)
+    addends = list(found) if isinstance(found, tuple) else [found]
+    if law.invalid:
+        addends.append(jnp.where(law.invalid(*parameters), jnp.nan, 0))
+    if law.support.outside:
+        addends.append(jnp.where(law.support.outside(x, *parameters), -jnp.inf, 0))
+    return jnp.broadcast_to(sum(addends), x.shape[: x.ndim - law.event_rank]).sum()
+
+
+def constrained(draw: Draw, parameters: Sequence[Any], u: Any) -> tuple[Any, Any, Any]:
+    """For one step of any loops around the draw: its value, its log density and the map's log-Jacobian."""
+    law, free = draw.law, from_reals(draw)
+
+    def one_call(u: jax.Array, *parameters: Any) -> tuple[Any, Any, Any]:
+        if law.takes_floats:
+            parameters = tuple(jnp.asarray(parameter, draw.dtype) for parameter in parameters)
+        x = free(u, *parameters)
+        return x, _log_density(law, x, parameters), free.log_jacobian(u, *parameters)
+
+    in_axes = tuple((0, *axes[1:]) for axes in draw.equation.params["in_axes"])
+    x, log_density, log_jacobian = batched(one_call, in_axes)(u.astype(draw.dtype), *parameters)
+    return x, log_density.sum(), log_jacobian.sum()

@@ -1,0 +1,277 @@
+"""The posterior as a log density of one unconstrained vector, and the way back to the model's names."""
+
+from __future__ import annotations
+
+import functools
+import itertools
+import math
+from collections.abc import Callable, Mapping, Sequence
+from typing import Any, NamedTuple
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+
+from ppl._src.analysis.ranges import REALS, Interval, Ranges
+from ppl._src.density.derive import Density
+from ppl._src.density.law import FromReals
+from ppl._src.density.objects.description import Type
+from ppl._src.errors import NoDensityError, Refusal, refusing_with
+from ppl._src.inference import supports
+from ppl._src.inference.conditioning import Conditioning, first_accepted, kept_where, partly
+from ppl._src.inference.flat import FLAT
+from ppl._src.inference.observations import missing, named_arrays, require_name, require_shape, trailing
+from ppl._src.inference.simulator import Draw, Simulator
+from ppl._src.inversion.api import numpy_promotion
+from ppl._src.model.names import as_names, error_at
+from ppl._src.staging.arguments import as_arguments
+from ppl._src.staging.graph import Graph
+from ppl._src.staging.source import location_of_definition
+from ppl._src.staging.stage import require_callable
+
+MISSING = "_missing"  # ends the name of an observed value's missing elements
+_MAX_PLANS = 9  # for missing values; each costs a derivation
+
+
+class Weights(NamedTuple):
+    """Which terms count, besides the likelihood and the factors."""
+
+    prior: bool = True
+    jacobian: bool = True
+
+
+class Record(NamedTuple):
+    """What one position stands for."""
+
+    values: dict[str, Any]  # the names that are not observed, and the observed ones' missing elements
+    draws: dict[str, Any]  # the underlying draws by label: all that `predictive` needs
+
+
+class Target:
+    """The position holds the latent draws, then the free elements of given names: centred ones, and gaps.
+
+    With `as_they_are`, centred values stand in the position unmapped.
+    """
+
+    def __init__(
+        self,
+        conditioning: Conditioning,
+        observed: Mapping[str, np.ndarray],
+        weights: Weights,
+        as_they_are: bool,
+    ) -> None:
+        self.conditioning, self.simulator = conditioning, conditioning.simulator
+        self.observed, self._weights = observed, weights
+        self.latent = self._latent()
+        self.centred = [name for name in conditioning.given if name not in observed]
+        self._gaps = {name: missing(value) & conditioning.given[name] for name, value in observed.items()}
+        self._free = {name: self._gap_map(name) for name, gaps in self._gaps.items() if gaps.any()}
+        self._free |= {name: self._centred_map(name, as_they_are) for name in self.centred}
+        self.shapes: dict[Draw | str, tuple[int, ...]] = {
+            **{draw: supports.unconstrained_shape(draw) for draw in self.latent},
+            **{name: free.shape for name, free in self._free.items()},
+        }
+        edges = list(itertools.accumulate(map(math.prod, self.shapes.values()), initial=0))
+        self.windows = dict(zip(self.shapes, map(slice, edges, edges[1:])))
+        self.size, self.dtype = edges[-1], jnp.result_type(float)
+        self.log_density = jax.jit(self._log_density)
+        self.log_density.eval_shape(self.position_type)  # any refusal comes now, and the trace is kept
+
+    @property
+    def position_type(self) -> jax.ShapeDtypeStruct:
+        return jax.ShapeDtypeStruct((self.size,), self.dtype)
+
+    def _latent(self) -> list[Draw]:
+        simulator, latent = self.simulator, self.conditioning.latent
+        if not self.observed and not simulator.factors:  # the posterior is the prior
+            noise = frozenset().union(*self.conditioning.noise.values())
+            latent = [d for d in simulator.draws if d in latent or not (d.law.discrete or d in noise)]
+        return latent
+
+    def _range_of(self, name: str) -> Interval:
+        if not jnp.issubdtype(self.simulator.type_of(name).dtype, jnp.floating) or any(
+            draw.law.discrete or draw.law.support.manifold for draw in self.conditioning.noise[name]
+        ):
+            raise Refusal(
+                f"{name!r} is discrete or lies on a manifold, so the sampler cannot move its elements directly",
+                *(draw.location for draw in self.conditioning.noise[name]),
+                remedy="Fill in the missing elements."
+                if name in self.observed
+                else "Leave it out of `centre`.",
+            )
+        return Ranges(Graph(self.simulator.program))[self.simulator.names[name]]
+
+    def _centred_map(self, name: str, as_it_is: bool) -> FromReals:
+        aval = self.simulator.type_of(name)
+        return supports.onto(REALS if as_it_is else self._range_of(name), Type(aval.shape, aval.dtype))
+
+    def _gap_map(self, name: str) -> FromReals:
+        interval, value = self._range_of(name), self.observed[name]
+        x = Type((int(self._gaps[name].sum()),), self.simulator.type_of(name).dtype)
+        present = value[np.isfinite(value)]
+        if interval[:2] != REALS[:2] or not present.size:
+            return supports.onto(interval, x)
+        centre, spread = float(present.mean()), float(present.std()) or 1.0  # so that chains start nearby
+        return FromReals(x.shape, lambda u: centre + spread * u, lambda u: u.size * math.log(spread))
+
+    def owner_at(self, index: int) -> str:
+        """The name behind one coordinate of the position."""
+        part = next(part for part, window in self.windows.items() if window.start <= index < window.stop)
+        return part if isinstance(part, str) else self.simulator.owners[part]
+
+    def _parts(self, position: Any) -> tuple[dict[Draw, Any], dict[str, Any], Any]:
+        """The latent draws' unconstrained arrays, the given values, and the log-Jacobian of those."""
+        parts = {part: position[window].reshape(self.shapes[part]) for part, window in self.windows.items()}
+        values: dict[str, Any] = {
+            name: np.where(missing(x), 0, x).astype(x.dtype) for name, x in self.observed.items()
+        }
+        log_jacobian = 0.0
+        for name, free in self._free.items():
+            u = parts[name].astype(self.simulator.type_of(name).dtype)
+            log_jacobian += free.log_jacobian(u)
+            if name in self.centred:
+                values[name] = free(u)
+            else:
+                filled = (
+                    jnp.ravel(values[name]).astype(u.dtype).at[np.flatnonzero(self._gaps[name])].set(free(u))
+                )
+                values[name] = filled.reshape(values[name].shape)
+        return {draw: parts[draw] for draw in self.latent}, values, log_jacobian
+
+    def _place(self, draw: Draw, operands: Sequence[Any], u: Any) -> tuple[Any, Any]:
+        x, prior, jacobian = supports.constrained(draw, operands[1:], u)
+        terms = [term for term, counts in zip((prior, jacobian), self._weights) if counts]
+        return x, sum(terms[1:], terms[0]) if terms else jnp.zeros_like(prior)
+
+    def _density(self, position: Any) -> tuple[Density, Any]:
+        feeds, values, log_jacobian = self._parts(position)
+        return self.conditioning.density(feeds, self._place, values), log_jacobian
+
+    def _log_density(self, position: Any) -> jax.Array:
+        with numpy_promotion():
+            density, log_jacobian = self._density(position)
+            total = density.total() + (log_jacobian if self._weights.jacobian else 0.0)
+            return jnp.where(jnp.isfinite(total), total, -jnp.inf).astype(self.dtype)
+
+    def terms(self, position: Any) -> tuple[dict[str, Any], dict[int, Any], dict[str, Any]]:
+        """For each known element of the given names, for each latent draw by number, and for each factor."""
+        with numpy_promotion():
+            terms = iter(self._density(position)[0].per_element())
+        groups = self.conditioning.given, [draw.number for draw in self.latent], self.simulator.factors
+        return tuple({key: next(terms) for key in group} for group in groups)  # type: ignore[return-value]
+
+    def log_likelihood(self, position: Any) -> dict[str, Any]:
+        """A term for each observation: an element, or a vector that is drawn as one. Missing ones have none."""
+        terms, pointwise = self.terms(position)[0], {}
+        for name, value in self.observed.items():
+            present, known = ~missing(value), self.conditioning.given[name]
+            first, *others = self.conditioning.noise[name]
+            rank = first.law.event_rank if not others and first.shape == value.shape else 0
+            events = present.all(tuple(range(-rank, 0)))
+            if present.all():
+                pointwise[name] = terms[name].sum(range(-rank, 0))
+            elif events.any():
+                flat = (
+                    jnp.zeros(value.size, terms[name].dtype)
+                    .at[np.flatnonzero(known)]
+                    .set(terms[name].ravel())
+                )
+                pointwise[name] = flat.reshape(value.shape).sum(range(-rank, 0))[events]
+        return pointwise
+
+    def record(self, position: Any, key: Any) -> Record:
+        """The key makes the draws that lie downstream of the data."""
+        simulator, conditioning = self.simulator, self.conditioning
+        latent, given, _ = self._parts(position)
+        noise = conditioning.recovered(conditioning.density(latent, self._place, given, weigh=False))
+
+        def place(draw: Draw, operands: Sequence[Any], feed: Any) -> tuple[Any, Any]:
+            if draw in noise:
+                return kept_where(draw, operands, feed)
+            return (supports.constrained(draw, operands[1:], feed)[0],) * 2
+
+        feeds = latent | {draw: partly(draw, *found) for draw, found in noise.items()}
+        with numpy_promotion():
+            run = simulator.run(key, feeds, place, conditioning.amendments(given))
+        left_out = conditioning.undetermined(noise)
+        made = {name: run.values[var] for name, var in simulator.names.items() if name not in left_out}
+        values = {name: value for name, value in made.items() if name not in self.observed}
+        for name, value in self.observed.items():
+            if name in made and missing(value).any():
+                values[name + MISSING] = jnp.ravel(made[name])[np.flatnonzero(missing(value))]
+        draws = {simulator.labels[draw]: run.reports[draw] for draw in self.latent}
+        for name in self.centred:
+            if conditioning.noise[name] <= noise.keys():
+                draws |= {simulator.labels[draw]: run.reports[draw] for draw in conditioning.noise[name]}
+            else:
+                draws[name] = made[name]
+        return Record(values, draws)
+
+    def settled(self, position: Any) -> dict[str, Any]:
+        """The recorded values that the position alone decides."""
+        simulator, given = self.simulator, self.conditioning.given
+        placed = frozenset(self.latent).union(*(self.conditioning.noise[n] for n in given if given[n].all()))
+        sources = simulator.sources_besides([name for name in given if given[name].all()])
+        wanted = {name for name, var in simulator.names.items() if sources[var] <= placed}
+        wanted |= {name + MISSING for name in self.observed if given[name].all()}
+        values = self.record(position, jax.random.key(0)).values
+        return {name: value for name, value in values.items() if name in wanted}
+
+
+def _plans(observed: Mapping[str, np.ndarray]) -> list[dict[str, np.ndarray]]:
+    """Which elements count as known, where those that are missing then become latent. Fewest first."""
+    options = []
+    for value in observed.values():
+        masks = [~missing(value), ~trailing(missing(value)), np.ones(value.shape, bool)]
+        options.append(list({mask.tobytes(): mask for mask in masks}.values()))
+    plans = sorted(itertools.islice(itertools.product(*options), 1000), key=lambda p: sum(m.sum() for m in p))
+    plans = [*plans[:-1][: _MAX_PLANS - 1], tuple(masks[-1] for masks in options)]
+    return [dict(zip(observed, plan)) for plan in plans]
+
+
+def simulator_of(model: Callable[..., Any], args: Sequence[Any], caller: str) -> Simulator:
+    require_callable(model, f"infer.{caller}")
+    if any(isinstance(leaf, jax.core.Tracer) for leaf in jax.tree.leaves(args)):
+        raise TypeError(
+            f"An argument of the model is traced. Call ppl.infer.{caller} outside `jit` and `vmap`."
+        )
+    arguments = as_arguments(tuple(args))
+    with refusing_with(NoDensityError, location_of_definition(model)):
+        return Simulator(lambda key: model(key, *arguments))
+
+
+def _is_one_draw(simulator: Simulator, name: str) -> bool:
+    return any(draw.equation.outvars[0] is simulator.names[name] for draw in simulator.draws)
+
+
+def target_of(
+    model: Callable[..., Any],
+    simulator: Simulator,
+    observed: Any,
+    centre: Any = (),
+    weights: Weights = Weights(),  # noqa: B008
+    as_they_are: bool = False,
+) -> Target:
+    data = named_arrays(observed, simulator.names, "observed")
+    for name, value in data.items():
+        require_shape(name, value, simulator.type_of(name).shape)
+    centred = {}
+    for name in (name.replace("/", ".") for name in as_names(centre)):
+        require_name(name, simulator.names)
+        if name in data:
+            raise ValueError(f"{name!r} is observed, so it cannot also be sampled.")
+        if as_they_are or not _is_one_draw(simulator, name):
+            centred[name] = np.ones(simulator.type_of(name).shape, bool)
+    attempt = functools.partial(Target, observed=data, weights=weights, as_they_are=as_they_are)
+    with refusing_with(NoDensityError, location_of_definition(model)), jax.disable_jit(False):
+        target = first_accepted(simulator, [plan | centred for plan in _plans(data)], attempt)
+    informed = frozenset(target.conditioning.latent).union(*target.conditioning.noise.values())
+    for draw in simulator.draws:
+        if draw.law is FLAT and draw not in informed:
+            message = (
+                f"The posterior is improper: no data depend on the flat prior of {simulator.owners[draw]!r}."
+            )
+            raise error_at(message, draw.location, remedy="Give it a proper prior.")
+    if not target.size:
+        raise ValueError("The model has nothing to infer: the observed values depend on no unobserved draw.")
+    return target

@@ -1,0 +1,19 @@
+"""Posteriors, fits and forecasts from a simulator. Needs the extra: `pip install 'ppl[infer]'`."""
+
+from ppl._src.inference.fit import Fit, fit
+from ppl._src.inference.nuts import LogDensity, log_density, nuts
+from ppl._src.inference.predictive import predictive
+from ppl._src.inference.running import InferenceWarning
+from ppl._src.inference.vi import Approximation, vi
+
+__all__ = [
+    "Approximation",
+    "Fit",
+    "InferenceWarning",
+    "LogDensity",
+    "fit",
+    "log_density",
+    "nuts",
+    "predictive",
+    "vi",
+]
