@@ -62,7 +62,7 @@ class Refusal(Exception):
         if kind is NoDensityError and any(location.calls_sample for location in self.locations):
             remedy, impossible = WRAP_OBJECT, False
         verdict = f"No {sought} exists." if impossible else f"ppl does not derive this {sought}."
-        places = [str(location) for location in self.locations or [fallback] if location]
+        places = [str(location) for location in self.locations or filter(None, [fallback])]
         return kind("\n  ".join([f"{opening}: {self.reason}.", *places, f"{verdict} {remedy}".strip()]))
 
 

@@ -93,10 +93,10 @@ def _along_axes(equation: JaxprEqn, graph: Graph, index: int, mask: Mask) -> Mas
     """An output element needs all of the operand's elements that share its indices on the axes that are kept."""
     if mask is NONE:
         return NONE
-    kept = {
+    moved = {
         axis: axis_after(equation, graph, {index: axis}) for axis, size in enumerate(mask.shape) if size > 1
     }
-    kept = {axis: after for axis, after in kept.items() if after is not None}
+    kept = {axis: after for axis, after in moved.items() if after is not None}
     shape = [1] * equation.outvars[0].aval.ndim
     for axis, after in kept.items():
         shape[after] = mask.shape[axis]

@@ -184,6 +184,10 @@ class Derivation:
         refusal.locations = refusal.locations or list(filter(None, [location_of(equation)]))
         self.declined[equation] = refusal
 
+    def exact(self, variables: Sequence[Var]) -> list[Any] | None:
+        """Their forward values, if those are at hand."""
+        return None if self.forward_values is None else [self.forward_values[var] for var in variables]
+
     def is_wanted(self, var: Var) -> bool:
         return self._uses[var] > 0 and self.cells[var].known is NONE
 

@@ -198,5 +198,5 @@ def test_traced_indices_are_checked_at_run_time():
 
 @pytest.mark.parametrize("keep", [lambda ys: ys[1:], lambda ys: ys[-1]])
 def test_a_hidden_step_is_refused(keep):
-    with pytest.raises(ppl.NoDensityError, match="test_hoisting.py:"):
+    with pytest.raises(ppl.NoDensityError, match=r"test_hoisting\.py:"):
         ppl.log_prob(lambda key: keep(autoregression(key, 0.5)))(keep(Y))

@@ -135,7 +135,7 @@ def test_a_map_that_does_not_contract_gives_nan():
 
 def test_refusals():
     with pytest.raises(
-        ppl.NonInvertibleError, match="test_flows.py"
+        ppl.NonInvertibleError, match=r"test_flows\.py"
     ):  # each element's scale reads that element
         ppl.inverse(lambda x: x * jnp.exp(x @ np.tril(W[0, :4, :4])))(X)
 

@@ -100,8 +100,8 @@ def from_cond(
         return lax.switch(index, [functools.partial(function, case) for case in cases], values)
 
     def log_density(y: Any, index: Any, *values: Any) -> Any:
-        score = lambda case, values: derive(given_parameters(case, values), [y]).total().astype(dtype)
         dtype = jnp.result_type(y.dtype, jnp.float32) if jnp.issubdtype(y.dtype, jnp.floating) else float
+        score = lambda case, values: derive(given_parameters(case, values), [y]).total().astype(dtype)
         return by_index(score, programs, index, values)
 
     result = Var(programs[0].outputs[0].aval)
@@ -148,7 +148,10 @@ def from_selects(program: Program, derive: Deriver) -> Program:
                 chains[result] = replaced[equation][-1]
         elif own and (name in ELEMENTWISE or name in IDENTITIES):
             chains[result] = equation
-    expanded = lambda e: [last for new in replaced[e] for last in expanded(new)] if e in replaced else [e]
+
+    def expanded(step: JaxprEqn) -> list[JaxprEqn]:
+        return [last for new in replaced[step] for last in expanded(new)] if step in replaced else [step]
+
     equations = tuple(new for equation in program.equations for new in expanded(equation))
     return dataclasses.replace(
         program, equations=equations, constants=program.constants | builder.program((), ()).constants

@@ -126,6 +126,8 @@ def apply(
         return x, terms if fault is None else plus(terms, jnp.where(fault, jnp.nan, 0.0)), outside
 
     known = [c.astype(y.dtype) for c in known]  # `pow` takes integer exponents
+    if fault is not None and formula.scale_power and use.takes_log_of_scale and not formula.outside:
+        known, fault = [overwritten(fault, jnp.nan, known[0])], None  # cheaper, where a scale is shared
     beyond = formula.outside(y, *known) if formula.outside and exact is None else None
     if use.branch.sign < 0 and formula.mirror not in (None, always):
         beyond = any_of([beyond, ~formula.mirror(*known)])  # type: ignore[misc]

@@ -82,7 +82,7 @@ def solve(derivation: Derivation, equation: JaxprEqn) -> bool:
     part = Part(derivation, program, [derivation.ranges[var] for var in inputs], [[] for _ in inputs])
     network, leaves = region.program.computing(stage.leaves), region.leaf_values
     y = derivation.cells[region.outputs[0]].value
-    exact = derivation.forward_values and [derivation.forward_values[var] for var in inputs]
+    exact = derivation.exact(inputs)
     solve_stage = lambda y, known: part.solve(
         [None, *known], [Given(y, (), None)], [(ALL, False)], outcome, exact
     )[0][0]
@@ -102,4 +102,5 @@ def solve(derivation: Derivation, equation: JaxprEqn) -> bool:
 
     guess = lax.fori_loop(0, count - 1, one_pass, start) if exact is None else exact[0]
     wording = Wording(f"{count} passes: the Jacobian is triangular", "the diagonal's", outcome.steps)
-    return diagonal.give(*inverse(inverse.results, y, network(guess, *leaves)), wording)
+    found = inverse(inverse.results, y, network(guess, *leaves))
+    return diagonal.give(found.value, found.terms, found.outside, wording)

@@ -66,7 +66,7 @@ def _by_branch(
     values = [cell.value if cell.top() else None for cell in cells]
     offers = [(masks.without(cell.given, cell.settled), cell.only_moved) for cell in results]
     given = [None if mask is NONE else Given.of(cell) for (mask, _), cell in zip(offers, results)]
-    exact = derivation.forward_values and [derivation.forward_values[var] for var in operands]
+    exact = derivation.exact(operands)
     intervals, origins = [derivation.ranges[var] for var in operands], [[var] for var in operands]
     parts = [Part(derivation, with_statics(derivation, b, operands), intervals, origins) for b in branches]
 
@@ -113,7 +113,9 @@ def _by_branch(
     )
     for i, each in zip(found, inputs):
         only_moved = all(outcome.only_moved[i] for outcome in outcomes)
-        derivation.recover(equation, operands[i], recovered[i], *each, wording, only_moved)
+        derivation.recover(
+            equation, operands[i], recovered[i], each.value, each.terms, each.outside, wording, only_moved
+        )
         if any(map(derivation.is_read_forward, equation.outvars)) or any(o.unguarded for o in outcomes):
             derivation.unguarded.append(operands[i])
     for var, cell, (mask, _) in zip(equation.outvars, results, offers):

@@ -39,8 +39,8 @@ def _fixed_point(residual: Any, start: Any) -> Any:
         step = residual(x)
         return x - step, jnp.linalg.norm(step.ravel()), size, count + 1
 
-    is_small = lambda x, size: size <= 16 * jnp.finfo(x.dtype).eps * (jnp.linalg.norm(x.ravel()) + scale)
     scale = jnp.linalg.norm(start.ravel())
+    is_small = lambda x, size: size <= 16 * jnp.finfo(x.dtype).eps * (jnp.linalg.norm(x.ravel()) + scale)
     goes_on = lambda s: (s[3] < MAX_ITERATIONS) & ~jnp.isnan(s[1]) & ~(is_small(s[0], s[1]) & (s[1] >= s[2]))
     largest = jnp.full_like(scale, jnp.finfo(scale.dtype).max)
     x, size, _, _ = lax.while_loop(goes_on, advance, (start, largest, largest, 0))

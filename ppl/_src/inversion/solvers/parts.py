@@ -137,9 +137,9 @@ class Traced:
     def of(cls, function: Callable[..., Any], *examples: Any) -> Traced:
         jaxpr, shapes = trace(function, *examples)
         program = flatten(jaxpr).pruned()
-        return cls(program, jax.tree.structure(shapes).unflatten(program.outputs))
+        return cls(program, jax.tree.unflatten(jax.tree.structure(shapes), program.outputs))
 
     def __call__(self, results: Any, *args: Any) -> Any:
         """The values of `results`, a pytree of the program's variables."""
         variables, structure = jax.tree.flatten(results)
-        return structure.unflatten(self.program.computing(variables)(*jax.tree.leaves(args)))
+        return jax.tree.unflatten(structure, self.program.computing(variables)(*jax.tree.leaves(args)))

@@ -23,7 +23,7 @@ from ppl._src.analysis import slopes
 from ppl._src.analysis.intervals import Interval, point
 from ppl._src.analysis.masks import ALL
 from ppl._src.analysis.ranges import Ranges, output_intervals
-from ppl._src.inversion.derivation import Derivation, Wording
+from ppl._src.inversion.derivation import Derivation, Step, Wording
 from ppl._src.inversion.diagnosis import CHOOSE_YOURSELF
 from ppl._src.inversion.solvers.monotone import inner_points
 from ppl._src.inversion.solvers.parts import Given, Outcome, Part, Traced, with_statics
@@ -213,7 +213,8 @@ def solve(derivation: Derivation, equation: JaxprEqn) -> bool:
         derivation.decline(equation, reason, CHOOSE_YOURSELF, impossible=True)
         return False
 
-    y, leaves, inverses, steps = diagonal.y, region.leaf_values, [], []
+    y, leaves, inverses = diagonal.y, region.leaf_values, []
+    steps: list[Step] = []
     for piece, program in zip(pieces, programs):
         origins, outcome = [[var] for var in region.program.inputs], Outcome()
         part = Part(derivation, program, [piece.interval, *intervals], origins, principal_branch=False)
@@ -229,7 +230,8 @@ def solve(derivation: Derivation, equation: JaxprEqn) -> bool:
             derivation.decline(equation, reason, CHOOSE_YOURSELF)
             return False
     wording = Wording(f"the one of {len(pieces)} pieces that gives y", "that piece's", steps)
-    return diagonal.give(*_choose(diagonal, pieces, inverses, y, leaves), wording)
+    x, terms, outside = _choose(diagonal, pieces, inverses, y, leaves)
+    return diagonal.give(x, terms, outside, wording)
 
 
 def _choose(

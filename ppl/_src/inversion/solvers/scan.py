@@ -8,6 +8,7 @@ time, so the steps' terms add up. The proof is the conservation law, applied to 
 from __future__ import annotations
 
 import dataclasses
+import itertools
 from collections.abc import Sequence
 from typing import Any
 
@@ -81,7 +82,7 @@ def _cut_in_time(derivation: Derivation, equation: JaxprEqn, loop: Loop) -> bool
         )
         return False
     edges = [0, *(np.flatnonzero(changes) + 1).tolist(), loop.length]
-    stretches = list(zip(edges, edges[1:]))[:: -1 if loop.reverse else 1]
+    stretches = list(itertools.pairwise(edges))[:: -1 if loop.reverse else 1]
 
     def in_stretches(*operands: Any) -> list[Any]:
         (consts, carry, xs), parts = loop.split_inputs(operands), []
@@ -152,17 +153,13 @@ class _Inversion:
 
     def _exact(self) -> list[Any] | None:
         """Each step's true carry and inputs, when the forward values are at hand."""
-        if (values := self.derivation.forward_values) is None:
+        if (operands := self.derivation.exact(self.equation.invars)) is None:
             return None
-        operands = [values[var] for var in self.equation.invars]
         return [*self.loop.run(operands, list(self.loop.successors))[0], *self.loop.split_inputs(operands)[2]]
 
     def _with_exact_consts(self, exact: list[Any] | None) -> list[Any] | None:
-        values = self.derivation.forward_values
-        return values and [
-            *(values[var] for var in self.equation.invars[: self.loop.num_consts]),
-            *(exact or ()),
-        ]
+        consts = self.derivation.exact(self.equation.invars[: self.loop.num_consts])
+        return None if consts is None or exact is None else [*consts, *exact]
 
     def _computable(self, wanted: Sequence[Var]) -> list[Var]:
         unknown = {var for var, cell in zip(self.loop.body.inputs, self.cells) if not cell.top()}
@@ -238,6 +235,8 @@ class _Inversion:
         counters = self._computable([var for var, given in zip(carry_vars, self.last) if given is None])
         counted = dict(zip(counters, loop.run([*self.consts, *self.start, *self.xs], counters)[0]))
         data = ([counted.get(var) for var in carry_vars], self.xs, self.ys, self._exact())
+        flagged = any(given and given.outside is not None for given in self.last)
+        seen: list[bool] = []
         in_full = lambda carry: [
             given and given.in_full(var.aval, flagged) for given, var in zip(carry, carry_vars)
         ]
@@ -250,11 +249,10 @@ class _Inversion:
             seen.extend(given.outside is not None for given in earlier if given)
             return in_full(earlier), (found, [None if y else v for y, v in zip(ys, known[loop.num_carry :])])
 
-        for flagged in (any(given and given.outside is not None for given in self.last), True):
-            seen: list[bool] = []
+        traced = Traced.of(step, in_full(self.last), _one_step(data))
+        if any(seen) and not flagged:  # the carry needs room for flags after all
+            flagged = True
             traced = Traced.of(step, in_full(self.last), _one_step(data))
-            if flagged or not any(seen):
-                break
         if not self._accept(outcome, backward=True):
             return False
         advance = lambda carry, sliced: traced(traced.results, carry, sliced)

@@ -191,7 +191,9 @@ def _invert(diagonal: Diagonal, plan: _Plan) -> tuple[Any, Any, Any]:
     first, last, _ = diagonal.region.derivation.ranges[diagonal.x]
     knots = _knots(diagonal, plan, fixed).astype(y.dtype)
     lows = jnp.clip(jnp.concatenate([jnp.full_like(knots[:1], -math.inf), knots]), first, last)
-    highs = functools.reduce(jnp.minimum, (jnp.where(knot > lows, knot, last) for knot in knots), last)
+    highs = jnp.full_like(lows, last)
+    for knot in knots:
+        highs = jnp.where((lows < knot) & (knot < highs), knot, highs)
     eps = jnp.finfo(y.dtype).eps
     largest = lambda ends: jnp.where(jnp.isfinite(ends), jnp.abs(ends), 0).max(0)
     survey = functools.partial(_survey, diagonal, plan, fixed, 32 * eps * largest(knots))
