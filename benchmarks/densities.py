@@ -103,9 +103,7 @@ def deriving():
     trace = lambda: jax.eval_shape(chain(10_000, 10), KEY, 0.9)
     calls = {"trace": trace, "large": derive(10_000), "small": derive(1000), "wide": derive(1000, 10**8)}
     best = {name: timing.best for name, timing in compare(calls, rounds=2).items()}
-    print(
-        f"deriving 10,000 equations   {best['large'] / best['trace']:6.2f} x JAX's tracing ({best['large']:.2f} s)"
-    )
+    print(f"deriving 10,000 equations   {best['large'] / best['trace']:6.2f} x JAX's tracing")
     print(f"deriving 10,000 equations   {best['large'] / best['small']:6.2f} x 1,000 equations")
     print(f"deriving for 1e8 elements   {best['wide'] / best['small']:6.2f} x 10 elements")
 

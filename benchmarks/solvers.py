@@ -171,9 +171,7 @@ def compiling():
         ("GARCH", garch_sampler, (0.2, 0.3, 0.5)),
     ):
         times = compare({steps: derive(sampler, p, steps) for steps in (100, STEPS)}, rounds=3)
-        print(
-            f"derive and compile {name:<9}{times[STEPS].best / times[100].best:6.2f} x 100 steps ({times[STEPS].best:.2f} s)"
-        )
+        print(f"derive and compile {name:<9}{times[STEPS].best / times[100].best:6.2f} x 100 steps")
 
 
 if __name__ == "__main__":

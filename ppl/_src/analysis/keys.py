@@ -197,7 +197,7 @@ class Lineage:
             if clashes.size:
                 draw = next(draw for draw, paths in zip(self.draws, used) if (paths == clashes[0]).any())
                 raise Refusal(
-                    f"the key of `{draw.params['mark'].name}` is also split or folded, so draws share its bits",
+                    f"the key of `{draw.params['mark'].name}` is also split or folded, so its bits recur",
                     location_of(draw),
                     location_of(branching.equation),
                     remedy=_SPLIT_REMEDY,

@@ -90,7 +90,7 @@ def _products(equation: JaxprEqn, operands: Sequence[Mask]) -> np.ndarray:
 
 
 def _along_axes(equation: JaxprEqn, graph: Graph, index: int, mask: Mask) -> Mask:
-    """An output element needs all of the operand's elements that share its indices on the axes that are kept."""
+    """An output element needs all the operand's elements that share its indices on the kept axes."""
     if mask is NONE:
         return NONE
     moved = {

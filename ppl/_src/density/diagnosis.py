@@ -114,7 +114,7 @@ def _unrecognised(derivation: Derivation, targets: Sequence[Var]) -> Refusal | N
             return Refusal(
                 f"`jax.random.{inside[-1].function}` has no known law as it is called here",
                 location_of(equation),
-                remedy="Use its exact method, with a key of its own for each mapped call; or a distribution object.",
+                remedy="Use its exact method and a key for each mapped call, or a distribution object.",
             )
         if equation in users:
             return Refusal(

@@ -51,7 +51,7 @@ _SMALL = 8  # elements; for a larger array a solver is tried before such rounds 
 
 
 class Wording(NamedTuple):
-    """How `explain` and the docs show a step, with x for the operand, y for the output, c for what is known."""
+    """How `explain` and the docs show a step: x is the operand, y the output, and c is known."""
 
     inverse: str
     ildj: str = "0"
@@ -145,7 +145,7 @@ class Derivation:
         wording: Wording,
         only_moved: bool = False,
     ) -> None:
-        """Records elements of a variable, unknown so far, as recovered from as many of the equation's outputs."""
+        """Records unknown elements of a variable as recovered from as many of the equation's outputs."""
         count = masks.count(mask, var.aval.shape)
         self.consume(equation, count)
         self.steps.append(Step(equation, count, wording))

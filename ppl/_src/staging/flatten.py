@@ -134,8 +134,10 @@ class Builder:
             defaults = [self._constant(scalar, np.asarray(value, aval.dtype)) for value in entry.defaults]
             return [self.emit(entry.primitive, [*operands, *defaults], {}, aval, where)]
         marker, meaning = (
-            (draw_p, entry.law(call.options)) if entry.law else (lookup_p, entry.function.keywords)
-        )  # type: ignore[attr-defined]
+            (draw_p, entry.law(call.options))
+            if entry.law
+            else (lookup_p, getattr(entry.function, "keywords", {}))
+        )
         mark = Mark(entry.name, lambda *xs: [entry.function(*xs, **call.options)], meaning)
         params = {"mark": mark, "in_axes": call.in_axes}
         if list(call.axis_order) == sorted(call.axis_order):

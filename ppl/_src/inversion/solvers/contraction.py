@@ -23,7 +23,7 @@ MAX_ITERATIONS = 10_000
 
 @dataclasses.dataclass(frozen=True)
 class Contraction:
-    """The meaning of a mark. Called as a custom inverse it declines, since g itself need not be invertible."""
+    """The meaning of a mark. As a custom inverse it declines, since g itself need not be invertible."""
 
     function: Hoisted
 

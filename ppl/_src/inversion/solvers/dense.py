@@ -52,7 +52,7 @@ def is_linear(derivation: Derivation, equation: JaxprEqn) -> bool:
 
 @dataclasses.dataclass(frozen=True)
 class _Side:
-    """The inputs or the outputs of a region, as an array [matrices, vectors for each, elements of a vector]."""
+    """A region's inputs or outputs, as an array [matrices, vectors for each, elements of a vector]."""
 
     variables: Sequence[Var]
     masks: Sequence[Mask]
@@ -186,8 +186,8 @@ def solve(derivation: Derivation, equation: JaxprEqn) -> bool:
         return False
     if size > MAX_SIZE or count * size**2 > MAX_ENTRIES:
         reason = (
-            f"`{name}` ends a linear map that needs {count} dense {size}-by-{size} matrices; the limit is a side"
-            f" of {MAX_SIZE} and {MAX_ENTRIES} entries in all"
+            f"`{name}` ends a linear map that needs {count} dense {size}-by-{size} matrices; the limit is"
+            f" a side of {MAX_SIZE} and {MAX_ENTRIES} entries in all"
         )
         derivation.decline(equation, reason, "Write a recurrence with `lax.scan`, or use ppl.custom_inverse.")
         return False

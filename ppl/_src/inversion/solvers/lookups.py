@@ -71,7 +71,7 @@ def is_search(equation: JaxprEqn) -> bool:
 
 
 def write_out_search(derivation: Derivation, equation: JaxprEqn) -> bool:
-    """Replaces a search by a count of comparisons. Knots out of order become NaN, which the solver reports."""
+    """Replaces a search by a count of comparisons. Unsorted knots become NaN, for the solver to see."""
     side = equation.params["mark"].meaning["side"]
 
     def counted(knots: Any, values: Any) -> list[Any]:

@@ -105,7 +105,7 @@ def solve(derivation: Derivation, equation: JaxprEqn) -> bool:
     region = diagonal.region
     domain = slopes.natural_domain(region.equations, diagonal.x, derivation.ranges)
     if domain.low >= domain.high or (assumed := _assumptions(region, domain)) is None:
-        reason = f"`{equation.primitive.name}` ends a map that uses one value several times, and is not shown monotone"
+        reason = f"`{equation.primitive.name}` ends a map that reuses a value, and is not shown monotone"
         derivation.decline(equation, reason, _VOUCH)
         return False
     values = dict(zip(region.leaves, region.leaf_values))

@@ -226,7 +226,7 @@ def solve(derivation: Derivation, equation: JaxprEqn) -> bool:
         steps += outcome.steps
         if outcome.refusal:
             low, high, _ = piece.interval
-            reason = f"`{name}` ends a map that is flat, or not shown one-to-one, on a piece within [{low:g}, {high:g}]"
+            reason = f"`{name}` ends a map that is flat, or not shown one-to-one, within [{low:g}, {high:g}]"
             derivation.decline(equation, reason, CHOOSE_YOURSELF)
             return False
     wording = Wording(f"the one of {len(pieces)} pieces that gives y", "that piece's", steps)

@@ -1,4 +1,4 @@
-"""Runs `step(carry, data) -> (carry, results)` over time, with as little in a loop as its structure allows."""
+"""Runs `step(carry, data) -> (carry, results)` over time, with as little in a loop as possible."""
 
 from __future__ import annotations
 

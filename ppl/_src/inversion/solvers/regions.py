@@ -58,7 +58,7 @@ class Region:
 
     @functools.cached_property
     def program(self) -> Program:
-        """Of the inputs, then the leaves. Autodiff of it gives the true Jacobian: it has no `stop_gradient`."""
+        """Of the inputs, then the leaves. It has no `stop_gradient`, so autodiff gives the true Jacobian."""
         plain = lambda e: (
             e.replace(primitive=lax.copy_p, params={}) if e.primitive.name == "stop_gradient" else e
         )
@@ -77,7 +77,7 @@ def offered(derivation: Derivation, equation: JaxprEqn) -> Mask:
 def growing(
     derivation: Derivation, ends: Sequence[JaxprEqn], allowed: Allowed, single: bool
 ) -> Iterator[Region]:
-    """Ever larger regions, each taking in the latest allowed equation. With `single`, those with one input."""
+    """Ever larger regions, each taking in the latest allowed equation. If `single`, of one input."""
     is_allowed = lambda e: e is not None and e.primitive is not draw_p and len(e.outvars) == 1 and allowed(e)
     place = lambda var: derivation.position.get(derivation.graph.producer.get(var), (-1,))  # type: ignore[arg-type]
     if not all(map(is_allowed, ends)):

@@ -109,7 +109,7 @@ def _either(choice: Any, cases: Sequence[Fraction]) -> Fraction:
 def _around(
     diagonal: Diagonal, plan: _Plan, middle: Any, leaves: Sequence[Any]
 ) -> tuple[Any, Any, list[Any]]:
-    """The coefficients of n and d on the piece that holds `middle`, and the u at which other choices change."""
+    """The coefficients of n and d on the piece around `middle`, and the u at which other choices change."""
     region, tested = diagonal.region, {equation for equation, _, _ in plan.tests}
     values = region.program.values(vary_like(middle, diagonal.x.aval), *leaves)
     found, changes = {diagonal.x: Fraction((middle, 1))}, []

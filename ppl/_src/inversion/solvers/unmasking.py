@@ -39,7 +39,7 @@ def _selected(factor: np.ndarray, index: int, aval: Any, *operands: Any) -> Any:
 
 
 def open_calls(derivation: Derivation, equation: JaxprEqn) -> bool:
-    """A custom call inside a map of one value, such as `relu` in `x + relu(x)`, has to be inverted through."""
+    """A custom call inside a map of one value, such as `relu` in `x + relu(x)`, has to be opened."""
     is_call = lambda step: step.primitive.name in CUSTOM_CALLS
     allowed = lambda step: (
         is_elementwise(step)

@@ -1,0 +1,40 @@
+"""The manual's examples run, its generated pages are current, and its links lead somewhere."""
+
+import pathlib
+import re
+import runpy
+import subprocess
+import sys
+
+import pytest
+
+ROOT = pathlib.Path(__file__).parent.parent
+PAGES = [ROOT / "README.md", *sorted((ROOT / "docs").glob("*.md"))]
+
+
+def examples(page):
+    return re.findall(r"^```python\n(.*?)^```", page.read_text(), re.MULTILINE | re.DOTALL)
+
+
+@pytest.mark.parametrize("page", list(filter(examples, PAGES)), ids=lambda page: page.name)
+def test_examples_run(page, tmp_path, monkeypatch, float32):
+    script = tmp_path / "example.py"
+    script.write_text("\n".join(examples(page)))
+    if "jax.config.update" in script.read_text():  # it needs a process of its own
+        subprocess.run([sys.executable, script], check=True, cwd=tmp_path)
+    else:
+        monkeypatch.chdir(tmp_path)
+        runpy.run_path(str(script))
+
+
+@pytest.mark.parametrize("name", ["operations.md", "api.md"])
+def test_generated_pages_are_current(name):
+    lines = runpy.run_path(str(ROOT / "docs" / "generate.py"))["PAGES"][name]()
+    assert list(lines) == (ROOT / "docs" / name).read_text().splitlines(), "Run docs/generate.py."
+
+
+def test_links_lead_to_files():
+    links = [
+        (page, link) for page in PAGES for link in re.findall(r"\]\((?!http)([\w./-]+)", page.read_text())
+    ]
+    assert links and not [(page.name, link) for page, link in links if not (page.parent / link).exists()]
