@@ -26,14 +26,18 @@ def solve_triangular(matrices: Any, rows: Any, lower: bool) -> tuple[Any, Any]:
     return jnp.where(jnp.isnan(log_determinant)[..., None, None], jnp.nan, solved), log_determinant
 
 
-def solve(matrices: Any, rows: Any) -> tuple[Any, Any]:
-    """For matrices [v, m, m] and rows [v, n, m]. Both results are NaN where a matrix is singular."""
+def solve(matrices: Any, rows: Any, sizes: Any = 0) -> tuple[Any, Any]:
+    """For matrices [v, m, m] and rows [v, n, m]. Both results are NaN where a matrix is singular.
+
+    `sizes` are those of the terms that were added up to make each entry, which set its rounding error.
+    """
     dtype = jnp.promote_types(rows.dtype, jnp.float32)  # there is no LU in half precision
-    solved, log_determinant = jax.vmap(_solve)(matrices.astype(dtype), rows.astype(dtype))
+    sizes = lax.stop_gradient(jnp.maximum(jnp.abs(matrices), jnp.abs(sizes))).astype(dtype)
+    solved, log_determinant = jax.vmap(_solve)(matrices.astype(dtype), rows.astype(dtype), sizes)
     return solved.astype(rows.dtype), log_determinant
 
 
-def _solve(matrix: Any, rows: Any) -> tuple[Any, Any]:
+def _solve(matrix: Any, rows: Any, sizes: Any) -> tuple[Any, Any]:
     a = matrix.T
     factors, _, order = linalg.lu(a)
     by = functools.partial(linalg.triangular_solve, lax.stop_gradient(factors), left_side=True)
@@ -46,7 +50,7 @@ def _solve(matrix: Any, rows: Any) -> tuple[Any, Any]:
             jnp.argsort(order)
         ]
 
-    singular = _is_singular(lax.stop_gradient(a), forward, transposed)
+    singular = _is_singular(sizes.T, forward, transposed)
     multiply = lambda x: jnp.matmul(a, x, precision=lax.Precision.HIGHEST)
     solved = lax.custom_linear_solve(multiply, rows.T, lambda _, b: forward(b), lambda _, b: transposed(b)).T
     return jnp.where(singular, jnp.nan, solved), jnp.where(
@@ -54,15 +58,17 @@ def _solve(matrix: Any, rows: Any) -> tuple[Any, Any]:
     )
 
 
-def _is_singular(a: Any, forward: Any, transposed: Any) -> Any:
+def _is_singular(sizes: Any, forward: Any, transposed: Any) -> Any:
     """Whether the least singular value is lost in rounding, once rows and columns are scaled to one size.
 
     LU of a singular matrix gives small pivots, not zeros. One round of inverse iteration finds that value.
     """
-    row_sizes = jnp.abs(a).max(1, keepdims=True)
-    column_sizes = jnp.abs(a / row_sizes).max(0, keepdims=True).T
-    probe = np.cos(np.arange(1, len(a) + 1) ** 2)[:, None].astype(a.dtype)  # any vector with no pattern
+    row_sizes = sizes.max(1, keepdims=True)
+    column_sizes = (sizes / row_sizes).max(0, keepdims=True).T
+    probe = np.cos(np.arange(1, len(sizes) + 1) ** 2)[:, None].astype(
+        sizes.dtype
+    )  # any vector with no pattern
     once = column_sizes * forward(row_sizes * probe)
     twice = row_sizes * transposed(column_sizes * once / jnp.linalg.norm(once))
-    rounding = 2 * jnp.finfo(a.dtype).eps * jnp.linalg.norm(a / row_sizes / column_sizes.T)
+    rounding = 2 * jnp.finfo(sizes.dtype).eps * jnp.linalg.norm(sizes / row_sizes / column_sizes.T)
     return ~(jnp.linalg.norm(twice) * rounding < 1)

@@ -49,7 +49,11 @@ def root(monotone: Monotone, y: jax.Array, *known: jax.Array) -> jax.Array:
         return jnp.where(go_up, middle, low), jnp.where(go_up, high, middle)
 
     x = as_float(lax.fori_loop(0, limits.bits, halve, (rank_of(monotone.low), rank_of(monotone.high)))[1])
-    return jnp.where(jnp.isnan(y) | jnp.isnan(monotone.function(x, *known)), jnp.nan, x)
+    value = monotone.function(x, *known)
+    overflows = (
+        jnp.isinf(value) & jnp.isfinite(y) & (monotone.low < x) & (x < monotone.high)
+    )  # before the root
+    return jnp.where(jnp.isnan(y) | jnp.isnan(value) | overflows, jnp.nan, x)
 
 
 def _root_jvp(monotone: Monotone, primals: tuple[Any, ...], tangents: tuple[Any, ...]) -> tuple[Any, Any]:

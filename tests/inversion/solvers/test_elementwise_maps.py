@@ -46,6 +46,8 @@ MAPS = {
     "huber-like": (lambda x: jnp.where(jnp.abs(x) < 1, x, jnp.sign(x) * (2 * jnp.abs(x) - 1)), V),
     "signed square": (lambda x: x * jnp.abs(x), V),
     "threshold for each element": (lambda x: jnp.where(x > V - 0.5 * np.sign(V), 2 * x + 2, x), V),
+    "equality on a whole piece": (lambda x: jnp.where(jnp.sign(x) == 1, 2 * x, 3 * x), V),
+    "equality at a point": (lambda x: jnp.where(x == 0, 0, 2 * x), V),
     "relu inside": (lambda x: x + nn.relu(x), V),
     "monotone piece": (lambda x: jnp.where(x > 0, x + x**3, jnp.tanh(x)), V),
     "pieces in another order": (lambda x: jnp.where(x > 0, -x, 1 - x), V),
@@ -157,3 +159,31 @@ def test_vouching_checks_its_arguments():
         ppl.monotone(jnp.exp, low=1, high=0)
     with pytest.raises(TypeError, match="keeps the shape"):
         ppl.inverse(ppl.monotone(jnp.sum))(V)
+
+
+@pytest.mark.parametrize(("centre", "scale"), [(0, 1e-7), (1e4, 1)])
+def test_gaps_and_overlaps_are_found_in_any_units(centre, scale, float32):
+    f = lambda x, jump: jnp.where(x > centre, x + jump, x)
+    ildj = lambda jump: ppl.ildj(f)(centre + jump / 2, jump=jump)
+    assert_close(run(jax.vmap(ildj), np.float32([scale, -scale])), np.array([-np.inf, np.nan]))
+
+
+def test_an_overflow_is_not_taken_for_the_root():
+    assert np.isnan(run(ppl.inverse(lambda x: x + jnp.log1p(jnp.exp(2 * x))), 1500.0))
+
+
+def test_a_failed_assumption_spoils_only_its_own_element():
+    x = run(lambda a: ppl.inverse(lambda x: x + a * jnp.tanh(x))(np.zeros(2)), np.array([-2, 0.5]))
+    assert_close(x, np.array([np.nan, 0]))
+
+
+def test_densities_through_tables_and_pieces():
+    table = lambda key: jnp.interp(jax.random.uniform(key), np.array([0, 0.5, 1]), np.array([0, 1, 4.0]))
+    assert_close(
+        run(jax.vmap(ppl.log_prob(table)), np.array([0.5, 2, 5])),
+        np.array([np.log(1 / 2), np.log(1 / 6), -np.inf]),
+    )
+    with pytest.raises(ppl.NoDensityError, match="flat beyond"):
+        ppl.log_prob(lambda key: jnp.interp(jax.random.normal(key), KNOTS, KNOTS))(0.0)
+    with pytest.raises(ppl.NoDensityError, match="single points"):
+        ppl.log_prob(lambda key: (lambda k: k + jnp.sign(k))(1.0 * jax.random.poisson(key, 2.0)))(0.0)

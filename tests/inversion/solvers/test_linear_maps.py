@@ -128,3 +128,14 @@ def test_counts_are_not_mixed_with_densities():
 
     with pytest.raises(ppl.NoDensityError, match="mixes the elements"):
         ppl.log_prob(sampler)(np.ones(2))
+
+
+def test_a_matrix_that_is_singular_by_cancellation_gives_nan():
+    projection = lambda u: ppl.ildj(lambda x: x - u * (u @ x) / (u @ u))(np.ones(2))
+    assert np.isnan(run(jax.vmap(projection), rng.normal(size=(200, 2)))).all()
+
+
+@pytest.mark.parametrize("solve", [jnp.linalg.solve, linalg.solve_triangular])
+def test_a_row_outside_the_range_leaves_the_others(solve):
+    x = run(ppl.inverse(lambda x: jnp.exp(solve(np.triu(A), x.T).T)), np.array([[1, 2, 3], [1, 2, -3.0]]))
+    assert_close(x, np.array([np.triu(A) @ np.log([1, 2, 3]), np.full(3, np.nan)]))

@@ -110,10 +110,17 @@ def invert_dot(derivation: Derivation, equation: JaxprEqn, inputs: Cells, output
     derivation.give(equation, index, ALL, back(solved).astype(x_var.aval.dtype), terms, outside, wording)
 
 
-def _give_product(derivation: Derivation, equation: JaxprEqn, index: int, x: Any, share: Any) -> None:
+def _give_product(
+    derivation: Derivation, equation: JaxprEqn, index: int, multiply: Callable[[Any], Any], share: Any
+) -> None:
     y = derivation.cells[equation.outvars[0]]
-    outside = None if y.outside is None else jnp.any(y.outside)
-    x = jnp.where(jnp.isnan(share), jnp.nan, x)
+    # A NaN spreads through a product just as far as a stand-in does.
+    outside = (
+        None
+        if y.outside is None
+        else jnp.isnan(multiply(jnp.where(y.outside, jnp.nan, jnp.zeros_like(y.value))))
+    )
+    x = jnp.where(jnp.isnan(share), jnp.nan, multiply(y.value))
     derivation.give(
         equation, index, ALL, x, plus(y.terms, share), outside, Wording("c @ y", "log|det c| for each vector")
     )
@@ -124,15 +131,17 @@ def invert_triangular_solve(
 ) -> None:
     if _lone_unknown(derivation, equation, inputs, outputs) != 1:
         return
-    params, y = equation.params, outputs[0].value
+    params = equation.params
     matrix = (jnp.tril if params["lower"] else jnp.triu)(inputs[0].value)
     size = matrix.shape[-1]
     if params["unit_diagonal"]:
         matrix = jnp.where(np.eye(size, dtype=bool), 1, matrix)
     matrix = matrix.mT if params["transpose_a"] else matrix
-    x = jnp.matmul(*((matrix, y) if params["left_side"] else (y, matrix)), precision=lax.Precision.HIGHEST)
+    multiply = lambda y: jnp.matmul(
+        *((matrix, y) if params["left_side"] else (y, matrix)), precision=lax.Precision.HIGHEST
+    )
     _give_product(
-        derivation, equation, 1, x, matrices.triangular_log_determinant(matrix)[..., None, None] / size
+        derivation, equation, 1, multiply, matrices.triangular_log_determinant(matrix)[..., None, None] / size
     )
 
 
@@ -151,11 +160,12 @@ def invert_linear_solve(derivation: Derivation, equation: JaxprEqn, inputs: Cell
         return
     # The solve undoes the product, so the product's forward terms are the solve's inverse terms.
     product = flatten(jaxprs.matvec, site=equation.source_info).pruned()
-    values = product.values(*(cell.value for cell in inputs[:count]), y)
+    known = [cell.value for cell in inputs[:count]]
+    values = product.values(*known, y)
     inner = Derivation(product, derivation.rule_for, derivation.mode, values, derivation.solvers)
     for var in product.inputs[:count]:
         inner.know(var, values[var])
     inner.observe(product.outputs[0], values[product.outputs[0]])
     inner.run()
     if (cell := inner.cells[product.inputs[count]]).given is ALL:
-        _give_product(derivation, equation, index, values[product.outputs[0]], -collapsed(cell.terms))
+        _give_product(derivation, equation, index, lambda y: product(*known, y)[0], -collapsed(cell.terms))

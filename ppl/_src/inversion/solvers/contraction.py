@@ -86,7 +86,12 @@ def solve(derivation: Derivation, equation: JaxprEqn) -> bool:
         except Refusal as refusal:
             derivation.decline_with(equation, refusal)
             return False
-        outside = None if y.outside is None else jnp.any(y.outside)
+        within_a_call = tuple(range(len(in_axes), y.aval.ndim))
+        outside = (
+            None
+            if y.outside is None
+            else jnp.broadcast_to(y.outside, y.aval.shape).any(within_a_call, keepdims=True)
+        )
         wording = Wording("a fixed point: the user vouches for a contraction", "-log|det(1 + g')|")
         derivation.recover(equation, x, ALL, value, plus(y.terms, terms), outside, wording)
         return True

@@ -17,6 +17,7 @@ from typing import Any
 import jax
 import jax.numpy as jnp
 import numpy as np
+from jax import lax
 from jax.extend.core import JaxprEqn, Var
 
 from ppl._src.analysis import axes, masks
@@ -27,6 +28,7 @@ from ppl._src.inversion.derivation import Derivation, Wording
 from ppl._src.inversion.solvers.regions import Region, growing, narrows, offered
 from ppl._src.inversion.terms import collapsed
 from ppl._src.staging.compat import vary_like
+from ppl._src.staging.program import Program
 
 MAX_SIZE = 2048  # unknowns in one matrix
 MAX_ENTRIES = 2**26  # in all the matrices together
@@ -167,6 +169,13 @@ def _companions(derivation: Derivation, equation: JaxprEqn) -> list[JaxprEqn]:
     return group
 
 
+def _unsigned(program: Program) -> Program:
+    """The program with nothing subtracted. Its matrix shows how large the terms that cancelled were."""
+    swaps = {"sub": lax.add_p, "neg": lax.copy_p}
+    swapped = (e.replace(primitive=swaps.get(e.primitive.name, e.primitive)) for e in program.equations)
+    return dataclasses.replace(program, equations=tuple(swapped))
+
+
 def solve(derivation: Derivation, equation: JaxprEqn) -> bool:
     if not is_linear(derivation, equation):
         return False
@@ -195,21 +204,30 @@ def solve(derivation: Derivation, equation: JaxprEqn) -> bool:
     results, leaves = [derivation.cells[var] for var in region.outputs], region.leaf_values
     y = outputs.pack([cell.value for cell in results])
 
-    def affine(packed: Any) -> Any:
+    def affine(program: Program, leaves: Sequence[Any], packed: Any) -> Any:
         xs = (
             masks.select(c.known, c.value, x.astype(c.aval.dtype))
             for c, x in zip(cells, inputs.unpack(packed))
         )
-        return outputs.pack(region.program(*(vary_like(x, c.aval) for x, c in zip(xs, cells)), *leaves))
+        return outputs.pack(program(*(vary_like(x, c.aval) for x, c in zip(xs, cells)), *leaves))
 
     # The vectors that share a matrix carry its basis vectors, so few passes read all of it.
-    offset, linear = jax.linearize(affine, jnp.zeros_like(y))
     passes = -(-size // vectors)
     basis = jnp.eye(passes * vectors, size, dtype=y.dtype).reshape(passes, 1, vectors, size) + jnp.zeros_like(
         y
     )
-    matrix = jax.vmap(linear, out_axes=1)(basis).reshape(count, passes * vectors, size)[:, :size]
-    solved, log_determinant = matrices.solve(matrix, y - offset)
+
+    def read(program: Program, leaves: Sequence[Any]) -> tuple[Any, Any]:
+        offset, linear = jax.linearize(functools.partial(affine, program, leaves), jnp.zeros_like(y))
+        return offset, jax.vmap(linear, out_axes=1)(basis).reshape(count, passes * vectors, size)[:, :size]
+
+    offset, matrix = read(region.program, leaves)
+    magnitudes = [
+        jnp.abs(v) if jnp.issubdtype(v.dtype, jnp.floating) else v for v in lax.stop_gradient(leaves)
+    ]
+    solved, log_determinant = matrices.solve(
+        matrix, y - offset, read(_unsigned(region.program), magnitudes)[1]
+    )
 
     terms = outputs.pack([collapsed(cell.terms) for cell in results]) - log_determinant[:, None, None] / size
     flags: Sequence[Any] = [None] * len(cells)

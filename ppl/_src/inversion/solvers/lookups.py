@@ -7,6 +7,7 @@ run time. It is flat beyond its end knots, so the principal branch lies between 
 from __future__ import annotations
 
 import functools
+import math
 from typing import Any
 
 import jax.numpy as jnp
@@ -53,7 +54,7 @@ def invert_interp(derivation: Derivation, equation: JaxprEqn) -> bool:
         return False
     needed = None if derivation.mode.principal_branch else derivation.ranges[equation.invars[0]]
     if needed and not (
-        needed.within(*derivation.ranges[equation.invars[1]][:2]) and jnp.isfinite(needed.high - needed.low)
+        needed.within(*derivation.ranges[equation.invars[1]][:2]) and math.isfinite(needed.high - needed.low)
     ):
         reason = "`interp` is flat beyond its end knots, and its argument may lie there"
         derivation.decline(equation, reason, "Draw from a bounded range that the knots cover.")

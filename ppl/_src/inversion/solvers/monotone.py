@@ -117,9 +117,8 @@ def solve(derivation: Derivation, equation: JaxprEqn) -> bool:
             lax.stop_gradient(diagonal.function(jnp.full_like(y, inner_points(domain)[0]), *values.values())),
         )
     x, terms, outside = bisect(diagonal.function, domain, y, list(values.values()), diagonal.exact)
-    unproved = any_of(
-        ((values[var] < low) | (values[var] > high)).any() for var, (low, high, _) in assumed.items()
-    )
+    breaches = ((values[var] < low) | (values[var] > high) for var, (low, high, _) in assumed.items())
+    unproved = any_of(breach if diagonal.order is None else breach.any() for breach in breaches)
     if unproved is not None:
         x, terms = jnp.where(unproved, jnp.nan, x), jnp.where(unproved, jnp.nan, terms)
     proviso = "".join(f", if a traced value lies in [{low:g}, {high:g}]" for low, high, _ in assumed.values())

@@ -23,6 +23,7 @@ from ppl._src.analysis import slopes
 from ppl._src.analysis.intervals import Interval, point
 from ppl._src.analysis.masks import ALL
 from ppl._src.analysis.ranges import Ranges, output_intervals
+from ppl._src.analysis.rounding import rounding_errors
 from ppl._src.inversion.derivation import Derivation, Step, Wording
 from ppl._src.inversion.diagnosis import CHOOSE_YOURSELF
 from ppl._src.inversion.solvers.monotone import inner_points
@@ -32,6 +33,7 @@ from ppl._src.inversion.terms import collapsed
 from ppl._src.staging.program import Program, bind
 
 MAX_PIECES = 32
+_ULPS = 4  # times the bound on rounding error
 
 # What each gives when its first operand is above, or else below, its second (or zero).
 _CHOICES: dict[str, Callable[..., Any]] = {
@@ -41,6 +43,8 @@ _CHOICES: dict[str, Callable[..., Any]] = {
     "sign": lambda above, a: 1 if above else -1,
     **dict.fromkeys(["gt", "ge"], lambda above, a, b: above),
     **dict.fromkeys(["lt", "le"], lambda above, a, b: not above),
+    "eq": lambda equal, a, b: equal,
+    "ne": lambda equal, a, b: not equal,
 }
 _LOGIC: dict[str, Callable[..., Any]] = {
     "and": operator.and_,
@@ -67,7 +71,7 @@ def _pieces(region: Region, piece: _Piece) -> Iterator[_Piece]:
         name, result, operands = equation.primitive.name, equation.outvars[0], equation.invars
         subject = equation if name in _CHOICES else operands[0] if name == "select_n" else None
         if subject is not None and subject not in choices:
-            options, cut = _options(equation, lines, ranges, piece.interval)
+            options, cut = _options(equation, lines, ranges, piece.interval, region.leaves)
             for interval in (
                 [Interval(piece.interval.low, cut), Interval(cut, piece.interval.high)]
                 if cut is not None
@@ -92,8 +96,6 @@ def _pieces(region: Region, piece: _Piece) -> Iterator[_Piece]:
             line = tuple(_CHOICES[name](choices[equation], c) for c in lines[operands[0]])
         elif name in _CHOICES and name != "abs":
             ranges.narrow(result, point(_CHOICES[name](choices[equation], *operands)))
-        elif name in ("eq", "ne") and jnp.issubdtype(operands[0].aval.dtype, jnp.floating):
-            ranges.narrow(result, point(name == "ne"))  # a single point has no volume
         elif (
             name in _LOGIC
             and operands[0].aval.dtype == bool
@@ -106,7 +108,7 @@ def _pieces(region: Region, piece: _Piece) -> Iterator[_Piece]:
 
 
 def _options(
-    equation: JaxprEqn, lines: dict[Var, Any], ranges: Ranges, interval: Interval
+    equation: JaxprEqn, lines: dict[Var, Any], ranges: Ranges, interval: Interval, leaves: Sequence[Var]
 ) -> tuple[list[int], Any]:
     """The ways that a choice may go; or none, and the point at which it changes."""
     first, last = equation.invars[0], equation.invars[-1]
@@ -119,6 +121,9 @@ def _options(
         slopes.line_of(first, lines, ranges),
         slopes.line_of(last, lines, ranges) if is_binary else (0, 0),
     )
+    if equation.primitive.name in ("eq", "ne"):  # a sloping line meets another value only at a point
+        is_sloping = (one and one[0] and last in leaves) or (other and other[0] and first in leaves)
+        return [one == other] if one and other else [False] if is_sloping else [True, False], None
     if one and other and one[0] != other[0]:
         crossing = (other[1] - one[1]) / (one[0] - other[0])
         if interval.low < crossing < interval.high:
@@ -140,8 +145,6 @@ def _fixed(region: Region, piece: _Piece, *arrays: Any) -> Any:
             value = operands[1 + piece.choices[equation.invars[0]]]
         elif name in _CHOICES:
             value = _CHOICES[name](piece.choices[equation], *operands)
-        elif name in ("eq", "ne") and jnp.issubdtype(operands[0].dtype, jnp.floating):
-            value = name == "ne"
         else:
             (value,) = bind(
                 equation, [jnp.broadcast_to(v, var.aval.shape) for v, var in zip(operands, equation.invars)]
@@ -194,6 +197,13 @@ def solve(derivation: Derivation, equation: JaxprEqn) -> bool:
         return False
     if len(region.equations) == 1 and name in ("abs", "sign", "max", "min"):
         return False  # its rule has had its say
+    if derivation.may_be_discrete([diagonal.x]) and any(
+        step.primitive.name in _CHOICES for step in region.equations
+    ):
+        derivation.decline(
+            equation, f"`{name}` ends a piecewise map of a discrete draw, whose single points matter"
+        )
+        return False
     pieces = list(
         itertools.islice(_pieces(region, _Piece(derivation.ranges[diagonal.x], {})), MAX_PIECES + 1)
     )
@@ -237,29 +247,27 @@ def solve(derivation: Derivation, equation: JaxprEqn) -> bool:
 def _choose(
     diagonal: Diagonal, pieces: Sequence[_Piece], inverses: Sequence[Traced], y: Any, leaves: Any
 ) -> Any:
-    eps = float(jnp.finfo(y.dtype).eps)
-    fixed_y, fixed_leaves = lax.stop_gradient((y, leaves))
-    candidates, strict, near, faults = [], [], [], []
+    region, (fixed_y, fixed_leaves) = diagonal.region, lax.stop_gradient((y, leaves))
+    (result,), candidates, strict, near, tolerances, faults = region.outputs, [], [], [], [], []
     for piece, inverse in zip(pieces, inverses):
         x, _, outside = inverse(inverse.results, fixed_y, fixed_leaves)
-        values = diagonal.region.program.values(x, *fixed_leaves)
-        inside = True if outside is None else ~outside
+        values, inside = region.program.values(x, *fixed_leaves), True if outside is None else ~outside
+        known_part = dataclasses.replace(piece, choices=_known_choices(piece, diagonal))
         candidates.append(x)
-        faults.append(
-            jnp.isnan(x) & _holds(dataclasses.replace(piece, choices=_known_choices(piece, diagonal)), values)
-        )
+        faults.append(jnp.isnan(x) & _holds(known_part, values))
         strict.append(inside & _holds(piece, values) & ~jnp.isnan(x))
         # Where two pieces meet, rounding may put each one's answer just on the other's side.
-        near.append(
-            inside
-            & (jnp.abs(values[diagonal.region.outputs[0]] - fixed_y) <= 8 * eps * (1 + jnp.abs(fixed_y)))
-        )
+        tolerances.append(_ULPS * rounding_errors(region.program.equations, values, diagonal.x)[result])
+        near.append(inside & (jnp.abs(values[result] - fixed_y) <= tolerances[-1]))
     chosen = jnp.select([*strict, *near], [*range(len(pieces))] * 2, -1)
-    best = jnp.select([chosen == number for number in range(len(pieces))], candidates, 0)
-    rivals = (
-        holds & (jnp.abs(x - best) > eps**0.5 * (1 + jnp.abs(best))) for holds, x in zip(strict, candidates)
+    best, slack = (
+        jnp.select([chosen == n for n in range(len(pieces))], v, 0) for v in (candidates, tolerances)
     )
-    fault = functools.reduce(operator.or_, [*rivals, *faults])
+    for number, (piece, holds, tolerance) in enumerate(zip(pieces, strict, tolerances)):
+        # A second preimage is the same one, if its piece gives y at the first as well.
+        gap = jnp.abs(_fixed(region, piece, best, *fixed_leaves) - fixed_y)
+        faults.append(holds & (chosen != number) & ~(gap <= slack + tolerance))
+    fault = functools.reduce(operator.or_, faults)
 
     x = jnp.full_like(y, inner_points(pieces[-1].interval)[0])
     terms = jnp.zeros_like(y)

@@ -224,7 +224,7 @@ def _invert(diagonal: Diagonal, plan: _Plan) -> tuple[Any, Any, Any]:
 def solve(derivation: Derivation, equation: JaxprEqn) -> bool:
     allowed = lambda step: step.primitive.name not in ("scan", "while", "cond", "conv_general_dilated")
     region = square_region(derivation, equation, allowed)
-    if region is None:
+    if region is None or derivation.may_be_discrete(region.inputs):
         return False
     searches = [step for step in region.equations if lookups.is_search(step)]
     if searches and all(derivation.cells[step.invars[0]].top() for step in searches):
