@@ -208,14 +208,15 @@ class Target:
         return Record(values, draws)
 
     def settled(self, position: Any) -> dict[str, Any]:
-        """The recorded values that the position alone decides."""
+        """The recorded values that the position alone decides. Of missing elements, that is the latent ones."""
         simulator, given = self.simulator, self.conditioning.given
         placed = frozenset(self.latent).union(*(self.conditioning.noise[n] for n in given if given[n].all()))
         sources = simulator.sources_besides([name for name in given if given[name].all()])
         wanted = {name for name, var in simulator.names.items() if sources[var] <= placed}
-        wanted |= {name + MISSING for name in self.observed if given[name].all()}
         values = self.record(position, jax.random.key(0)).values
-        return {name: value for name, value in values.items() if name in wanted}
+        found = {name: value for name, value in values.items() if name in wanted}
+        filled = self._parts(position)[1]
+        return found | {name + MISSING: filled[name][gaps] for name, gaps in self._gaps.items() if gaps.any()}
 
 
 def _plans(observed: Mapping[str, np.ndarray]) -> list[dict[str, np.ndarray]]:

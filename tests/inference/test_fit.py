@@ -1,0 +1,87 @@
+"""Optima and standard errors, against least squares and other closed forms."""
+
+import jax.numpy as jnp
+import numpy as np
+import optax
+import pytest
+from jax import random
+from scipy import stats
+
+import ppl
+
+KEY = random.key(0)
+X = np.linspace(900, 1100, 40)  # far from centred, so the problem is badly scaled
+Y = 50 + 0.01 * X + np.random.default_rng(0).normal(0, 0.2, 40)
+DESIGN = np.c_[np.ones(40), X]
+
+
+def least_squares(design, y):
+    beta = np.linalg.lstsq(design, y)[0]
+    sigma = np.std(y - design @ beta)
+    return beta, sigma, sigma * np.sqrt(np.diag(np.linalg.inv(design.T @ design)))
+
+
+def test_maximum_likelihood_ignores_the_prior():
+    def model(key, x):
+        k = random.split(key, 3)
+        beta, sigma = random.normal(k[0], (2,)), random.exponential(k[1])
+        return {
+            "beta": beta,
+            "variance": sigma**2,
+            "y": beta[0] + beta[1] * x + sigma * random.normal(k[2], x.shape),
+        }
+
+    found = ppl.infer.fit(model, KEY, X, observed={"y": Y}, prior=False)
+    beta, sigma, errors = least_squares(DESIGN, Y)
+    np.testing.assert_allclose(
+        [*found.values["beta"], found.values["variance"]], [*beta, sigma**2], rtol=1e-6
+    )
+    np.testing.assert_allclose(found.standard_errors["beta"], errors, rtol=1e-5)
+    np.testing.assert_allclose(found.standard_errors["variance"], sigma**2 * np.sqrt(2 / 40), rtol=1e-5)
+    np.testing.assert_allclose(found.log_density, stats.norm.logpdf(Y, DESIGN @ beta, sigma).sum())
+
+
+def test_the_mode_takes_no_jacobian():
+    def model(key):
+        first, second = random.split(key)
+        rate = random.gamma(first, 2.0)
+        return {"rate": rate, "n": random.poisson(second, rate, (3,))}
+
+    found = ppl.infer.fit(model, KEY, observed={"n": [3, 5, 4]})  # the posterior is Gamma(14, 4)
+    np.testing.assert_allclose([found.values["rate"], found.standard_errors["rate"]], [13 / 4, 13**0.5 / 4])
+
+
+def line(key, params, x):
+    return params["beta"][0] + params["beta"][1] * x + params["sigma"] * random.normal(key, jnp.shape(x))
+
+
+def test_params_with_missing_data_and_an_unidentified_one():
+    y, start = np.r_[np.nan, Y[1:]], {"beta": np.array([60, 0]), "sigma": 1, "spare": 0.0}
+    with pytest.warns(ppl.infer.InferenceWarning, match="not positive definite"):
+        found = ppl.infer.fit(line, KEY, X - 1000, observed=y, params=start)
+    beta, sigma, _ = least_squares(np.c_[np.ones(39), X[1:] - 1000], Y[1:])
+    np.testing.assert_allclose([*found.values["beta"], abs(found.values["sigma"])], [*beta, sigma], rtol=1e-5)
+    assert np.isnan(found.standard_errors["spare"])
+
+
+def test_minibatches_keep_rows_together():
+    x, start = (X - 1000) / 100, {"beta": np.zeros(2), "sigma": 1.0}
+    options = {
+        "optimizer": optax.adam(optax.linear_schedule(0.01, 0, 3000)),
+        "num_steps": 3000,
+        "progress": False,
+    }
+    found = ppl.infer.fit(line, KEY, x, observed=Y - 60, params=start, batch_size=16, **options)
+    beta, sigma, errors = least_squares(np.c_[np.ones(40), x], Y - 60)
+    np.testing.assert_allclose(
+        [*found.values["beta"], found.values["sigma"]], [*beta, sigma], atol=errors[0] / 2
+    )
+    assert found.losses.shape == (3000,) and found.standard_errors is None
+    with pytest.raises(ValueError, match="leading axis of 40 rows"):
+        ppl.infer.fit(line, KEY, x[:5], observed=Y, params=start, batch_size=16)
+
+
+def test_data_outside_the_support_is_named():
+    waiting = lambda key, scale: scale * random.exponential(key)
+    with pytest.raises(ValueError, match=r"output\[2\] = -3.0 is outside the model's support"):
+        ppl.infer.fit(waiting, KEY, observed=[1.0, 2.0, -3.0], params=1.0, batch_size=2)
