@@ -158,7 +158,11 @@ def _log_density(law: Law, in_axes: Batching, x: Any, parameters: Sequence[Any])
 def link_of(graph: Graph, parameter: Var, name: str) -> JaxprEqn | None:
     """The equation of that name which computes the parameter, if there is one."""
     producer = graph.producer.get(parameter)
-    while producer and producer.primitive.name in ("convert_element_type", "copy") and _keeps_dtype(producer):
+    while (
+        producer
+        and producer.primitive.name in ("convert_element_type", "copy", "sow")
+        and _keeps_dtype(producer)
+    ):
         producer = graph.producer.get(producer.invars[0])
     return producer if producer and producer.primitive.name == name else None
 

@@ -184,6 +184,33 @@ def test_densities_through_tables_and_pieces():
         np.array([np.log(1 / 2), np.log(1 / 6), -np.inf]),
     )
     with pytest.raises(ppl.NoDensityError, match="flat beyond"):
-        ppl.log_prob(lambda key: jnp.interp(jax.random.normal(key), KNOTS, KNOTS))(0.0)
+        ppl.log_prob(lambda key: jnp.interp(jax.random.normal(key), KNOTS, 2 * KNOTS))(0.0)
     with pytest.raises(ppl.NoDensityError, match="single points"):
         ppl.log_prob(lambda key: (lambda k: k + jnp.sign(k))(1.0 * jax.random.poisson(key, 2.0)))(0.0)
+
+
+@pytest.mark.parametrize(
+    ("f", "x"),
+    [
+        (ppl.monotone(lambda x: x - 1 / x, high=0), -1.0),
+        (ppl.monotone(lambda x: x + jnp.tan(x), -np.pi / 2, np.pi / 2), 0.5),
+        (ppl.monotone(lambda x: x / jnp.sqrt(1 + x * x)), 0.75),
+    ],
+)
+def test_a_pole_or_an_overflow_at_an_end_does_not_mislead(f, x, float32):
+    assert_close(run(lambda x: ppl.inverse(f)(f(x)), x), x, 1e-6)
+
+
+def test_a_root_within_rounding_of_an_end_is_nan_not_impossible():
+    logistic = lambda key: (lambda u: jnp.log(u) - jnp.log1p(-u))(jax.random.uniform(key))
+    assert_close(run(jax.vmap(ppl.log_prob(logistic)), np.array([-40.0, 40.0])), np.array([-40.0, np.nan]))
+
+
+def test_a_table_that_turns_back_is_nan_at_any_offset(float32):
+    def f(x, values):
+        k = jnp.sum(x >= jnp.arange(1, 3))
+        return values[k] + (x - k) * (values[k + 1] - values[k])
+
+    assert np.isnan(
+        run(lambda v: ppl.ildj(f)(1e4 + 0.75, values=v), np.float32(1e4 + np.array([0, 1, 0.5, 2])))
+    )

@@ -64,6 +64,9 @@ def from_cond(
         raise Refusal(
             reason, location_of(equation), remedy="Split keys outside it, and use a `cond` for each dtype."
         )
+    if not all(branch.outputs[i] in own for branch, own in zip(branches, keyed) for i in random):
+        reason = "one branch of `cond` draws where another returns a fixed value, which makes an atom"
+        raise Refusal(reason, location_of(equation), remedy="Use a distribution object that has this law.")
     keys, others = ([var for var in operands if is_key(var.aval) == kind] for kind in (True, False))
     builder = Builder()
 

@@ -7,17 +7,38 @@ x = ifft(fft(y) / eigenvalues), and the ILDJ is minus the sum of their log magni
 from __future__ import annotations
 
 import math
+from collections.abc import Sequence
+from typing import Any
 
 import jax.numpy as jnp
 from jax import lax
-from jax.extend.core import JaxprEqn
+from jax.extend.core import JaxprEqn, Var
 
 from ppl._src.analysis.masks import ALL, NONE
 from ppl._src.inversion.derivation import Derivation, Wording
 from ppl._src.inversion.solvers.regions import growing, narrows
 from ppl._src.inversion.terms import plus
+from ppl._src.staging.graph import Graph
 
 _FORWARD = (lax.FftType.FFT, lax.FftType.RFFT)
+
+
+def _scales_whole_numbers(graph: Graph, steps: Sequence[JaxprEqn]) -> bool:
+    """Real and imaginary parts may be taken apart only to scale both alike, as JAX does for a real factor."""
+    joins = [step for step in steps if step.primitive.name == "complex"]
+
+    def factors(var: Var, part: str) -> Any:
+        scaling = graph.maker(var, ["mul", "div"])
+        taken = [graph.maker(operand, [part]) for operand in scaling.invars] if scaling else []
+        return (
+            any(taken)
+            and scaling
+            and (scaling.primitive, [t.invars if t else v for t, v in zip(taken, scaling.invars)])
+        )
+
+    parts = sum(step.primitive.name in ("real", "imag") for step in steps)
+    pairs = [(factors(join.invars[0], "real"), factors(join.invars[1], "imag")) for join in joins]
+    return parts == 2 * len(joins) and all(real and real == imaginary for real, imaginary in pairs)
 
 
 def solve(derivation: Derivation, equation: JaxprEqn) -> bool:
@@ -26,7 +47,7 @@ def solve(derivation: Derivation, equation: JaxprEqn) -> bool:
         scales = (name == "mul" and any(known)) or (name == "div" and known[1])
         return (
             scales
-            or name in ("fft", "real", "copy")
+            or name in ("fft", "real", "imag", "complex", "copy")
             or (name == "convert_element_type" and not narrows(step))
         )
 
@@ -43,8 +64,8 @@ def solve(derivation: Derivation, equation: JaxprEqn) -> bool:
     lengths = tuple(there.params["fft_lengths"])
     # Only the spectrum may be scaled: a product in space does not commute with shifts.
     if (
-        {"mul", "div"} & {*names[:first], *names[last:]}
-        or "real" in names[first:last]
+        {"mul", "div", "imag", "complex"} & {*names[:first], *names[last:]}
+        or not _scales_whole_numbers(derivation.graph, region.equations[first:last])
         or x.aval.shape != y.aval.shape
     ):
         return False

@@ -65,26 +65,39 @@ def inner_points(domain: Interval) -> tuple[float, float]:
     return low + 0.31 * width, low + 0.73 * width
 
 
+def _bracket(domain: Interval, dtype: Any) -> list[float]:
+    """Just inside each end, where there may be a pole; and short of where a square would overflow."""
+    limits = jnp.finfo(dtype)
+    far = math.sqrt(limits.max) / 4
+    step = lambda end: max(abs(end) * float(limits.eps), float(limits.tiny))
+    return [
+        end + way * step(end) if math.isfinite(end) else -way * far for end, way in zip(domain[:2], (1, -1))
+    ]
+
+
 def bisect(
     function: Callable[..., Any], domain: Interval, y: Any, known: Sequence[Any], exact: Any = None
 ) -> Any:
     """(x, ILDJ, flags) for a strictly monotone elementwise function, in whichever direction it runs."""
-    largest = float(jnp.finfo(y.dtype).max)
+    largest, bracket = float(jnp.finfo(y.dtype).max), _bracket(domain, y.dtype)
     at = lambda x: function(jnp.full_like(y, min(max(x, -largest), largest)), *lax.stop_gradient(known))
-    first, second = inner_points(domain)
-    ordinary, (start, stop) = at(first), map(at, domain[:2])
-    # Far from its centre a map may be flat to rounding, so the ends come first.
-    sign = jnp.sign(jnp.where(jnp.isnan(stop - start), at(second) - ordinary, stop - start))
-    is_open = [not math.isfinite(end) for end in domain[:2]]
-    outside = (
-        (sign * y < sign * start)
-        | (sign * y > sign * stop)
-        | (is_open[0] & (y == start))
-        | (is_open[1] & (y == stop))
-    )
-    rising = Monotone(lambda x, sign, *rest: sign * function(x, *rest), domain.low, domain.high, True)
-    x = root(rising, sign * jnp.where(outside, ordinary, y), sign, *known) if exact is None else exact
+    (ordinary, further), near_ends = map(at, inner_points(domain)), list(map(at, bracket))
+    # Far from its centre a map may be flat to rounding; then the ends tell its direction.
+    is_clear = jnp.abs(further - ordinary) > 64 * jnp.finfo(y.dtype).eps * jnp.abs(ordinary)
+    sign = jnp.sign(jnp.where(is_clear, further - ordinary, near_ends[1] - near_ends[0]))
+    outside = lost = jnp.zeros_like(y, bool)
+    for end, near, outwards in zip(domain[:2], near_ends, (-sign, sign)):
+        target, near, limit = outwards * y, outwards * near, outwards * at(end)
+        # The end itself may lie past a pole, or overflow.
+        limit = jnp.where(limit >= near, limit, jnp.inf if math.isfinite(end) else near)
+        outside |= target > limit if math.isfinite(end) else target >= limit
+        lost |= (near < target) & (target < limit)  # the root is within rounding of the end
+    rising = Monotone(lambda x, sign, *rest: sign * function(x, *rest), bracket[0], bracket[1], True)
     fault = ~(jnp.abs(sign) == 1)
+    if exact is None:
+        x, fault = root(rising, sign * jnp.where(outside, ordinary, y), sign, *known), fault | lost
+    else:
+        x = exact
     terms = jnp.where(fault, jnp.nan, -log_abs(rising.slope(x, sign, *known)))
     return jnp.where(fault, jnp.nan, x), terms, outside & ~fault if exact is None else None
 

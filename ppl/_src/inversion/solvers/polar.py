@@ -52,13 +52,16 @@ def solve(derivation: Derivation, equation: JaxprEqn) -> bool:
         )
         derivation.decline(equation, reason, "Draw them from such ranges, with constant bounds.")
         return False
+    if not one_turn and (angles.low > -math.pi or angles.high < math.pi):
+        derivation.decline(equation, "the angle spans more than a turn, but not the principal one")
+        return False
     across, up = (derivation.cells[end.outvars[0]] for end in (equation, partner))
     sign, origin = -1 if radii.high <= 0 else 1, (across.value == 0) & (up.value == 0)
-    x, y = sign * jnp.where(origin, 1, across.value), sign * up.value
+    x, y = sign * jnp.where(origin, jnp.nan, across.value), sign * up.value  # the origin has no one angle
     length, angle = jnp.hypot(x, y), jnp.arctan2(y, x)
     if one_turn:
         angle -= 2 * math.pi * jnp.round((angle - (angles.low + angles.high) / 2) / (2 * math.pi))
-    outside = any_of([across.outside, up.outside, origin])
+    outside = any_of([across.outside, up.outside])
     derivation.recover(
         equation,
         pair[0],

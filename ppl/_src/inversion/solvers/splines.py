@@ -166,7 +166,10 @@ def _keeps_sign(c: Sequence[Any], left: Any, right: Any) -> Any:
 def _survey(
     diagonal: Diagonal, plan: _Plan, leaves: Sequence[Any], slack: Any, low: Any, high: Any
 ) -> tuple[Any, ...]:
-    """One piece's middle, least and greatest outputs, whether it exists, and whether it is not monotone."""
+    """One piece's middle, least and greatest outputs, whether it exists, and its direction.
+
+    That is 0 if it is not monotone, and NaN if it is too narrow to tell.
+    """
     bounded = jnp.isfinite(low) & jnp.isfinite(high)
     middle = jnp.where(
         bounded, (low + high) / 2, jnp.where(jnp.isinf(low), high - 1 - jnp.abs(high), low + 1 + jnp.abs(low))
@@ -182,7 +185,13 @@ def _survey(
     ends = [jnp.where(jnp.isinf(u), u * jnp.sign(slope[0]), _at(n, u) / _at(d, u)) for u in (left, right)]
     # Knots that differ by rounding, as a cumulative sum's last does from its bound, may enclose nonsense.
     exists = (right - left > 4 * slack) | ((right > left) & sound & ~jnp.isnan(ends[1] - ends[0]))
-    return middle, jnp.minimum(*ends), jnp.maximum(*ends), exists, exists & ~sound
+    return (
+        middle,
+        jnp.minimum(*ends),
+        jnp.maximum(*ends),
+        exists,
+        jnp.where(right - left > 4 * slack, jnp.where(sound, jnp.sign(slope[0]), 0), jnp.nan),
+    )
 
 
 def _invert(diagonal: Diagonal, plan: _Plan) -> tuple[Any, Any, Any]:
@@ -197,7 +206,7 @@ def _invert(diagonal: Diagonal, plan: _Plan) -> tuple[Any, Any, Any]:
     eps = jnp.finfo(y.dtype).eps
     largest = lambda ends: jnp.where(jnp.isfinite(ends), jnp.abs(ends), 0).max(0)
     survey = functools.partial(_survey, diagonal, plan, fixed, 32 * eps * largest(knots))
-    middles, least, greatest, exists, unsound = jax.vmap(survey)(lows, highs)
+    middles, least, greatest, exists, directions = jax.vmap(survey)(lows, highs)
 
     distance = jnp.where(exists, jnp.maximum(least - fixed_y, fixed_y - greatest), jnp.inf)  # negative inside
     nearest = distance.min(0)
@@ -206,7 +215,8 @@ def _invert(diagonal: Diagonal, plan: _Plan) -> tuple[Any, Any, Any]:
     rounding = 8 * eps * jnp.maximum(largest(least), largest(greatest))
     # Steep pieces magnify the rounding of their knots, so they meet less exactly.
     rival = (distance < -_SEAM * rounding) & (middles != middle)
-    fault = (unsound | rival).any(0) | jnp.isnan(knots).any(0) | jnp.isnan(y)
+    is_monotone = ~(directions <= 0).any(0) | ~(directions >= 0).any(0)
+    fault = ~is_monotone | rival.any(0) | jnp.isnan(knots).any(0) | jnp.isnan(y)
     is_between = (least.min(0) < fixed_y) & (fixed_y < greatest.max(0))
     outside = (nearest > jnp.where(is_between, _SEAM, 1) * rounding) & ~fault
 
