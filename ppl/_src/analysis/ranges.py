@@ -168,7 +168,7 @@ def _propagate(equation: JaxprEqn, operands: Sequence[Interval]) -> Sequence[Int
         return [params["mark"].meaning.bounds(*operands[1:])]
     if equation.primitive is lookup_p:
         is_interp = params["mark"].name == "interp"
-        return [operands[2]._replace(whole=False) if is_interp else POSITIVE]
+        return [hull(*operands[2:])._replace(whole=False) if is_interp else POSITIVE]
     if name in IDENTITIES:
         return operands
     if name in _ARITHMETIC:

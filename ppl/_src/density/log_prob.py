@@ -20,6 +20,7 @@ from ppl._src.staging.primitives import is_key
 from ppl._src.staging.program import Program
 from ppl._src.staging.source import location_of_definition, location_of_error
 from ppl._src.staging.stage import program_of, require_callable
+from ppl._src.staging.varying import run_varying
 
 Function = Callable[..., Any]
 
@@ -40,6 +41,8 @@ def staged_sampler(f: Function, args: Any, kwargs: dict[str, Any], like: Any = (
     try:
         program, shapes = staged(jax.random.key)
     except (TypeError, ValueError, IndexError, AttributeError, NotImplementedError) as error:
+        if axes and "carry" in str(error):
+            return _with_casts(lambda key, args, kwargs: f(key, *args, **kwargs), (args, kwargs), axes)
         if "pcast" in str(error):  # under `shard_map`, a parameter from the closure varies more than the key
             return staged(jax.random.key, frozenset(jax.sharding.get_abstract_mesh().manual_axes))
         try:  # older code may look into the words of a raw key
@@ -50,6 +53,24 @@ def staged_sampler(f: Function, args: Any, kwargs: dict[str, Any], like: Any = (
             raise _not_a_key(error) from error
     if any(is_key(var.aval) for var in program.outputs):
         raise Refusal("the function returns a PRNG key", remedy="Return only the sample.", impossible=True)
+    return program, shapes
+
+
+def _with_casts(f: Function, arguments: Any, axes: frozenset[Any]) -> tuple[Program, Any]:
+    """Traces a sampler as if on one device, and then again on a key that varies over the axes."""
+    leaves, structure = jax.tree.flatten(arguments)
+    arrays = {i: leaf for i, leaf in enumerate(leaves) if isinstance(leaf, jax.core.Tracer)}
+    key = jax.eval_shape(jax.random.key, 0)
+    key, *types = (
+        jax.core.ShapedArray(a.shape, a.dtype, weak_type=a.weak_type) for a in (key, *arrays.values())
+    )
+    filled = lambda values: jax.tree.unflatten(
+        structure, [dict(zip(arrays, values)).get(i, v) for i, v in enumerate(leaves)]
+    )
+    alone, shapes = program_of(lambda key, *values: f(key, *filled(values)), key, *types)
+    program, _ = program_of(
+        lambda key: run_varying(alone, key, *arrays.values()), compat.varying_type(key, axes)
+    )
     return program, shapes
 
 

@@ -27,9 +27,9 @@ def with_plain_draws(program: Program, derive: Deriver, folds: bool = True) -> P
         name, part = equation.primitive.name, None
         if name in ("scan", "cond") and any(var in keyed and is_key(var.aval) for var in equation.invars):
             if name == "cond":
-                part = branches.from_cond(equation, used, derive, rewrite)
+                part = branches.from_cond(equation, used, derive, rewrite, constants)
             elif equation.params["length"]:
-                loop = Loop.of(equation)
+                loop = Loop.of(equation, constants)
                 part = hoisted(equation, dataclasses.replace(loop, body=rewrite(loop.body)))
         equations += part.equations if part else [equation]
         constants |= part.constants if part else {}

@@ -188,6 +188,12 @@ class Derivation:
         """Their forward values, if those are at hand."""
         return None if self.forward_values is None else [self.forward_values[var] for var in variables]
 
+    def note_unsettled(self, variables: Sequence[Var]) -> None:
+        """Records that a loop reads these, although the draws that it makes parameters for are unchecked."""
+        self.unguarded += [
+            v for v in variables if masks.without(self.cells[v].given, self.cells[v].settled) is not NONE
+        ]
+
     def is_wanted(self, var: Var) -> bool:
         return self._uses[var] > 0 and self.cells[var].known is NONE
 
@@ -342,6 +348,8 @@ class Derivation:
         known = reach(equation, layout, [cell.known for cell in inputs])
         if known is NONE:
             return
+        if equation.primitive.name == "scan":
+            self.note_unsettled(equation.invars)
         fresh = [masks.without(known, cell.known) for cell in outputs]
         ripe = [
             masks.without(cell.given, cell.settled) if var in self._read_forward else NONE

@@ -50,7 +50,9 @@ def _solve(matrix: Any, rows: Any, sizes: Any) -> tuple[Any, Any]:
             jnp.argsort(order)
         ]
 
-    singular = _is_singular(sizes.T, forward, transposed)
+    # An upper triangle needs no pivoting, so however ill-conditioned it is, only its diagonal can fail.
+    cancelled = (jnp.abs(jnp.diagonal(a)) <= 2 * jnp.finfo(a.dtype).eps * jnp.diagonal(sizes)).any()
+    singular = jnp.where(jnp.tril(a, -1).any(), _is_singular(sizes.T, forward, transposed), cancelled)
     multiply = lambda x: jnp.matmul(a, x, precision=lax.Precision.HIGHEST)
     solved = lax.custom_linear_solve(multiply, rows.T, lambda _, b: forward(b), lambda _, b: transposed(b)).T
     return jnp.where(singular, jnp.nan, solved), jnp.where(

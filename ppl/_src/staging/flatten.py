@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 import functools
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Mapping, Sequence
 from typing import Any
 
 import jax
@@ -60,6 +60,17 @@ class Builder:
     def program(self, inputs: Sequence[Var], outputs: Sequence[Var]) -> Program:
         self._release(outputs)
         return Program(tuple(inputs), tuple(self._equations), tuple(outputs), self._constants)
+
+    def inputs_for(self, operands: Sequence[Var], constants: Mapping[Var, Any]) -> list[Var]:
+        """Fresh variables for a body's inputs, with the values of those that are fixed at trace time.
+
+        Tracing turns a sampler's own tables into inputs of the body, and recognition needs to read them.
+        """
+        inputs = [Var(var.aval) for var in operands]
+        for var, operand in zip(inputs, operands):
+            if operand in constants and not isinstance(constants[operand], jax.core.Tracer):
+                self._constants[var] = constants[operand]
+        return inputs
 
     def call(self, function: Callable[..., Any], operands: Sequence[Var], site: SourceInfo) -> list[Var]:
         """Adds the equations of `function(*operands)`, as if written at `site`."""

@@ -107,5 +107,6 @@ def _register_lookup(function: Callable[..., Any], arity: int, **options: Any) -
 
 
 _register_lookup(jnp.interp, 3)
+_register_lookup(jnp.interp, 5)  # with `left` and `right`
 for _side, _method in itertools.product(("left", "right"), ("scan", "compare_all")):
     _register_lookup(jnp.searchsorted, 2, side=_side, method=_method)

@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 import dataclasses
-from collections.abc import Iterable, Sequence
+from collections.abc import Iterable, Mapping, Sequence
 from typing import Any, TypeVar
 
 import jax
@@ -11,7 +11,7 @@ from jax import lax
 from jax.extend.core import JaxprEqn, Var
 
 from ppl._src.staging import compat
-from ppl._src.staging.flatten import flatten
+from ppl._src.staging.flatten import Builder
 from ppl._src.staging.program import Program
 
 T = TypeVar("T")
@@ -28,10 +28,13 @@ class Loop:
     reverse: bool
 
     @classmethod
-    def of(cls, equation: JaxprEqn) -> Loop:
+    def of(cls, equation: JaxprEqn, constants: Mapping[Var, Any] | None = None) -> Loop:
+        """`constants` are those of the program around the loop."""
         consts, carry, _ = compat.scan_operands(equation, equation.invars)
         params = equation.params
-        body = flatten(params["jaxpr"], site=equation.source_info).pruned()
+        builder, changing = Builder(), compat.opened(params["jaxpr"])[0].invars[len(consts) :]
+        inputs = [*builder.inputs_for(consts, constants or {}), *(Var(var.aval) for var in changing)]
+        body = builder.program(inputs, builder.inline(params["jaxpr"], inputs, equation.source_info)).pruned()
         return cls(body, len(consts), len(carry), params["length"], params["reverse"])
 
     def split_inputs(self, items: Sequence[T]) -> tuple[list[T], list[T], list[T]]:

@@ -200,3 +200,37 @@ def test_traced_indices_are_checked_at_run_time():
 def test_a_hidden_step_is_refused(keep):
     with pytest.raises(ppl.NoDensityError, match=r"test_hoisting\.py:"):
         ppl.log_prob(lambda key: keep(autoregression(key, 0.5)))(keep(Y))
+
+
+def test_an_impossible_value_that_becomes_a_parameter():
+    sampler = lambda key, a: lax.scan(lambda x, k: twice(random.gamma(k, a * x)), 1.0, random.split(key, 4))[
+        1
+    ]
+    assert_close(run(jax.value_and_grad(ppl.log_prob(sampler), 1), Y * [1, -1, 1, 1], 0.5), (-np.inf, 0.0))
+
+
+def test_a_sampler_with_tables_of_its_own():
+    def plain(key, p):
+        return lax.scan(
+            lambda alive, k: twice(alive - random.binomial(k, alive, p)), 9.0, random.split(key, 3)
+        )[1]
+
+    expected = stats.binom.logpmf([2, 0, 3], [9, 7, 7], 0.3).sum()
+    assert_close(run(ppl.log_prob(plain), np.array([7, 7, 4]), 0.3), expected)
+    branched = lambda key, p: lax.cond(
+        p > 0, lambda: random.binomial(key, 9, p), lambda: random.binomial(key, 9, -p)
+    )
+    assert_close(run(ppl.log_prob(branched), 2, -0.3), stats.binom.logpmf(2, 9, 0.3))
+
+
+def branching(key, rho):
+    return lax.cond(rho > 0, autoregression, lambda key, _: random.laplace(key, (4,)), key, rho)
+
+
+@pytest.mark.parametrize("sampler", [autoregression, carried_key, branching])
+def test_series_sharded_over_devices(sampler):
+    mesh, series = jax.sharding.Mesh(jax.devices(), "rows"), np.outer(COUNTS, Y)
+    each = lambda y, rho: jax.vmap(ppl.log_prob(sampler), (0, None))(y, rho)
+    sharded = jax.shard_map(each, mesh=mesh, in_specs=(jax.P("rows"), jax.P()), out_specs=jax.P("rows"))
+    expected = [stats.norm.logpdf(y - 0.7 * before(y, 0)).sum() for y in series]
+    assert_close(run(sharded, series, 0.7), np.array(expected))

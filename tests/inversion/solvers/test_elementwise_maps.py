@@ -56,6 +56,7 @@ MAPS = {
     "natural domain": (lambda x: x + jnp.log(x), UNIT),
     "softplus and tanh": (lambda x: nn.softplus(x) + jnp.tanh(2 * x), V),
     "interp": (lambda x: jnp.interp(x, KNOTS, np.array([4.0, 1.0, 0.5, -2.0])), V),
+    "interp with fill values": (lambda x: jnp.interp(x, KNOTS, KNOTS**3, -20.0, 20.0), V),
     "spline by count": (lambda x: spline(x, *SPLINE), 2 * V),
     "spline by search": (lambda x: spline(x, *SPLINE, search="binary"), 2 * V),
     "vouched": (ppl.monotone(lambda x: x * jnp.exp(x), low=-1), UNIT - 0.5),

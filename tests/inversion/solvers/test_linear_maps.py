@@ -139,3 +139,10 @@ def test_a_matrix_that_is_singular_by_cancellation_gives_nan():
 def test_a_row_outside_the_range_leaves_the_others(solve):
     x = run(ppl.inverse(lambda x: jnp.exp(solve(np.triu(A), x.T).T)), np.array([[1, 2, 3], [1, 2, -3.0]]))
     assert_close(x, np.array([np.triu(A) @ np.log([1, 2, 3]), np.full(3, np.nan)]))
+
+
+@pytest.mark.parametrize("shift", [1, -1])
+def test_an_ill_conditioned_triangle_is_not_singular(shift):
+    f = lambda x: x + 2 * lax.pad(x, 0.0, [(shift, -shift, 0)])
+    x = np.eye(100)[50]
+    assert_close(run(lambda x: ppl.inverse_and_ildj(f)(f(x)), x), (x, 0.0))

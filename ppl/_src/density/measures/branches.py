@@ -48,10 +48,18 @@ def _unpacked(array: Any, like: Sequence[Var]) -> list[Any]:
 
 
 def from_cond(
-    equation: JaxprEqn, used: Container[Var], derive: Deriver, rewrite: Callable[[Program], Program]
+    equation: JaxprEqn,
+    used: Container[Var],
+    derive: Deriver,
+    rewrite: Callable[[Program], Program],
+    constants: dict[Var, Any],
 ) -> Program:
     """The distinct, used outputs that depend on a key become one draw. A plain `cond` computes the others."""
-    (operands, branches), index, where = branches_of(equation), equation.invars[0], equation.source_info
+    (operands, branches), index, where = (
+        branches_of(equation, constants),
+        equation.invars[0],
+        equation.source_info,
+    )
     keyed = [branch.descendants(var for var in branch.inputs if is_key(var.aval)) for branch in branches]
     repeats: dict[tuple[Var, ...], list[int]] = collections.defaultdict(list)
     for i, results in enumerate(zip(*(branch.outputs for branch in branches))):

@@ -12,6 +12,7 @@ from jax.extend.core import JaxprEqn, Var, new_jaxpr_eqn
 from ppl._src.analysis.ranges import Interval
 from ppl._src.density.draws import law_of, ordinary_value
 from ppl._src.density.law import Law, Support
+from ppl._src.staging.compat import vary_like
 from ppl._src.staging.markers import Mark, draw_p
 from ppl._src.staging.program import Program, bind
 
@@ -30,9 +31,8 @@ def ordinary_output(program: Program, parameters: Sequence[Any]) -> Any:
     values = dict(given_parameters(program, parameters).constants)
     for equation in program.equations:
         if equation.primitive is draw_p and all(var in values for var in equation.invars[1:]):
-            values[equation.outvars[0]] = ordinary_value(
-                equation, [values[var] for var in equation.invars[1:]]
-            )
+            value = ordinary_value(equation, [values[var] for var in equation.invars[1:]])
+            values[equation.outvars[0]] = vary_like(value, equation.outvars[0].aval)
         elif all(var in values for var in equation.invars):
             values.update(zip(equation.outvars, bind(equation, [values[var] for var in equation.invars])))
     (output,) = program.outputs

@@ -25,12 +25,13 @@ from ppl._src.staging.flatten import Builder
 from ppl._src.staging.program import Program
 
 
-def branches_of(equation: JaxprEqn) -> tuple[list[Var], list[Program]]:
+def branches_of(equation: JaxprEqn, constants: dict[Var, Any]) -> tuple[list[Var], list[Program]]:
     """The distinct operands after the index, and each branch as a program of them."""
     operands = list(dict.fromkeys(equation.invars[1:]))
 
     def flat(branch: Any) -> Program:
-        builder, fresh = Builder(), {var: Var(var.aval) for var in operands}
+        builder = Builder()
+        fresh = dict(zip(operands, builder.inputs_for(operands, constants)))
         outputs = builder.inline(branch, [fresh[var] for var in equation.invars[1:]], equation.source_info)
         return builder.program(list(fresh.values()), outputs).pruned()
 
@@ -44,7 +45,7 @@ def solve(derivation: Derivation, equation: JaxprEqn) -> bool:
         branch = equation.params["branches"][int(derivation.graph.static(index))]
         derivation.expand(equation, lambda _, *operands: jaxpr_as_fun(branch)(*operands))
         return True
-    operands, branches = branches_of(equation)
+    operands, branches = branches_of(equation, {})
     if derivation.cells[equation.invars[0]].top():
         return _by_branch(derivation, equation, operands, branches)
     if not derivation.unconsumed(equation):

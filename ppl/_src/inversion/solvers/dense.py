@@ -225,9 +225,12 @@ def solve(derivation: Derivation, equation: JaxprEqn) -> bool:
     magnitudes = [
         jnp.abs(v) if jnp.issubdtype(v.dtype, jnp.floating) else v for v in lax.stop_gradient(leaves)
     ]
-    solved, log_determinant = matrices.solve(
-        matrix, y - offset, read(_unsigned(region.program), magnitudes)[1]
-    )
+    sizes = read(_unsigned(region.program), magnitudes)[1]
+    # A causal map is solved in reverse order, in which its LU has nothing to pivot.
+    is_causal = ~jnp.tril(matrix, -1).any((1, 2), keepdims=True)
+    turned = lambda array, *axes: jnp.where(is_causal, jnp.flip(array, axes), array)
+    solved, log_determinant = matrices.solve(turned(matrix, 1, 2), turned(y - offset, 2), turned(sizes, 1, 2))
+    solved = turned(solved, 2)
 
     terms = outputs.pack([collapsed(cell.terms) for cell in results]) - log_determinant[:, None, None] / size
     flags: Sequence[Any] = [None] * len(cells)

@@ -23,7 +23,7 @@ from ppl._src.staging.markers import batched, lookup_p
 MAX_KNOTS = 256  # of a table whose search is written out as comparisons
 
 
-def _swapped(needed: Interval | None, y: Any, xp: Any, fp: Any) -> tuple[Any, Any, Any]:
+def _swapped(needed: Interval | None, y: Any, xp: Any, fp: Any, *_: Any) -> tuple[Any, Any, Any]:
     """`needed` is the range of x, if all of it must lie between the end knots."""
     xp, fp = jnp.asarray(xp, y.dtype), jnp.asarray(fp, y.dtype)
     sign = jnp.sign(fp[-1] - fp[0])

@@ -181,6 +181,7 @@ class _Inversion:
         )
         if not final and not stacked:
             return False
+        derivation.note_unsettled(self.equation.invars)
         values = loop.run([*self.consts, *self.start, *self.xs], list(stacked.values()), list(final.values()))
         for var, value in zip([*stacked, *final], [*values[0], *values[1]]):
             derivation.know(var, value)
