@@ -53,7 +53,8 @@ def operations() -> Iterator[str]:
     yield from ["", "## Samplers", ""]
     for module in ("jax.random", "ppl.random"):
         yield f"- `{module}`: {code(name.split('.')[-1] for name in SAMPLERS if name.startswith(module))}."
-    yield "- Through the draws that they are made of: `lognormal`, `pareto`, `rademacher`, `rayleigh`, `weibull_min`."
+    composite = ["lognormal", "pareto", "rademacher", "rayleigh", "weibull_min"]
+    yield f"- Through the draws that they are made of: {code(composite)}."
 
 
 def parameters(function: Any) -> str:

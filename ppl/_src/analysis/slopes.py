@@ -94,7 +94,7 @@ SMOOTH_PRIMITIVES = {
 }
 
 
-def _domain_of(equation: JaxprEqn, ranges: Ranges) -> Interval:
+def domain_of(equation: JaxprEqn, ranges: Ranges) -> Interval:
     """Where the first operand must lie for the result to be a number."""
     if equation.primitive.name == "pow" and not ranges[equation.invars[1]].whole:
         return POSITIVE
@@ -107,7 +107,7 @@ def natural_domain(equations: Iterable[JaxprEqn], x: Var, ranges: Ranges) -> Int
     for equation in equations:
         slope, intercept = lines.get(equation.invars[0], (0, 0))
         if slope:
-            ends = sorted((end - intercept) / slope for end in _domain_of(equation, ranges)[:2])
+            ends = sorted((end - intercept) / slope for end in domain_of(equation, ranges)[:2])
             low, high = max(low, ends[0]), min(high, ends[1])
         if line := line_after(equation, lines, ranges):
             lines[equation.outvars[0]] = line
@@ -126,7 +126,7 @@ def slope_bounds(equations: Iterable[JaxprEqn], x: Var, ranges: Ranges) -> Inter
         has_pole = (name == "div" and moving[1] and operands[1].low < 0 < operands[1].high) or (
             name == "pow" and moving[0] and operands[1].low < 0 and operands[0].low < 0 < operands[0].high
         )
-        if has_pole or (moving[0] and not operands[0].within(*_domain_of(equation, ranges)[:2])):
+        if has_pole or (moving[0] and not operands[0].within(*domain_of(equation, ranges)[:2])):
             return None
         if name in _SMOOTH or name in _PARTIALS:
             partials = _SMOOTH[name][1:] if name in _SMOOTH else _PARTIALS[name](*operands, ranges[result])

@@ -17,7 +17,7 @@ ODD_FRACTION = 0.5831
 
 @dataclasses.dataclass(frozen=True, eq=False)
 class FromReals:
-    """A one-to-one map `(u, *p) -> x` from an unconstrained array of `shape` onto a set that holds the support.
+    """A one-to-one map `(u, *p) -> x` from a real array of `shape` onto a set that holds the support.
 
     `log_jacobian(u, *p)` is one total, in the law's own convention: added to the total log density at x, it
     gives the log density of u. Both describe one call of the draw, before any `vmap`.
@@ -103,6 +103,7 @@ def counts(
     first: int, last: Callable[..., Any] | None = None, most: Callable[..., float] | None = None
 ) -> Support:
     """The integers from `first` to `last(*p)`, which `most` bounds from the parameters' intervals."""
+    point: Callable[..., Any]
     if last is None:
         outside, point = lambda x, *p: (x < first) | (x == math.inf), lambda x, *p: 1
     else:

@@ -234,3 +234,16 @@ def test_series_sharded_over_devices(sampler):
     sharded = jax.shard_map(each, mesh=mesh, in_specs=(jax.P("rows"), jax.P()), out_specs=jax.P("rows"))
     expected = [stats.norm.logpdf(y - 0.7 * before(y, 0)).sum() for y in series]
     assert_close(run(sharded, series, 0.7), np.array(expected))
+
+
+def test_a_binomial_price_tree():
+    step = lambda price, key: twice(price * 1.1 ** (2 * random.bernoulli(key, 0.25) - 1))
+    sampler = lambda key: lax.scan(step, 1.0, random.split(key, 3))[1]
+    found = run(jax.vmap(ppl.log_prob(sampler)), 1.1 ** np.array([[-1, -2, -1], [-1, -1, 0.0]]))
+    assert_close(found, np.array([np.log(0.75**2 * 0.25), -np.inf]))
+
+
+def test_a_failed_proof_in_a_loop_is_nan_not_impossible():
+    step = lambda a, z: twice(z + a * jnp.tanh(z))
+    sampler = lambda key: lax.scan(step, 2.0, random.normal(key, (2,)))[1]
+    assert np.isnan(run(ppl.log_prob(sampler), np.array([-3.0, 0])))

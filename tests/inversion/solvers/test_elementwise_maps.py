@@ -1,5 +1,6 @@
 """One value used several times: closed forms, pieces, monotone maps, tables and splines."""
 
+import distrax
 import jax
 import jax.numpy as jnp
 import numpy as np
@@ -215,3 +216,21 @@ def test_a_table_that_turns_back_is_nan_at_any_offset(float32):
     assert np.isnan(
         run(lambda v: ppl.ildj(f)(1e4 + 0.75, values=v), np.float32(1e4 + np.array([0, 1, 0.5, 2])))
     )
+
+
+def test_a_comparison_with_nan_is_not_settled_by_ranges():
+    assert np.isnan(run(ppl.ildj(lambda x: jnp.where(jnp.sqrt(x) >= 0, x, -x)), 2.0))
+
+
+def test_distraxs_spline_with_extreme_bins_in_float32():
+    rng = np.random.default_rng(0)
+    raw, y = (np.float32(3 * rng.normal(size=shape)) for shape in ((500, 25), 500))
+
+    def both(raw):
+        bijector = lambda raw: distrax.RationalQuadraticSpline(raw, -5.0, 5.0)
+        derived = ppl.inverse_and_ildj(bijector(raw).forward, reduce_ildj=False)(y)
+        return derived, bijector(raw.astype(float)).inverse_and_log_det(y.astype(float))
+
+    (x, ildj), (true_x, true_ildj) = run(both, raw)
+    assert_close(x, true_x, 1e-3)
+    assert_close(ildj, true_ildj, 0.05)

@@ -52,11 +52,11 @@ def from_cond(
     used: Container[Var],
     derive: Deriver,
     rewrite: Callable[[Program], Program],
-    constants: dict[Var, Any],
+    constants: dict[Var, Any] | None = None,
 ) -> Program:
     """The distinct, used outputs that depend on a key become one draw. A plain `cond` computes the others."""
     (operands, branches), index, where = (
-        branches_of(equation, constants),
+        branches_of(equation, constants or {}),
         equation.invars[0],
         equation.source_info,
     )

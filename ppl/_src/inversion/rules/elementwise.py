@@ -122,6 +122,11 @@ def invert(derivation: Derivation, equation: JaxprEqn, inputs: Cells, outputs: C
             None if mask is ALL else mask,
             exact,
         )
+        if x.dtype != (dtype := equation.invars[index].aval.dtype) and jnp.issubdtype(dtype, jnp.integer):
+            x, terms = (
+                jnp.round(x).astype(dtype),
+                plus(terms, jnp.where(jnp.isnan(x), jnp.nan, 0.0)),
+            )  # an exponent
         derivation.give(equation, index, mask, x, terms, outside, use.formula.wording)
 
 

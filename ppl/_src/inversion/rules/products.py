@@ -6,7 +6,7 @@ The matrix is factorised once, however many vectors it is applied to; a triangul
 from __future__ import annotations
 
 import math
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from typing import Any
 
 import jax.numpy as jnp

@@ -20,8 +20,16 @@ RATIONAL_PRIMITIVES = {
 
 
 class Fraction(NamedTuple):
+    """`offset + numerator / denominator`. Keeping the offset apart spares a narrow piece its rounding."""
+
     numerator: Polynomial
     denominator: Polynomial = ONE
+    offset: Polynomial = (None,)
+
+    def over_one_denominator(self) -> Fraction:
+        if self.offset[0] is None:
+            return self
+        return Fraction(_sum(self.numerator, _product(self.offset, self.denominator)), self.denominator)
 
     @property
     def degree(self) -> int:
@@ -29,7 +37,7 @@ class Fraction(NamedTuple):
 
     def coefficients(self, degree: int) -> list[list[Any]]:
         """Of the numerator and of the denominator, with zeros filled in."""
-        return [[0 if c is None else c for c in (*part, *[None] * degree)[: degree + 1]] for part in self]
+        return [[0 if c is None else c for c in (*part, *[None] * degree)[: degree + 1]] for part in self[:2]]
 
 
 UNKNOWN = Fraction((None, 1))
@@ -71,10 +79,15 @@ def after(
 ) -> Fraction | None:
     """The equation's result, or None if its degree is too high. Unless `signed`, subtraction adds."""
     name, f, g = equation.primitive.name, operands[0], operands[-1]
+    if name in IDENTITIES or name == "convert_element_type":
+        return f
+    f, g = f.over_one_denominator(), g.over_one_denominator()
     if name in ("sub", "neg") and signed:
         g = Fraction(tuple(None if c is None else -c for c in g.numerator), g.denominator)
     if name in ("add", "add_any", "sub"):
-        result = _add(f, g)
+        constant, other = (f, g) if f.degree == 0 else (g, f)
+        is_shift = constant.degree == 0 and constant.denominator is ONE and other.denominator is not ONE
+        result = other._replace(offset=constant.numerator) if is_shift else _add(f, g)
     elif name in ("mul", "square", "div"):
         result = _multiply(f, _reciprocal(g) if name == "div" else g)
     elif name == "integer_pow":

@@ -28,7 +28,7 @@ def _as_fraction(region: Region, leaves: list[Any], signed: bool) -> Fraction | 
         if result is None:
             return None
         found[equation.outvars[0]] = result
-    return result
+    return found[region.outputs[0]].over_one_denominator()
 
 
 def solve(derivation: Derivation, equation: JaxprEqn) -> bool:

@@ -134,6 +134,7 @@ def solve(derivation: Derivation, equation: JaxprEqn) -> bool:
     unproved = any_of(breach if diagonal.order is None else breach.any() for breach in breaches)
     if unproved is not None:
         x, terms = jnp.where(unproved, jnp.nan, x), jnp.where(unproved, jnp.nan, terms)
+        outside = outside if outside is None else outside & ~unproved
     proviso = "".join(f", if a traced value lies in [{low:g}, {high:g}]" for low, high, _ in assumed.values())
     wording = Wording(
         f"bisection: it is monotone on [{domain.low:g}, {domain.high:g}]{proviso}", "-log|f'(x)|"

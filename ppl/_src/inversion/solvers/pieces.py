@@ -67,9 +67,14 @@ def _pieces(region: Region, piece: _Piece) -> Iterator[_Piece]:
     known = {var: derivation.ranges[var] for var in region.leaves}
     ranges, lines = Ranges(derivation.graph, {x: piece.interval} | known), {x: (1.0, 0.0)}
     choices = dict(piece.choices)
+    doubtful: set[Var] = set()  # may be NaN, of which their ranges say nothing
     for equation in region.equations:
         name, result, operands = equation.primitive.name, equation.outvars[0], equation.invars
         subject = equation if name in _CHOICES else operands[0] if name == "select_n" else None
+        if name in _CHOICES and subject not in choices and not doubtful.isdisjoint(operands):
+            for side in (True, False):
+                yield from _pieces(region, _Piece(piece.interval, choices | {equation: side}, True))
+            return
         if subject is not None and subject not in choices:
             options, cut = _options(equation, lines, ranges, piece.interval, region.leaves)
             for interval in (
@@ -104,6 +109,11 @@ def _pieces(region: Region, piece: _Piece) -> Iterator[_Piece]:
             ranges.narrow(result, point(_LOGIC[name](*(bool(ranges[var].low) for var in operands))))
         if line:
             lines[result] = line
+        is_defined = (
+            ranges[operands[0]].within(*slopes.domain_of(equation, ranges)[:2]) or operands[0] in known
+        )
+        if not is_defined or not doubtful.isdisjoint([source] if source else operands):
+            doubtful.add(result)
     yield _Piece(piece.interval, choices, piece.is_guarded)
 
 
@@ -284,7 +294,11 @@ def _choose(
             inverse.results, jnp.where(mine, y, jnp.where(jnp.isfinite(ordinary), ordinary, 1)), leaves
         )
         x, terms = jnp.where(mine, found.value, x), jnp.where(mine, collapsed(found.terms), terms)
-    return jnp.where(fault, jnp.nan, x), (jnp.where(fault, jnp.nan, terms),), chosen < 0
+    return (
+        jnp.where(fault, jnp.nan, x),
+        (jnp.where(fault, jnp.nan, terms),),
+        (chosen < 0) & ~fault & ~jnp.isnan(y),
+    )
 
 
 def _known_choices(piece: _Piece, diagonal: Diagonal) -> dict[Any, int]:

@@ -108,8 +108,8 @@ def _either(choice: Any, cases: Sequence[Fraction]) -> Fraction:
 
 def _around(
     diagonal: Diagonal, plan: _Plan, middle: Any, leaves: Sequence[Any]
-) -> tuple[Any, Any, list[Any]]:
-    """The coefficients of n and d on the piece around `middle`, and the u at which other choices change."""
+) -> tuple[Any, Any, Any, list[Any]]:
+    """On the piece around `middle`: n, d, what is added to n / d, and the u where other choices change."""
     region, tested = diagonal.region, {equation for equation, _, _ in plan.tests}
     values = region.program.values(vary_like(middle, diagonal.x.aval), *leaves)
     found, changes = {diagonal.x: Fraction((middle, 1))}, []
@@ -147,7 +147,8 @@ def _around(
     numerator, denominator = (
         [jnp.asarray(c, middle.dtype) for c in part] for part in found[result].coefficients(2)
     )
-    return numerator, denominator, changes
+    (offset,) = found[result].offset
+    return numerator, denominator, 0 if offset is None else offset, changes
 
 
 def _at(coefficients: Sequence[Any], u: Any) -> Any:
@@ -156,10 +157,11 @@ def _at(coefficients: Sequence[Any], u: Any) -> Any:
 
 def _keeps_sign(c: Sequence[Any], left: Any, right: Any) -> Any:
     """Whether a quadratic has its sign at zero everywhere between two points; it may vanish at those."""
+    rounding = _SEAM * jnp.finfo(left.dtype).eps * _at([jnp.abs(each) for each in c], right)
     vertex = -c[1] / (2 * c[2])
     inner = jnp.where((left < vertex) & (vertex < right), vertex, 0)
     return (c[0] != 0) & functools.reduce(
-        operator.and_, (jnp.sign(c[0]) * _at(c, u) >= 0 for u in (left, inner, right))
+        operator.and_, (jnp.sign(c[0]) * _at(c, u) >= -rounding for u in (left, inner, right))
     )
 
 
@@ -174,7 +176,7 @@ def _survey(
     middle = jnp.where(
         bounded, (low + high) / 2, jnp.where(jnp.isinf(low), high - 1 - jnp.abs(high), low + 1 + jnp.abs(low))
     )
-    n, d, changes = _around(diagonal, plan, middle, leaves)
+    n, d, offset, changes = _around(diagonal, plan, middle, leaves)
     left, right = low - middle, high - middle
     slope = [n[1] * d[0] - n[0] * d[1], 2 * (n[2] * d[0] - n[0] * d[2]), n[2] * d[1] - n[1] * d[2]]
     inner = left + slack, right - slack
@@ -182,7 +184,9 @@ def _survey(
     sound = is_line | (bounded & _keeps_sign(slope, *inner) & _keeps_sign(d, *inner))
     for change in changes:
         sound &= ~((inner[0] < change) & (change < inner[1]))
-    ends = [jnp.where(jnp.isinf(u), u * jnp.sign(slope[0]), _at(n, u) / _at(d, u)) for u in (left, right)]
+    ends = [
+        jnp.where(jnp.isinf(u), u * jnp.sign(slope[0]), offset + _at(n, u) / _at(d, u)) for u in (left, right)
+    ]
     # Knots that differ by rounding, as a cumulative sum's last does from its bound, may enclose nonsense.
     exists = (right - left > 4 * slack) | ((right > left) & sound & ~jnp.isnan(ends[1] - ends[0]))
     return (
@@ -197,7 +201,7 @@ def _survey(
 def _invert(diagonal: Diagonal, plan: _Plan) -> tuple[Any, Any, Any]:
     y, leaves = diagonal.y, diagonal.region.leaf_values
     fixed_y, fixed = lax.stop_gradient((y, leaves))
-    first, last, _ = diagonal.region.derivation.ranges[diagonal.x]
+    first, last = map(float, diagonal.region.derivation.ranges[diagonal.x][:2])
     knots = _knots(diagonal, plan, fixed).astype(y.dtype)
     lows = jnp.clip(jnp.concatenate([jnp.full_like(knots[:1], -math.inf), knots]), first, last)
     highs = jnp.full_like(lows, last)
@@ -220,8 +224,8 @@ def _invert(diagonal: Diagonal, plan: _Plan) -> tuple[Any, Any, Any]:
     is_between = (least.min(0) < fixed_y) & (fixed_y < greatest.max(0))
     outside = (nearest > jnp.where(is_between, _SEAM, 1) * rounding) & ~fault
 
-    n, d, _ = _around(diagonal, plan, middle, leaves)
-    y = jnp.where(outside, lax.stop_gradient(n[0] / d[0]), y)
+    n, d, offset, _ = _around(diagonal, plan, middle, leaves)
+    y = jnp.where(outside, lax.stop_gradient(n[0] / d[0]), y - offset)
     c, b, a = (top - y * bottom for top, bottom in zip(n, d))
     # At the root, the quadratic's slope is d(u) f'(u), which tells the two roots apart.
     slope = jnp.sign((n[1] * d[0] - n[0] * d[1]) * d[0]) * jnp.sqrt(jnp.maximum(b * b - 4 * a * c, 0))
