@@ -5,6 +5,7 @@ from __future__ import annotations
 import math
 from collections.abc import Callable, Iterable
 
+import numpy as np
 from jax.extend.core import JaxprEqn, Var
 
 from ppl._src.analysis import intervals
@@ -106,7 +107,9 @@ def natural_domain(equations: Iterable[JaxprEqn], x: Var, ranges: Ranges) -> Int
     lines, (low, high, _) = {x: (1.0, 0.0)}, ranges[x]
     for equation in equations:
         slope, intercept = lines.get(equation.invars[0], (0, 0))
-        if slope:
+        exponent = ranges[equation.invars[-1]] if equation.primitive.name == "pow" else None
+        # A whole exponent admits a negative base.
+        if slope and not (exponent and np.floor(exponent.high) >= exponent.low):
             ends = sorted((end - intercept) / slope for end in domain_of(equation, ranges)[:2])
             low, high = max(low, ends[0]), min(high, ends[1])
         if line := line_after(equation, lines, ranges):

@@ -9,6 +9,7 @@ from typing import Any
 
 import jax
 import jax.numpy as jnp
+from jax import lax
 
 from ppl._src.analysis.intervals import Interval
 from ppl._src.errors import Refusal
@@ -45,7 +46,8 @@ def monotone(f: Function, low: float = -math.inf, high: float = math.inf) -> Fun
     """Vouches that `f(x, ...)` is elementwise, continuous and strictly monotone in x between two bounds.
 
     The result computes `f` between the bounds and NaN beyond them. It is inverted by bisection, to the last
-    bit, with implicit derivatives. The direction is found at run time.
+    bit, with implicit derivatives. The direction is found at run time. If `f` turns out to mix elements, the
+    inverse is NaN.
     """
     require_callable(f, "monotone")
     if isinstance(low, jax.core.Tracer) or isinstance(high, jax.core.Tracer) or not float(low) < float(high):
@@ -68,7 +70,16 @@ def _solve_monotone(
         raise Refusal("`ppl.monotone` is solved for its first argument, with everything else known")
     program = bare_program(traced, *known, outputs[0])
     function = lambda at, *rest: program(*rest, at)[0]
-    return {len(known): bisect(function, domain, outputs[0], known, exact and exact[-1])}
+    x, terms, outside = bisect(function, domain, outputs[0], known, exact and exact[-1])
+    # If the function mixes elements, its slopes depend on the direction that they are taken in.
+    at, fixed = lax.stop_gradient((x, known))
+    ones, ramp = (
+        jnp.ones_like(at),
+        jnp.linspace(1, 2, at.size, dtype=at.dtype).reshape(at.shape) * jnp.ones_like(at),
+    )
+    even, uneven = (jax.jvp(lambda v: function(v, *fixed), (at,), (tangent,))[1] for tangent in (ones, ramp))
+    mixes = (jnp.abs(even * ramp - uneven) > jnp.finfo(at.dtype).eps ** 0.25 * jnp.abs(even)).any()
+    return {len(known): (jnp.where(mixes, jnp.nan, x), jnp.where(mixes, jnp.nan, terms), outside)}
 
 
 def contractive(g: Function) -> Function:

@@ -21,6 +21,15 @@ def _product_with_itself(builder: Builder, equation: JaxprEqn, operands: list[Va
     (result,) = equation.outvars
     if operands[0] is operands[1] and operands[0].aval.dtype == result.aval.dtype:
         return [builder.emit(lax.square_p, operands[:1], {}, result.aval, where)]
+    for base, other in (operands, operands[::-1]):
+        power = builder.producer.get(other)
+        is_power = power and power.primitive.name in ("square", "integer_pow") and power.invars[0] is base
+        if power and is_power and power.params.get("y", 2) > 0 and base.aval.dtype == result.aval.dtype:
+            return [
+                builder.emit(
+                    lax.integer_pow_p, [base], {"y": power.params.get("y", 2) + 1}, result.aval, where
+                )
+            ]
     return None
 
 

@@ -49,6 +49,7 @@ MAPS = {
     "threshold for each element": (lambda x: jnp.where(x > V - 0.5 * np.sign(V), 2 * x + 2, x), V),
     "equality on a whole piece": (lambda x: jnp.where(jnp.sign(x) == 1, 2 * x, 3 * x), V),
     "equality at a point": (lambda x: jnp.where(x == 0, 0, 2 * x), V),
+    "a cube by hand": (lambda x: x * x * x, V),
     "relu inside": (lambda x: x + nn.relu(x), V),
     "monotone piece": (lambda x: jnp.where(x > 0, x + x**3, jnp.tanh(x)), V),
     "pieces in another order": (lambda x: jnp.where(x > 0, -x, 1 - x), V),
@@ -130,6 +131,7 @@ def test_a_fault_in_traced_values_gives_nan(f, a):
     [
         (lambda x: x + 2 * jnp.sin(x), "ppl.monotone"),
         (lambda x: x - 1 / x, "not shown monotone"),  # it rises on both sides of its pole
+        (lambda x: x ** np.linspace(2, 3, 5) + x, "not shown monotone"),  # a whole power takes x < 0
         (lambda x: x**3 - x, "not shown monotone"),
         (lambda x: jnp.where(x > 1, x - 3, x), "overlap"),
         (lambda x: jnp.abs(x) + 0.5 * x, "overlap"),
@@ -161,6 +163,7 @@ def test_vouching_checks_its_arguments():
         ppl.monotone(jnp.exp, low=1, high=0)
     with pytest.raises(TypeError, match="keeps the shape"):
         ppl.inverse(ppl.monotone(jnp.sum))(V)
+    assert np.isnan(run(ppl.ildj(ppl.monotone(jnp.cumsum)), np.array([1.0, 2])))
 
 
 @pytest.mark.parametrize(("centre", "scale"), [(0, 1e-7), (1e4, 1)])
@@ -234,3 +237,8 @@ def test_distraxs_spline_with_extreme_bins_in_float32():
     (x, ildj), (true_x, true_ildj) = run(both, raw)
     assert_close(x, true_x, 1e-3)
     assert_close(ildj, true_ildj, 0.05)
+
+
+def test_a_nearly_flat_piece_is_no_rival_to_its_neighbour(float32):
+    f = lambda x: jnp.clip(x, -1, 1) + 1e-3 * x
+    assert np.isfinite(run(lambda x: ppl.ildj(f)(f(x)), np.linspace(0.999, 1.001, 10_000, dtype=np.float32)))

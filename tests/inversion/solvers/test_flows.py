@@ -111,7 +111,8 @@ def test_box_muller_is_normal():
 def test_bartlett_factor_gives_a_wishart():
     def sampler(key):
         a, b = random.split(key)
-        factor = jnp.diag(jnp.sqrt(random.chisquare(a, 5.0 - np.arange(2)))).at[1, 0].set(random.normal(b))
+        factor = jnp.diag(jnp.sqrt(random.chisquare(a, 5.0 - np.arange(2))))
+        factor += jnp.tril(random.normal(b, (2, 2)), -1)
         return (factor @ factor.T)[np.tril_indices(2)]
 
     found = run(jax.vmap(ppl.log_prob(sampler)), np.array([[2.0, 0.7, 1.5], [1.0, 3.0, 1.0]]))

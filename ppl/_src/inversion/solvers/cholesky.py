@@ -42,6 +42,11 @@ def _is_positive(derivation: Derivation, var: Var, mask: Mask) -> bool:
     if mask is NONE or derivation.ranges[var].low >= 0:
         return True
     equation = derivation.graph.producer.get(var)
+    if equation and equation.primitive.name == "add":
+        parts = (
+            (operand, masks.both(mask, nonzero(derivation.graph, operand))) for operand in equation.invars
+        )
+        return all(v.aval.shape == var.aval.shape and _is_positive(derivation, v, part) for v, part in parts)
     if equation is None or (layout := derivation.layout(equation)) is None:
         return False
     return all(

@@ -273,9 +273,9 @@ def _choose(
     best, slack = (
         jnp.select([chosen == n for n in range(len(pieces))], v, 0) for v in (candidates, tolerances)
     )
-    for number, (piece, holds, tolerance) in enumerate(zip(pieces, strict, tolerances)):
-        # A second preimage is the same one, if its piece gives y at the first as well.
-        gap = jnp.abs(_fixed(region, piece, best, *fixed_leaves) - fixed_y)
+    for number, (x, holds, tolerance) in enumerate(zip(candidates, strict, tolerances)):
+        # A second preimage differs from the first only by rounding, if the point between them gives y too.
+        gap = jnp.abs(region.program((x + best) / 2, *fixed_leaves)[0] - fixed_y)
         faults.append(holds & (chosen != number) & ~(gap <= slack + tolerance))
     fault = functools.reduce(operator.or_, faults)
 
