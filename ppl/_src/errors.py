@@ -6,6 +6,7 @@ import contextlib
 import dataclasses
 import linecache
 import os
+import sys
 from collections.abc import Iterator
 
 WRAP_OBJECT = "Draw with `ppl.random_variable(distribution)(key)` in place of its `sample` method."
@@ -19,6 +20,13 @@ class NoDensityError(ValueError):
     """The program has no density, or none that the library can derive."""
 
 
+def _cell_name(file: str) -> str | None:
+    """`In[3]` for a notebook's cell, whose file is named by a hash."""
+    shell = getattr(sys.modules.get("IPython"), "get_ipython", lambda: None)()
+    named = getattr(getattr(shell, "compile", None), "format_code_name", lambda _: None)(file)
+    return named[1] if named else None
+
+
 @dataclasses.dataclass(frozen=True)
 class Location:
     """A line of the user's code."""
@@ -30,7 +38,7 @@ class Location:
 
     @property
     def label(self) -> str:
-        return f"{os.path.basename(self.file)}:{self.line}"
+        return f"{_cell_name(self.file) or os.path.basename(self.file)}:{self.line}"
 
     @property
     def text(self) -> str:

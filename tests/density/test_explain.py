@@ -1,3 +1,6 @@
+import sys
+import types
+
 import jax.numpy as jnp
 import numpy as np
 import pytest
@@ -15,8 +18,8 @@ def model(key, scale):
 def test_a_density_shows_each_line_its_step_and_each_law():
     explanation = ppl.explain(model, 0.5)
     assert explanation.refusal is None
-    assert [row.operation for row in explanation.rows] == ["exp", "mul", "draw[]", "draw[]"]
-    assert explanation.rows[0][:2] == ("test_explain.py:11", "size = jnp.exp(scale * random.normal(a))")
+    assert [row.operation for row in explanation.rows] == ["exp", "mul", "draw", "draw"]
+    assert explanation.rows[0][:2] == ("test_explain.py:14", "size = jnp.exp(scale * random.normal(a))")
     for words in ("log y", "-log|c|", "normal log density", "poisson log mass"):
         assert words in str(explanation)
 
@@ -40,3 +43,10 @@ def test_bad_input():
         ppl.explain(3)
     with pytest.raises(TypeError, match="positional argument"):
         ppl.explain(model, 1.0, 2.0, 3.0)
+
+
+def test_a_line_in_a_notebook_is_labelled_by_its_cell(monkeypatch):
+    compiler = types.SimpleNamespace(format_code_name={__file__: ("Cell", "In[4]")}.get)
+    shell = types.SimpleNamespace(compile=compiler)
+    monkeypatch.setitem(sys.modules, "IPython", types.SimpleNamespace(get_ipython=lambda: shell))
+    assert ppl.explain(model, 0.5).rows[0].line == "In[4]:14"

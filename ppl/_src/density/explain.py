@@ -37,6 +37,7 @@ class Row(NamedTuple):
 
 _HEADINGS = Row("line", "code", "operation", "inverse", "log term")
 _LEGEND = "x is a step's unknown operand, y its result, and c what is already known."
+_REFUSAL_STYLE = "font-family: monospace; white-space: pre-wrap; border-left: 3px solid #c33; padding: 0 1em"
 
 
 @dataclasses.dataclass(frozen=True, repr=False)
@@ -68,8 +69,9 @@ class Explanation:
             (html.escape(r.line), code(r.code), *map(html.escape, r[2:])) for r in self._without_repeats()
         )
         body = "".join(f"<tr>{''.join(cell('td', text) for text in row)}</tr>" for row in rows)
-        ending = f"<pre>{html.escape(str(self.refusal))}</pre>" if self.refusal else f"<p>{_LEGEND}</p>"
-        return f"<p><b>{html.escape(self.title)}</b></p><table><tr>{head}</tr>{body}</table>{ending}"
+        table = f"<table><thead><tr>{head}</tr></thead>{body}</table><p><small>{_LEGEND}</small></p>"
+        refusal = f'<pre style="{_REFUSAL_STYLE}">{html.escape(str(self.refusal))}</pre>'
+        return f"<p><b>{html.escape(self.title)}</b></p>{table * bool(body)}{refusal * bool(self.refusal)}"
 
     def _without_repeats(self) -> list[Row]:
         earlier = [None, *(row.line for row in self.rows)]
@@ -98,7 +100,7 @@ def _draw_rows(derivation: Derivation, draws: Sequence[JaxprEqn]) -> list[Row]:
         law, (var,) = law_of(draw), draw.outvars
         term = "log mass, and no Jacobian" if law.discrete else "log density"
         found = f"{derivation.given_count([var])} of {var.aval.size} recovered"
-        return _row(draw, f"draw{list(var.aval.shape)}", found, f"{law.name} {term}")
+        return _row(draw, f"draw{list(var.aval.shape) or ''}", found, f"{law.name} {term}")
 
     return list(map(row, draws))
 

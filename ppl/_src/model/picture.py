@@ -5,6 +5,7 @@ from __future__ import annotations
 import collections
 import html
 import json
+import math
 from collections.abc import Hashable, Iterator, Mapping, Sequence
 from typing import NamedTuple
 
@@ -89,7 +90,7 @@ _HALF_HEIGHT, _GAP, _PADDING, _LETTER, _CAPTION = 16, 28, 12, 8, 14
 
 
 class _Drawing:
-    """Rows by longest path from a root. Each box has columns of its own, so it encloses no stranger."""
+    """Rows by longest path, a root just above its first child. Each box has columns of its own."""
 
     def __init__(self, vertices: Mapping[str, Vertex], edges: Sequence[Edge]) -> None:
         self._vertices, self._edges = vertices, edges
@@ -98,6 +99,9 @@ class _Drawing:
         for parent, child in sorted(edges, key=lambda edge: self._order[edge[1]]):
             if self._order[parent] < self._order[child]:
                 self._rows[child] = max(self._rows[child], self._rows[parent] + 1)
+        for root in [name for name, row in self._rows.items() if row == 0]:
+            below = [self._rows[c] for p, c in edges if p == root and self._order[p] < self._order[c]]
+            self._rows[root] = min(below, default=1) - 1
         self._margin = _GAP + (_PADDING + _CAPTION) * max(
             (len(v.boxes) for v in vertices.values()), default=0
         )
@@ -150,9 +154,13 @@ class _Drawing:
         else:
             y0, y1 = y0 + _HALF_HEIGHT, y1 - _HALF_HEIGHT
             between = [n for n, row in self._rows.items() if self._rows[parent] < row < self._rows[child]]
-            controls = [(x0 + x1) / 2 + side * bend for bend in range(0, 300, 30) for side in (-1, 1)]
+            controls = [(x0 + x1) / 2 + side * bend for bend in range(0, 300, 10) for side in (-1, 1)]
             control = min(controls, key=lambda x: self._collisions((x0, x, x1), y0, y1, between))
-            path = f"M{x0},{y0} Q{control},{(y0 + y1) / 2} {x1},{y1}"
+            # Each arrow lands on the side that it comes from, so that the heads stay apart.
+            lean = 0.8 * math.tanh((control - x1) / 70)
+            sag = _HALF_HEIGHT * (1 - math.sqrt(1 - lean**2)) * (self._vertices[child].kind == "random")
+            end = f"{x1 + lean * self._half_width(child):.1f},{y1 + sag:.1f}"
+            path = f"M{x0},{y0} Q{control},{(y0 + y1) / 2} {end}"
         pen = f'fill="none" stroke="black" stroke-dasharray="{dashes}" marker-end="url(#tip)"'
         return f'<path d="{path}" {pen}/>'
 
