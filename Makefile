@@ -3,7 +3,7 @@ PYTHON ?= python3
 VENV ?= .venv
 BIN := $(VENV)/bin
 
-.PHONY: demo test lint
+.PHONY: demo test lint notebooks check-notebooks
 
 demo: $(VENV)/installed
 	$(BIN)/python examples/demo.py
@@ -15,6 +15,17 @@ lint: $(VENV)/installed
 	$(BIN)/ruff check .
 	$(BIN)/ruff format --check .
 	$(BIN)/mypy
+
+notebooks: $(VENV)/installed-notebooks
+	$(BIN)/jupyter notebook --JupyterNotebookApp.default_url=/tree/notebooks
+
+# With ARGS=--save it also rewrites the saved outputs.
+check-notebooks: $(VENV)/installed-notebooks
+	$(BIN)/python notebooks/run.py $(ARGS)
+
+$(VENV)/installed-notebooks: $(VENV)/installed
+	$(BIN)/python -m pip install --quiet --no-compile --editable ".[notebooks]"
+	touch $@
 
 $(VENV)/installed: setup.cfg
 	$(PYTHON) -m venv $(VENV)
