@@ -1,7 +1,11 @@
-"""Derives the likelihood of a simulator written in plain JAX, and fits it by maximum likelihood."""
+"""Derives the likelihood of a simulator written in plain JAX, maximises it, and samples the posterior."""
 
+import pathlib
+
+import arviz as az
 import jax
 import jax.numpy as jnp
+import matplotlib.pyplot as plt
 import numpy as np
 from scipy import optimize
 
@@ -20,9 +24,34 @@ def claims(key, params, age):
     return {"risk": risk, "count": count, "size": size}
 
 
+def with_priors(key, names, age):
+    first, second = jax.random.split(key)
+    params = dict(zip(names, 2 * jax.random.normal(first, (len(names),))))
+    return params | claims(second, params, age)
+
+
+def show_posterior(truth, age, data):
+    print("\nThe posterior, from the same simulator with normal priors:", flush=True)
+    result = ppl.infer.nuts(
+        with_priors, jax.random.key(1), list(truth), age, observed=data, log_likelihood=False
+    )
+    print(az.summary(result, var_names=list(truth)))
+
+    figure, panels = plt.subplots(1, len(truth), figsize=(11, 2.8), layout="constrained")
+    for panel, (name, value) in zip(panels, truth.items()):
+        panel.hist(result.posterior[name].values.T, 30, histtype="step")
+        panel.axvline(value, color="black", linestyle="--")
+        panel.set(xlabel=name, yticks=[])
+    figure.suptitle("Posterior draws of each chain, and the true values (dashed)")
+    path = pathlib.Path("build/demo.png")
+    path.parent.mkdir(exist_ok=True)
+    figure.savefig(path, dpi=120)
+    print(f"Saved a plot to {path}")
+
+
 def main():
     truth = {"log_shape": 1.0, "intercept": 0.5, "slope": -0.8, "log_spread": -1.2}
-    age = jnp.linspace(-1, 1, 5000)
+    age = jnp.linspace(-1, 1, 1000)
     data = claims(jax.random.key(0), truth, age)
     print(ppl.explain(claims, truth, age))
 
@@ -34,6 +63,7 @@ def main():
     print(f"\n{'parameter':<12}{'truth':>8}{'estimate':>10}{'std. error':>12}")
     for (name, value), estimate, error in zip(truth.items(), fit.x, errors):
         print(f"{name:<12}{value:>8.3f}{estimate:>10.3f}{error:>12.3f}")
+    show_posterior(truth, age, data)
 
 
 if __name__ == "__main__":

@@ -144,7 +144,7 @@ def draws_of(posterior, stan_name):
 
 
 def compare(posterior, reference):
-    """For each parameter: the mean's error in standard errors, the sd's relative error, R-hat and bulk ESS."""
+    """For each parameter: the mean's error in standard errors, the sd's relative error, R-hat and ESS."""
     table = xr.Dataset({name: (("chain", "draw"), draws_of(posterior, name)) for name in reference})
     mcse, r_hat, ess = az.mcse(table), az.rhat(table), az.ess(table)
     return {
@@ -175,7 +175,7 @@ def main():
             random.key(0),
             *args,
             observed=observed,
-            num_samples=2500,
+            num_samples=2000,
             target_accept=0.95,
             progress=False,
         )

@@ -44,7 +44,9 @@ def assert_moments(draws, mean, sd):
 def shown_and_result():
     with contextlib.redirect_stderr(io.StringIO()) as shown:
         axes = {"dims": {"beta": ["term"], "y": ["row"]}, "coords": {"term": ["intercept", "slope"]}}
-        result = ppl.infer.nuts(regression, KEY, X, observed={"y": Y}, num_warmup=300, **axes)
+        result = ppl.infer.nuts(
+            regression, KEY, X, observed={"y": Y}, num_warmup=300, dense_mass=False, **axes
+        )
     return shown.getvalue(), result
 
 

@@ -164,8 +164,8 @@ def sample_chains(
     kept, divergences = [], 0
     with progress_bar(total, progress) as bar:
         bar.set_description("compiling")
-        advance = jax.jit(_over_chains(sampler.advance, count, settings.chain_method))
-        advance = advance.lower(0, 0, keys, chains).compile()
+        mapped = _over_chains(sampler.advance, count, settings.chain_method)
+        advance = jax.jit(mapped).lower(0, 0, keys, chains).compile()
         for start, length in stretches(total, _LONGEST_STRETCH):
             chains, reports = advance(start, length, keys, chains)
             window = slice(min(max(settings.num_warmup - start, 0), length), length)

@@ -46,28 +46,29 @@ def complaints(posterior: Any, stats: Mapping[str, np.ndarray], settings: Settin
     if divergences := int(stats["diverging"].sum()):
         messages.append(
             f"{divergences} of {chains * draws} transitions diverged, so the draws may be biased. Try a"
-            f" `target_accept` above {settings.target_accept}, tighter priors, or the other form of a hierarchy:"
-            " `centre=[name]` where the data pin each group down, and `loc + scale * noise` where they do not."
+            f" `target_accept` above {settings.target_accept}, tighter priors, or the other form of a"
+            " hierarchy: `centre=[name]` where the data pin each group down, and `loc + scale * noise` where"
+            " they do not."
         )
         if non_finite := int(stats["non_finite"].sum()):
             messages[-1] += f" In {non_finite} of them the log density was not finite."
             messages[-1] += f" {FLOAT64_ADVICE}" if stats["lp"].dtype == np.float32 else ""
     if (saturated := (stats["tree_depth"] >= settings.max_tree_depth).mean()) > 0.1:
         messages.append(
-            f"{saturated:.0%} of the transitions reached the greatest tree depth, so sampling is slow. Try{dense}"
-            " centring and scaling the covariates, or a higher `max_tree_depth`."
+            f"{saturated:.0%} of the transitions reached the greatest tree depth, so sampling is slow."
+            f" Try{dense} centring and scaling the covariates, or a higher `max_tree_depth`."
         )
     if draws < 4:  # too few for ArviZ
         return [*messages, f"{draws} draws a chain are too few to check. Raise `num_samples`."]
     (r_hat, name), (ess, slowest) = _worst(posterior)
     if r_hat > MAX_R_HAT:
         messages.append(
-            f"R-hat is {r_hat:.3f} for {name}, above {MAX_R_HAT}: the chains disagree. Try a higher `num_warmup`"
-            " and `num_samples`, and look for several modes with `az.plot_trace`."
+            f"R-hat is {r_hat:.3f} for {name}, above {MAX_R_HAT}: the chains disagree. Try a higher"
+            " `num_warmup` and `num_samples`, and look for several modes with `az.plot_trace`."
         )
     if ess < MIN_ESS_PER_CHAIN * chains:
         messages.append(
-            f"The effective sample size is {ess:.0f} for {slowest}, under {MIN_ESS_PER_CHAIN} a chain. Try a higher"
-            f" `num_samples`,{dense} or `centre` for a hierarchy with much data in each group."
+            f"The effective sample size is {ess:.0f} for {slowest}, under {MIN_ESS_PER_CHAIN} a chain."
+            f" Try a higher `num_samples`,{dense} or `centre` for a hierarchy with much data in each group."
         )
     return messages

@@ -61,8 +61,8 @@ def _polished(loss: Function, descent: Descent) -> _Optimum:
             break
         if factor is None:
             message = (
-                "The Hessian is not positive definite at the end, so there are no standard errors. A parameter"
-                " may be unidentified or on a boundary; try a prior, another `init`, or more `num_steps`."
+                "The Hessian is not positive definite at the end, so there are no standard errors. A"
+                " parameter may be unidentified or on a boundary: try a prior, or another start."
             )
             return _Optimum(x, float(value), np.full_like(hessian, np.nan), [message + advice])
         distance = float(np.linalg.norm(gradient @ factor))
@@ -95,7 +95,8 @@ def _is_array(leaf: Any) -> bool:
 
 
 def _likelihood(model: Function, params: Any, args: Sequence[Any], observed: Any, by_row: bool) -> Any:
-    """`(params, data, arrays) -> log likelihood`, the data, and the arrays among the arguments if `by_row`."""
+    """`(params, data, arrays) -> log likelihood`, the data, and, if `by_row`, the array arguments."""
+    tree: Any
     leaves, tree = jax.tree.flatten(as_arguments(tuple(args)))
     arrays = {i: leaf for i, leaf in enumerate(leaves) if by_row and _is_array(leaf)}
 
@@ -117,8 +118,8 @@ def _likelihood(model: Function, params: Any, args: Sequence[Any], observed: Any
             raise ValueError(f"{element(name, np.argwhere(missing(value))[0])} is missing. Drop that row.")
     if wrong := [array.shape for array in arrays.values() if array.shape[:1] != rows]:
         raise ValueError(
-            f"With `batch_size`, each array argument needs a leading axis of {rows[0]} rows, but one has shape"
-            f" {wrong[0]}. Close over arrays that all rows share."
+            f"With `batch_size`, each array argument needs a leading axis of {rows[0]} rows, but one has"
+            f" shape {wrong[0]}. Close over arrays that all rows share."
         )
     present = {name: np.flatnonzero(~missing(value)) for name, value in data.items() if missing(value).any()}
     known = lambda values: {n: values[n].ravel()[present[n]] if n in present else values[n] for n in data}
@@ -179,6 +180,7 @@ def fit(
     """
     key = as_key(key, "fit")
     require_count("num_steps", num_steps)
+    named: Function
     if params is None:
         if batch_size is not None:
             raise ValueError(

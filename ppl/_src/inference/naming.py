@@ -24,7 +24,7 @@ def flat_names(tree: Any, prefix: Sequence[str] = (), is_leaf: Any = None) -> di
     """Scopes and pytree paths are joined by dots, since ArviZ does not allow a slash in a name."""
     named = {}
     for path, leaf in jax.tree.flatten_with_path(tree, is_leaf)[0]:
-        parts = [*prefix, *(jax.tree_util.keystr([step], simple=True) for step in path)]
+        parts = [*prefix, *(jax.tree_util.keystr((step,), simple=True) for step in path)]
         named[".".join(parts).replace("/", ".")] = leaf
     return named
 
@@ -52,6 +52,6 @@ def named_values(model: Callable[[Any], Any], key: Any) -> tuple[dict[str, Any],
 def named_program(model: Callable[[Any], Any]) -> tuple[Program, dict[str, Var], dict[str, Var]]:
     """The program, the variable of each name in the order in which they are computed, and the factors'."""
     program, shapes = staged_sampler(lambda key: named_values(model, key), (), {})
-    names, factors = jax.tree.structure(shapes).unflatten(program.outputs)
+    names, factors = jax.tree.unflatten(jax.tree.structure(shapes), program.outputs)
     order = {var: i for i, var in enumerate(var for e in program.equations for var in e.outvars)}
     return program, dict(sorted(names.items(), key=lambda item: order.get(item[1], -1))), factors

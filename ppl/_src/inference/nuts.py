@@ -18,6 +18,8 @@ from ppl._src.inference.target import simulator_of, target_of
 
 Function = Callable[..., Any]
 
+MAX_DENSE = 30  # dimensions; beyond this, warmup has too few draws to estimate every correlation well
+
 
 def nuts(
     model: Function,
@@ -31,7 +33,7 @@ def nuts(
     init: Any = None,
     target_accept: float = 0.8,
     max_tree_depth: int = 10,
-    dense_mass: bool = False,
+    dense_mass: bool | None = None,
     chain_method: str = "auto",
     dims: Mapping[str, Any] | None = None,
     coords: Mapping[str, Any] | None = None,
@@ -53,7 +55,7 @@ def nuts(
         space of `log_density`. By default each chain takes the best of 20 random points.
       target_accept: the acceptance rate to adapt to. A higher one gives smaller steps.
       max_tree_depth: a transition takes at most `2 ** max_tree_depth` steps.
-      dense_mass: whether to adapt to correlations as well as scales.
+      dense_mass: whether to adapt to correlations as well as scales. By default, up to 30 dimensions.
       chain_method: "auto" shares the chains among the devices, and on each runs them in turn (a CPU) or
         vectorised (an accelerator). "vectorised" and "sequential" use one device.
       dims: names for the axes of each variable.
@@ -77,6 +79,7 @@ def nuts(
         optional(package)
     simulator = simulator_of(model, args, "nuts")
     axes, target = Axes(simulator, dims, coords), target_of(model, simulator, observed, centre)
+    dense_mass = target.size <= MAX_DENSE if dense_mass is None else dense_mass
     settings = Settings(num_warmup, num_samples, target_accept, max_tree_depth, dense_mass, chain_method)
     starting, sampling, recording = jax.random.split(key, 3)
     points = starting_points(target, starting, num_chains, init)
@@ -97,7 +100,7 @@ class LogDensity(NamedTuple):
 def log_density(
     model: Function, *args: Any, observed: Any = None, centre: str | Iterable[str] = (), init: Any = None
 ) -> LogDensity:
-    """The posterior of `model(key, *args)` for any other sampler: `(log_density, initial_position, constrain)`.
+    """The posterior of `model(key, *args)` for any sampler: `(log_density, initial_position, constrain)`.
 
     Both functions take one flat vector, and compose with `jit`, `vmap` and `grad`. Names that need a draw
     downstream of the data, such as a prediction, are in `constrain`'s result only if it is given a key. The
@@ -111,7 +114,8 @@ def log_density(
         position = jnp.asarray(position, target.dtype)
         if position.shape != (target.size,):
             raise ValueError(
-                f"Expected a position of shape ({target.size},), but got {position.shape}. Use `jax.vmap` for many."
+                f"Expected a position of shape ({target.size},), but got {position.shape}."
+                " Use `jax.vmap` for many."
             )
         return position
 

@@ -58,7 +58,7 @@ def named_arrays(values: Any, names: Collection[str], what: str) -> dict[str, np
 def require_shape(name: str, value: np.ndarray, shape: tuple[int, ...], what: str = "observed") -> None:
     if value.shape != shape:
         raise ValueError(
-            f"The {what} value of {name!r} has shape {value.shape}, but the model makes it with shape {shape}."
+            f"The {what} value of {name!r} has shape {value.shape}, but the model's has shape {shape}."
         )
 
 

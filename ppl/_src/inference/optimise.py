@@ -59,7 +59,7 @@ def descend(
     data: Any = (),
     apply: Callable[[Any, Any], Any] | None = None,
 ) -> Descent:
-    """Steps on `loss_and_gradient(params, key, data)`. One that is not finite is skipped, with a loss of NaN."""
+    """Steps on `loss_and_gradient(params, key, data)`. One that is not finite is skipped, and shows NaN."""
     if not hasattr(optimizer, "update"):
         raise TypeError(f"Expected an optax optimizer, such as optax.adam(0.01), but got {optimizer!r:.80}")
     apply = apply or optional("optax").apply_updates

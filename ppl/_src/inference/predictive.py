@@ -50,7 +50,7 @@ def _kept(simulator: Simulator, stored: Arrays, redraw: list[str], may_grow: boo
         sources = simulator.sources[simulator.names[owner]] if owner in simulator.names else ()
         if owner not in redraw and any(d.mark.name == law and labels[d] not in stored for d in sources):
             raise ValueError(
-                f"This model makes or names the draws behind {owner!r} in another way than the fitted one did."
+                f"This model makes or names the draws behind {owner!r} otherwise than the fitted one did."
                 " Fit and predict with models that name the same values."
             )
     if stored and stored.keys().isdisjoint([*labels.values(), *simulator.names]):
@@ -117,8 +117,8 @@ def _continuing(
     for draw in latent:
         if draw not in kept or (draw in grown and not is_as_fitted):
             raise error_at(
-                f"The observed values depend on the draw behind {simulator.owners[draw]!r}, which has not been"
-                " inferred from them.",
+                f"The observed values depend on the draw behind {simulator.owners[draw]!r}, which has not"
+                " been inferred from them.",
                 draw.location,
                 remedy="Pass the `posterior` that was fitted to these values.",
             )
@@ -194,7 +194,7 @@ def predictive(
     arrays = jax.tree.map(lambda array: array[:, rows], (stored, forecast.imputed))
 
     def feeds_of(draws: Mapping[str, Any]) -> dict[Draw, Any]:
-        feeds = {}
+        feeds: dict[Draw, Any] = {}
         for draw, label in kept.items():
             value, padding = draws[label], _padding(draws[label].shape, draw.shape)
             feeds[draw] = (value, None)

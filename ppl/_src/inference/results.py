@@ -38,7 +38,8 @@ class Axes:
 
     def dataset(self, arrays: Arrays, sampled: bool = True, flattened: Collection[str] = ()) -> Any:
         leading = ["chain", "draw"] * sampled
-        variables, coords = {}, {}
+        variables = {}
+        coords: dict[str, np.ndarray] = {}
         for name, array in arrays.items():
             rank = array.ndim - len(leading)
             axes = [f"{name}_observed"] if name in flattened else self.dims.get(name, [])[:rank]

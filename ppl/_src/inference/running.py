@@ -31,7 +31,7 @@ def as_key(key: Any, caller: str) -> jax.Array:
         if is_key(key) and not key.shape:
             return key  # type: ignore[return-value]
         if key.dtype == np.uint32 and key.shape == (2,):
-            return jax.random.wrap_key_data(key)
+            return jax.random.wrap_key_data(jax.numpy.asarray(key))
     raise TypeError(
         f"ppl.infer.{caller} expects one PRNG key after the model, such as jax.random.key(0),"
         f" but got {key!r:.80}"
@@ -45,13 +45,13 @@ def seeded(key: Any) -> np.random.Generator:
 
 def compiled_quickly(function: Callable[..., Any], *examples: Any) -> Callable[..., Any]:
     """For a function that runs too seldom to repay optimisation."""
-    options = {"xla_backend_optimization_level": 0} if jax.default_backend() == "cpu" else {}
+    options: dict[str, Any] = {"xla_backend_optimization_level": 0} if jax.default_backend() == "cpu" else {}
     return jax.jit(function).lower(*examples).compile(options)
 
 
 @contextlib.contextmanager
 def progress_bar(total: int, shown: bool) -> Iterator[Any]:
-    """A line of text, which terminals and notebooks both redraw in place, and which a saved notebook keeps."""
+    """A line of text, which terminals and notebooks both redraw in place, and a saved notebook keeps."""
     with optional("tqdm").tqdm(total=total, disable=not shown, dynamic_ncols=True) as bar:
         yield bar
 

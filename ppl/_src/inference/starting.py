@@ -59,8 +59,8 @@ def _best(target: Target, evaluate: Any, rng: np.random.Generator, propose: Any,
 def _checked(target: Target, evaluate: Any, positions: np.ndarray, count: int) -> np.ndarray:
     if positions.shape not in ((target.size,), (count, target.size)):
         raise ValueError(
-            f"Expected `init` to be a dictionary by name, or unconstrained positions of shape ({target.size},)"
-            f" or {(count, target.size)}, but got shape {positions.shape}."
+            f"Expected `init` to be a dictionary by name, or unconstrained positions of shape"
+            f" ({target.size},) or {(count, target.size)}, but got shape {positions.shape}."
         )
     positions = np.broadcast_to(positions, (count, target.size))
     for position in positions:

@@ -61,7 +61,7 @@ def from_reals(draw: Draw) -> FromReals:
         reason = f"no map is known from the real line onto the support of `{law.name}`"
         raise Refusal(reason, draw.location, remedy="Build the value from plain draws.")
     if ends := support.ends:
-        between = lambda parameters: onto_interval(*ends(*parameters), x)
+        between = lambda parameters: onto_interval(ends(*parameters)[0], ends(*parameters)[1], x)
         return FromReals(x.shape, lambda u, *p: between(p)(u), lambda u, *p: between(p).log_jacobian(u))
     return _with_parameters(onto(support.bounds(*[REALS] * len(equation.invars[1:])), x))
 

@@ -93,7 +93,7 @@ class Target:
             draw.law.discrete or draw.law.support.manifold for draw in self.conditioning.noise[name]
         ):
             raise Refusal(
-                f"{name!r} is discrete or lies on a manifold, so the sampler cannot move its elements directly",
+                f"{name!r} is discrete or lies on a manifold, so the sampler cannot move it directly",
                 *(draw.location for draw in self.conditioning.noise[name]),
                 remedy="Fill in the missing elements."
                 if name in self.observed
@@ -161,7 +161,7 @@ class Target:
         return tuple({key: next(terms) for key in group} for group in groups)  # type: ignore[return-value]
 
     def log_likelihood(self, position: Any) -> dict[str, Any]:
-        """A term for each observation: an element, or a vector that is drawn as one. Missing ones have none."""
+        """A term for each observation that is present: an element, or a vector that is drawn as one."""
         terms, pointwise = self.terms(position)[0], {}
         for name, value in self.observed.items():
             present, known = ~missing(value), self.conditioning.given[name]
@@ -208,7 +208,7 @@ class Target:
         return Record(values, draws)
 
     def settled(self, position: Any) -> dict[str, Any]:
-        """The recorded values that the position alone decides. Of missing elements, that is the latent ones."""
+        """The recorded values that the position alone decides: of missing elements, the latent ones."""
         simulator, given = self.simulator, self.conditioning.given
         placed = frozenset(self.latent).union(*(self.conditioning.noise[n] for n in given if given[n].all()))
         sources = simulator.sources_besides([name for name in given if given[name].all()])
