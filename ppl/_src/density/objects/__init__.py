@@ -59,7 +59,7 @@ def _traced_draw(obj: Any, key: Any) -> Any:
     def sample(key: Any) -> Any:
         nonlocal types
         value = sample_of(obj, key)
-        if jax.tree.structure(value).num_nodes == 1:
+        if jax.tree_util.all_leaves([value]):
             return value
         types = jax.tree.map(jax.typeof, value)
         if len({leaf.dtype for leaf in jax.tree.leaves(types)}) > 1:

@@ -25,8 +25,9 @@ def program_of_object(obj: Any, draw_from: Callable[[Any], Function]) -> Functio
         return None
     if library_of(obj) == DISTRAX and known_class(obj, {"Joint"}):
         parts, structure = jax.tree.flatten(obj.distributions, is_distribution)
-        return lambda key: structure.unflatten(
-            [draw_from(part)(subkey) for part, subkey in zip(parts, jax.random.split(key, len(parts)))]
+        return lambda key: jax.tree.unflatten(
+            structure,
+            [draw_from(part)(subkey) for part, subkey in zip(parts, jax.random.split(key, len(parts)))],
         )
     if library_of(obj) != TFP:
         return None

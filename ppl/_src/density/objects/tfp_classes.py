@@ -143,6 +143,7 @@ class FunctionDistribution(tfp.distributions.Distribution):
         return self._log_prob(value)
 
     def _log_prob(self, value: Any) -> Any:
+        structure: Any
         types, structure = jax.tree.flatten(self._types)
         try:
             leaves = [jnp.asarray(unlisted(as_data(leaf))) for leaf in structure.flatten_up_to(value)]
