@@ -79,3 +79,20 @@ def test_noise_drawn_before_a_loop_and_outside_a_scope():
 def test_other_sites_are_refused(draw):
     with pytest.raises(ValueError, match="'x' is not a location-scale draw"):
         ppl.noncentre(funnel(draw), "x")(KEY)
+
+
+def _walks(key):
+    step = lambda x, key: (ppl.site("x", 1 + 2 * random.normal(key)), None)
+    jax.vmap(lambda key: lax.scan(step, 0.0, random.split(key, 3)))(random.split(key, 2))
+
+
+def _columns(key):
+    one = lambda key: ppl.site("x", 1 + 2 * jnp.eye(4) @ random.normal(key, (4,)))
+    jax.vmap(jax.vmap(one), in_axes=1)(random.split(key, (3, 2)))
+
+
+@pytest.mark.parametrize("model", [_walks, _columns])
+def test_the_standard_site_has_its_axes_in_the_sites_order(model):
+    sites = ppl.joint_sample(ppl.noncentre(model, "x"))(KEY)
+    assert sites["x"].shape[:2] == (2, 3)
+    assert_allclose(sites["x"], 1 + 2 * sites["x_standard"])

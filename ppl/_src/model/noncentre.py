@@ -8,6 +8,7 @@ import functools
 from collections.abc import Callable, Iterable, Sequence
 from typing import Any
 
+import jax
 import jax.numpy as jnp
 from jax.extend.core import JaxprEqn
 
@@ -18,8 +19,8 @@ from ppl._src.model.harvest import Traced
 from ppl._src.model.location_scale import location_scale_p, redrawn
 from ppl._src.model.names import as_names, error_at, paths_named, spelled
 from ppl._src.model.nesting import Path, Place, Trail, bodies_of
-from ppl._src.model.sites import site
-from ppl._src.model.tagging import SITE, nest, sow_p, tie_p
+from ppl._src.model.origins import Origins, batching_of_source, origins_after
+from ppl._src.model.tagging import SITE, Label, nest, sow_p, tie_p
 from ppl._src.staging.primitives import IDENTITIES, is_key
 from ppl._src.staging.source import location_of
 from ppl._src.staging.stage import require_callable
@@ -41,9 +42,13 @@ class _Noise:
     place: Place
     is_standard: bool  # no site moves it, except as a draw's shape parameter
     is_moved: bool  # a location or a scale has been applied since
+    origins: Origins = dataclasses.field(compare=False)
 
 
-def _noise_behind(traced: Traced, wanted: set[Path]) -> dict[Trail, dict[Path, Place]]:
+Targets = dict[Path, tuple[JaxprEqn, _Noise]]  # sites, each with its tag and its noise
+
+
+def _noise_behind(traced: Traced, wanted: set[Path]) -> dict[Trail, Targets]:
     """For each equation that makes standard noise, the wanted sites that shift and scale it."""
     found: dict[tuple[Trail, Path], Sources] = {}
 
@@ -55,23 +60,27 @@ def _noise_behind(traced: Traced, wanted: set[Path]) -> dict[Trail, dict[Path, P
             return {_A_SITE}
         if equation.primitive in (sow_p, tie_p):
             return inputs[0]
+        own = tuple(range(getattr(equation.outvars[0].aval, "ndim", 0))) if equation.outvars else ()
         if equation.primitive is location_scale_p or is_draw(equation):
-            return {_Noise(trail, place, True, equation.primitive is location_scale_p)}
+            return {_Noise(trail, place, True, equation.primitive is location_scale_p, own)}
         noisy = [number for number, sources in enumerate(inputs) if sources - {_A_SITE}]
         if not noisy or bodies_of(equation):
             return None
         sites = union(inputs) & {_A_SITE}
-        if len(noisy) == 1 and name in _SHIFTS_AND_SCALINGS and (name, noisy) != ("div", [1]):
-            return sites | {dataclasses.replace(x, is_moved=True) for x in union(inputs) - sites}
-        if noisy == [0] and name in _MOVES:
-            return None
-        return sites | {_Noise(trail, place, not sites, False)}
+        moves = len(noisy) == 1 and name in _SHIFTS_AND_SCALINGS and (name, noisy) != ("div", [1])
+        if not moves and not (noisy == [0] and name in _MOVES):
+            return sites | {_Noise(trail, place, not sites, False, own)}
+        after = functools.partial(origins_after, equation, noisy[0])
+        return sites | {
+            dataclasses.replace(x, is_moved=x.is_moved or moves, origins=after(x.origins))
+            for x in union(inputs) - sites
+        }
 
     flow(traced.jaxpr, [], follow)
-    targets: dict[Trail, dict[Path, Place]] = collections.defaultdict(dict)
+    targets: dict[Trail, Targets] = collections.defaultdict(dict)
     for (trail, path), sources in found.items():
         noise = _the_only(trail[-1], path, list(sources - {_A_SITE}))
-        targets[noise.trail][path] = noise.place
+        targets[noise.trail][path] = trail[-1], noise
     return targets
 
 
@@ -89,9 +98,18 @@ def _the_only(tag: JaxprEqn, path: Path, noises: Sequence[_Noise]) -> _Noise:
     )
 
 
-def _named(sites: dict[Path, Place], noise: Any) -> Any:
-    for (*scopes, name), place in sites.items():
-        mark: Function = functools.partial(site, name + SUFFIX)
+def _standard_site(name: str, tag: JaxprEqn, noise: _Noise, value: Any) -> Any:
+    """The `vmap`s around the noise are long gone, so its tag takes their axes from the site's."""
+    label = Label(SITE, name + SUFFIX, tag.params["label"].mode, jax.tree.structure(value))
+    depth = 0 if noise.trail[-1].primitive is location_scale_p else noise.place.vmaps  # `redrawn` maps again
+    in_axes = batching_of_source(tag, noise.origins, noise.trail[-1].outvars[0].aval.shape)
+    return sow_p.bind(value, label=label, leaf=0, in_axes=in_axes[:depth], vmaps=tag.params["vmaps"][:depth])
+
+
+def _named(sites: Targets, noise: Any) -> Any:
+    for (*scopes, name), (tag, source) in sites.items():
+        mark: Function = functools.partial(_standard_site, name, tag, source)
+        place = source.place
         if tuple(scopes[: len(place.scopes)]) == place.scopes:  # the noise may be drawn outside a scope
             for scope in reversed(scopes[len(place.scopes) :]):
                 mark = nest(mark, scope=scope)
