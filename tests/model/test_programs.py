@@ -116,3 +116,18 @@ def test_an_unknown_name_lists_the_sites_and_suggests_one(call):
 def test_bad_input(call, error, message):
     with pytest.raises(error, match=message):
         call()
+
+
+def test_a_draw_from_an_object_takes_only_a_key():
+    class Coin:
+        sample, log_prob = staticmethod(random.bernoulli), staticmethod(lambda x: jnp.log(0.5))
+
+    with pytest.raises(TypeError, match="only a key for a draw of `Coin`"):
+        ppl.rv(Coin())(random.key(0), sample_shape=(3,))
+
+
+@pytest.mark.parametrize("dtype", ["int8", "uint32"])
+def test_a_traced_value_never_wraps_around(dtype):
+    model = lambda key: ppl.site("n", random.randint(key, (), 0, 5, dtype))
+    with pytest.raises(TypeError, match="may not convert exactly"):
+        jax.jit(ppl.conditional(model, "n"))(random.key(0), -300)

@@ -218,7 +218,8 @@ def _converted(slot: Slot, plot: Plot, value: jax.Array, whole: Any) -> jax.Arra
         leaves = jax.tree.leaves(as_data(whole))
         given = leaves[slot.leaf] if len(leaves) == plot.label.tree.num_leaves else value
         if isinstance(given, jax.core.Tracer):
-            is_exact = plot.dtype != bool and not jnp.issubdtype(value.dtype, jnp.inexact)
+            holds_counts = np.can_cast(np.int32, plot.dtype) and not jnp.issubdtype(value.dtype, jnp.inexact)
+            is_exact = holds_counts or np.can_cast(value.dtype, plot.dtype)
         else:
             with np.errstate(invalid="ignore"):
                 is_exact = np.array_equal(np.asarray(given).astype(plot.dtype), given)

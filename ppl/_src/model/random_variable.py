@@ -42,7 +42,16 @@ def random_variable(obj: Any, name: str | None = None, plate: str | None = None)
 
 def _sampler_of(distribution: Any) -> Callable[..., Any]:
     draw = draw_from(distribution)
-    return lambda key, *args, **kwargs: noted(distribution, key, draw(key, *args, **kwargs))
+
+    def sampler(key: Any, *args: Any, **kwargs: Any) -> Any:
+        if args or kwargs:
+            raise TypeError(
+                f"Expected only a key for a draw of `{type(distribution).__name__}`, but got more arguments."
+                " For several draws, give the distribution a batch shape, or use `jax.vmap` over keys."
+            )
+        return noted(distribution, key, draw(key))
+
+    return sampler
 
 
 def _named(sampler: Callable[..., Any], name: str) -> Callable[..., Any]:
