@@ -209,3 +209,60 @@ def test_an_impossible_scale_is_handled_without_running_the_model_again():
     value, slopes = ours(case.latents | {"step": np.array(-1.0)}, case.data)
     assert value == -np.inf and not any(np.any(slope) for slope in slopes.values())
     assert "cumsum" not in str(jax.make_jaxpr(ours)(case.latents, case.data))
+
+
+@pytest.mark.parametrize("wrap", [lambda f: f, jax.jit])
+def test_the_arrays_of_a_site_count_in_the_order_computed(wrap):
+    def state(key):
+        z = random.normal(key)
+        return {"z": z, "exp": jnp.exp(z), "floor": jnp.floor(z)}
+
+    score = ppl.joint_log_prob(ppl.rv(wrap(state), name="state"))
+    assert_allclose(score({"state": {"z": 0.5, "exp": np.exp(0.5), "floor": 0.0}}), norm(0.5))
+
+
+def test_jacfwd_does_not_repeat_a_factor():
+    def slopes(weight):
+        return jax.jacfwd(lambda x: (ppl.factor("f", weight), x**2)[1])(jnp.ones(3))
+
+    assert ppl.joint_log_prob(lambda key: slopes(2.0))({}) == 2
+    assert ppl.joint_log_prob(lambda key: jax.vmap(slopes)(jnp.array([2.0, 5.0])))({}) == 7
+    with pytest.raises(ppl.NoDensityError, match="outside the derivative"):
+        ppl.joint_log_prob(lambda key: jax.vmap(lambda _: slopes(2.0))(jnp.ones(4)))({})
+
+
+def test_sites_that_a_loop_or_a_matrix_determines():
+    def walk(key):
+        steps = random.normal(key, (3,))
+        ppl.site("x", jax.lax.scan(lambda x, step: (x / 2 + step,) * 2, 0.0, steps)[1])
+        ppl.site("steps", steps)
+
+    def mixed(key):
+        z = random.normal(key, (2,))
+        ppl.site("x", jnp.array([[2.0, 1.0], [1.0, 2.0]]) @ z)
+        ppl.site("size", jnp.sum(z**2))
+
+    assert_allclose(ppl.joint_log_prob(walk)({"x": [1.0, 1.0, 2.0]}), norm([1, 0.5, 1.5]).sum())
+    assert_allclose(ppl.joint_log_prob(mixed)({"x": [3.0, 3.0]}), 2 * norm(1) - np.log(3))
+
+
+def test_a_loop_may_name_its_noise_after_its_state():
+    def walk(key):
+        def step(x, key):
+            noise = random.normal(key)
+            x = ppl.site("x", x / 2 + noise)
+            return x, ppl.site("noise", noise)
+
+        ppl.site("energy", jnp.sum(jax.lax.scan(step, 0.0, random.split(key, 3))[1] ** 2))
+
+    assert_allclose(ppl.joint_log_prob(walk)({"x": [1.0, 1.0, 2.0]}), norm([1, 0.5, 1.5]).sum())
+
+
+def test_a_constant_factor_keeps_float32():
+    def model(key):
+        ppl.site("z", random.normal(key, dtype=jnp.float32))
+        ppl.factor("half", -0.5), ppl.factor("two", 2)
+
+    total = ppl.joint_log_prob(model)({"z": np.float32(1)})
+    assert total.dtype == np.float32
+    assert_allclose(total, norm(1) + 1.5, atol=1e-6)

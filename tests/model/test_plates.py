@@ -156,3 +156,11 @@ def test_two_plates_on_one_key_give_nan():
 def test_a_plate_without_its_axis():
     with pytest.raises(NameError, match=r"plate 'devices' needs a `jax.vmap\(..., axis_name='devices'\)`"):
         model(KEY, 1.0)
+
+
+def test_an_unchecked_shard_map_cannot_say_how_often_a_factor_counts(mesh):
+    pooled = lambda x: ppl.factor("f", jax.lax.psum(x, "devices"))
+    sharded = jax.shard_map(pooled, mesh=mesh, in_specs=jax.P("devices"), out_specs=None, check_vma=False)
+    x = jax.device_put(jnp.ones(4), jax.NamedSharding(mesh, jax.P("devices")))
+    with pytest.raises(ppl.NoDensityError, match="share a factor"):
+        ppl.joint_log_prob(lambda key, x: sharded(x))({}, x)

@@ -45,6 +45,13 @@ def factor_draw(key: Any, weight: Any) -> Any:
     return draw_p.bind(key, total, mark=_FACTOR, in_axes=())[0]
 
 
+def _factor_dtype(structure: Structure, slot: Slot) -> Any:
+    """A weight that is a Python number takes the precision of the rest of the model."""
+    avals = {other: plot.tag.invars[0].aval for other, plot in structure.plots.items()}
+    firm = {a.dtype for a in avals.values() if jnp.issubdtype(a.dtype, jnp.floating) and not a.weak_type}
+    return jnp.result_type(jnp.float32, *firm) if avals[slot].weak_type and firm else avals[slot].dtype
+
+
 def _sampler(structure: Structure, random: list[Slot], factors: list[Slot]) -> Function:
     """The program that returns a list: the random sites' leaves, then a zero for each factor."""
 
@@ -54,7 +61,8 @@ def _sampler(structure: Structure, random: list[Slot], factors: list[Slot]) -> F
         for index, (slot, spare_key) in enumerate(zip(factors, spare), len(random)):
             draw = functools.reduce(plate, sorted(structure.plates_of(slot)), factor_draw)
             with attributed_to(structure.plots[slot].tag):
-                values[index] = draw(spare_key, structure.repeats_of(slot) * values[index])
+                weight = values[index].astype(_factor_dtype(structure, slot))
+                values[index] = draw(spare_key, structure.repeats_of(slot) * weight)
         return values
 
     return sampler
@@ -79,7 +87,7 @@ def _scored(f: Function, model: Function, sites: Mapping[str, Any], per_site: bo
     with refusing_with(NoDensityError, location_of_definition(f)):
         structure = Structure(model)
         random, factors = structure.random(), structure.slots(FACTOR)
-    sample = _given(structure, sites, random) + [jnp.zeros((), structure.plots[s].dtype) for s in factors]
+    sample = _given(structure, sites, random) + [jnp.zeros((), _factor_dtype(structure, s)) for s in factors]
     sampler = _sampler(structure, random, factors)
     sampler.__wrapped__ = f  # type: ignore[attr-defined]
     scores = log_prob(sampler, reduce=not per_site)(sample)

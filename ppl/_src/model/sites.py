@@ -31,7 +31,7 @@ def factor(name: str, log_weight: Any) -> None:
     weight = jnp.asarray(log_weight)
     if weight.dtype == bool or jnp.iscomplexobj(weight):
         raise TypeError(f"Expected the log weight of {name!r} to be real numbers, but got {weight.dtype}.")
-    tagged(weight.astype(jnp.result_type(weight, 1.0)), FACTOR, name, STACKED)
+    tagged(weight if jnp.issubdtype(weight.dtype, jnp.floating) else weight * 1.0, FACTOR, name, STACKED)
 
 
 class UnboundPlate(NameError):

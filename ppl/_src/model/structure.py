@@ -6,17 +6,22 @@ import collections
 import dataclasses
 import functools
 import math
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Collection, Sequence
 from typing import Any, NamedTuple
 
 import jax
 import jax.numpy as jnp
+from jax.extend.core import JaxprEqn, Literal
 
+from ppl._src.density.derive import Density
 from ppl._src.density.log_prob import staged_sampler
 from ppl._src.density.plates import plate_opened_by, plates_after
+from ppl._src.density.rewriting import with_plain_draws
+from ppl._src.errors import Location, Refusal
 from ppl._src.inversion.api import numpy_promotion
 from ppl._src.inversion.derivation import Derivation, Mode
 from ppl._src.inversion.rules import rule_for
+from ppl._src.inversion.solvers import SOLVERS
 from ppl._src.model.control import manual_axes
 from ppl._src.model.cultivate import cultivate
 from ppl._src.model.flow import Axis, Sources, flow, is_draw, union
@@ -25,7 +30,9 @@ from ppl._src.model.location_scale import location_scale_p
 from ppl._src.model.nesting import Path, Place, Trail, bodies_of
 from ppl._src.model.survey import Fate, Slot, survey
 from ppl._src.model.tagging import FACTOR, SITE, Label, sow_p, tie_p
-from ppl._src.staging.compat import varying_axes
+from ppl._src.staging.compat import opened, varying_axes
+from ppl._src.staging.program import Program
+from ppl._src.staging.source import JAX_FOLDER, frames, location_of
 
 Sampler = Callable[[Any], Any]
 
@@ -40,6 +47,10 @@ class Draw(NamedTuple):
 
 def _sites_and_factors(label: Label, path: Path) -> Fate:
     return Fate.REAP if label.tag in (SITE, FACTOR) else Fate.KEEP
+
+
+def _is_jacfwd(frame: Location) -> bool:
+    return frame.file.startswith(JAX_FOLDER) and frame.function.startswith("jacfwd.")
 
 
 def _traced(model: Sampler) -> Traced:
@@ -68,10 +79,14 @@ class Structure:
         self.plots = survey(jaxpr, _sites_and_factors).plots
         self.nodes: dict[Slot, Node] = {}
         self._plates: set[Any] = set()
+        self._producers: dict[Any, tuple[int, JaxprEqn]] = {}  # numbered in program order
         flow(jaxpr, [{_KEY}], self._follow)
 
     def _follow(self, trail: Trail, place: Place, inputs: list[Sources]) -> Sources | None:
         equation = trail[-1]
+        number = len(self._producers)
+        for var in equation.outvars:
+            self._producers.setdefault(var, (number, equation))
         if equation.primitive is sow_p and equation.params["label"].tag in (SITE, FACTOR):
             slot = Slot(place.path_of(equation), equation.params["leaf"])
             self.nodes.setdefault(slot, Node(trail, place, set())).sources |= inputs[0]
@@ -90,7 +105,19 @@ class Structure:
         return sources - axes | set(map(Axis, plates_after(equation, frozenset(x.name for x in axes))))
 
     def slots(self, tag: str) -> list[Slot]:
-        return [slot for slot, plot in self.plots.items() if plot.label.tag == tag]
+        """The leaves of one site come in the order in which they were computed, whatever their names."""
+        found = [slot for slot, plot in self.plots.items() if plot.label.tag == tag]
+        first = {path: index for index, path in enumerate(dict.fromkeys(slot.path for slot in found))}
+        position = lambda slot: (first[slot.path], *self._computed_at(self.plots[slot].tag.invars[0]))
+        return sorted(found, key=position)
+
+    def _computed_at(self, atom: Any) -> tuple[int, ...]:
+        """The number of the equation that makes it, and so on into that equation's body."""
+        if isinstance(atom, Literal) or atom not in self._producers:
+            return ()
+        number, equation = self._producers[atom]
+        results = [opened(body)[0].outvars[equation.outvars.index(atom)] for body in bodies_of(equation)[-1:]]
+        return (number, *self._computed_at(results[0])) if results else (number,)
 
     def plates_of(self, slot: Slot) -> frozenset[Any]:
         """The axes, bound outside the model, over which the slot's term is summed."""
@@ -110,10 +137,20 @@ class Structure:
         tag, plates = node.trail[-1], node.place.plates
         pairs = zip(tag.params["in_axes"], tag.params["vmaps"])
         sizes = [size for axes, (name, size) in pairs if axes[0] is None and name in (None, *plates)]
+        if jacobians := sum(_is_jacfwd(frame) for equation in node.trail for frame in frames(equation)):
+            if len(sizes) > jacobians:
+                reason = "a factor is inside both `jacfwd` and a `vmap` that does not map it"
+                raise Refusal(reason, location_of(tag), remedy="Add the factor outside the derivative.")
+            sizes = []  # `jacfwd` maps over directions, which are not members
         for outer in node.trail:
-            if outer.primitive.name == "shard_map" and outer.params["check_vma"]:
+            if outer.primitive.name != "shard_map":
+                continue
+            if outer.params["check_vma"]:
                 shared = set(manual_axes(outer)).intersection(plates) - varying_axes([tag.invars[0].aval])
                 sizes += [outer.params["mesh"].shape[axis] for axis in shared]
+            elif not set(manual_axes(outer)).issubset(plates):
+                reason = "with `check_vma=False`, nothing says whether the devices share a factor"
+                raise Refusal(reason, location_of(tag), remedy="Add it in a plate, or outside `shard_map`.")
         return math.prod(sizes)
 
     def values(self, key: Any, slots: Sequence[Slot]) -> list[Any]:
@@ -148,17 +185,32 @@ class Structure:
         if first_readers.issuperset(slots):
             return slots
         program, _ = staged_sampler(lambda key: self.values(key, slots), (), {})
-        found = []
+        found = _undetermined(program, slots, first_readers)
+        if first_readers.issuperset(found) or all(e.primitive.name != "scan" for e in program.equations):
+            return found
+        try:  # a loop gives its own draws away only once they are taken out of it
+            program = with_plain_draws(program, Density, folds=False)
+        except Refusal:  # scoring will raise it, unless a deterministic site was the cause
+            return found
+        return _undetermined(program, slots, first_readers, skipped=set(slots).difference(found))
 
-        def observe_in_turn() -> None:
-            derivation = Derivation(program, rule_for, Mode(principal_branch=False, track_stand_ins=False))
-            derivation.run()
-            for slot, var in zip(slots, program.outputs):
-                if slot in first_readers or not derivation.cells[var].top():
-                    found.append(slot)
-                    derivation.observe(var, jnp.zeros(var.aval.shape, var.aval.dtype))
-                    derivation.run()
 
-        with numpy_promotion():
-            jax.eval_shape(observe_in_turn)
-        return found
+def _undetermined(
+    program: Program, slots: Sequence[Slot], certain: Collection[Slot], skipped: Collection[Slot] = ()
+) -> list[Slot]:
+    """Observes the program's outputs in turn, and lists the slots of those that were not known by then."""
+    found = []
+
+    def observe_in_turn() -> None:
+        mode = Mode(principal_branch=False, track_stand_ins=False)
+        derivation = Derivation(program, rule_for, mode, solvers=SOLVERS)
+        derivation.run()
+        for slot, var in zip(slots, program.outputs):
+            if slot in certain or not (slot in skipped or derivation.cells[var].top()):
+                found.append(slot)
+                derivation.observe(var, jnp.zeros(var.aval.shape, var.aval.dtype))
+                derivation.run()
+
+    with numpy_promotion():
+        jax.eval_shape(observe_in_turn)
+    return found
