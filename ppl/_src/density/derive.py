@@ -17,7 +17,7 @@ from ppl._src.analysis.keys import Lineage
 from ppl._src.analysis.masks import NONE
 from ppl._src.density import lattice, samplers  # noqa: F401  (importing `samplers` registers them)
 from ppl._src.density.diagnosis import require_density
-from ppl._src.density.draws import Score, confine, law_of, score
+from ppl._src.density.draws import Score, confine, has_infinity, law_of, score
 from ppl._src.density.gate import gated
 from ppl._src.density.law import ODD_FRACTION
 from ppl._src.density.plates import Plates, summed_over
@@ -60,6 +60,12 @@ class Density:
         self._outputs = [
             _admitted(var, y, var in atoms) for var, y in zip(program.outputs, sample, strict=True)
         ]
+        # An infinite value is impossible. It is judged apart, since a flag would have later values repaired.
+        pairs = zip(program.outputs, sample)
+        self._reals = [
+            y.astype(v.aval.dtype) if _is_float(y) and _is_float(v.aval) and v not in atoms else None
+            for v, y in pairs
+        ]
         # The sample is only as exact as the dtype that it came in.
         self._eps = max((float(jnp.finfo(y.dtype).eps) for y in sample if _is_float(y)), default=0.0)
         self.dtype = _result_dtype(program, self.draws)
@@ -101,6 +107,8 @@ class Density:
             total = self._plates.total(zip(self.program.outputs, map(jnp.sum, self.per_element())))
         else:
             shares = [(draw.outvars[0], score(derivation, draw).total()) for draw in self._scored(derivation)]
+            reals = ((var, y) for var, y in zip(self.program.outputs, self._reals) if y is not None)
+            shares += [(var, jnp.where(has_infinity(y), -jnp.inf, 0.0)) for var, y in reals]
             excused = self._is_impossible(derivation)
             total = self._plates.total((var, excusing(share, excused)) for var, share in shares)
             total += self._key_fault(derivation)
@@ -148,9 +156,10 @@ class Density:
             [lax.full_like(like, 0) + jnp.asarray(a, like.dtype) for a, like in zip(arrays, arrived)]
         )[0]
         terms = [term + fault for term in to_outputs(scores)]
-        if checks is None:
-            return terms
-        off = [(is_mass > 0) & missed for is_mass, missed in zip(to_outputs(checks[0]), checks[1])]
+        off = [None if y is None else jnp.isinf(y) for y in self._reals]
+        if checks is not None:
+            triples = zip(off, to_outputs(checks[0]), checks[1])
+            off = [any_of([infinite, (is_mass > 0) & missed]) for infinite, is_mass, missed in triples]
         return [per_element((term,), flags, term.shape) for term, flags in zip(terms, off)]
 
     def _require_density(self, derivation: Derivation) -> None:
@@ -190,9 +199,7 @@ def _admitted(var: Var, y: jax.Array, is_of_atoms: bool) -> tuple[jax.Array, Ter
     if jnp.issubdtype(value.dtype, jnp.inexact):
         if is_of_atoms or not _is_float(y):  # the log of a count may well be infinite
             return value, (), None
-        # A term costs less than a flag, which would have later values repaired.
-        infinite = jnp.isinf(value)
-        return overwritten(infinite, ODD_FRACTION, value), (jnp.where(infinite, -jnp.inf, 0.0),), None
+        return overwritten(jnp.isinf(value), ODD_FRACTION, value), (), None
     if y.dtype == value.dtype:
         return value, (), None
     changed = (value.astype(y.dtype) != y) | ((value < 0) != (y < 0))

@@ -120,6 +120,12 @@ def confine(derivation: Derivation, draw: JaxprEqn, inputs: Cells, outputs: Cell
     derivation.settle(var, mask, value, any_of([flags, y.outside]))
 
 
+def has_infinity(array: Any) -> Any:
+    """By its extremes, which XLA takes in place: `isinf(array).any()` costs an array of flags."""
+    array = lax.stop_gradient(array)
+    return (array.max(initial=0) == jnp.inf) | (array.min(initial=0) == -jnp.inf)
+
+
 class Score(NamedTuple):
     """One draw's share of the log density. Only the elements in `mask` count: the others integrate to one."""
 
@@ -127,15 +133,22 @@ class Score(NamedTuple):
     mask: Mask
     terms: Terms
     outside: Flags
+    # The draw's value, if it may have overflowed: its Jacobian term may then be infinite with the other sign.
+    unbounded: Any = None
 
     def per_element(self) -> jax.Array:
-        return masks.select(self.mask, per_element(self.terms, self.outside, self.shape), 0)
+        terms = per_element(self.terms, self.outside, self.shape)
+        terms = terms if self.unbounded is None else jnp.where(jnp.isinf(self.unbounded), -jnp.inf, terms)
+        return masks.select(self.mask, terms, 0)
 
     def total(self) -> Any:
         """Where this is -inf, the caller must discard its gradient."""
         if self.mask is not ALL:
             return self.per_element().sum()
-        return total(self.terms, self.outside, self.shape, overwritten)
+        summed = total(self.terms, self.outside, self.shape, overwritten)
+        return (
+            summed if self.unbounded is None else overwritten(has_infinity(self.unbounded), -jnp.inf, summed)
+        )
 
 
 @functools.partial(jax.jit, static_argnums=(0, 1), inline=True)
@@ -191,15 +204,9 @@ def score(derivation: Derivation, draw: JaxprEqn) -> Score:
             x = _confined(law, in_axes, None, x, values, y.given)[0]
         if law.discrete and jacobian:  # mass takes no Jacobian, but a fault on the way back still counts
             jacobian = (jnp.where(jnp.isnan(collapsed(jacobian)), jnp.nan, 0.0),)
-        if not (law.discrete or law.support.outside or y.only_moved) and any(
-            term.shape == x.shape for term in jacobian
-        ):
-            overflowed = jnp.isinf(x)  # its Jacobian term may be infinite too, with the other sign
-            jacobian, outside = (
-                (overwritten(overflowed, 0.0, collapsed(jacobian)),),
-                any_of([outside, overflowed]),
-            )
+        may_overflow = not (law.discrete or law.support.outside) and any(t.shape == x.shape for t in jacobian)
         if derivation.mode.track_stand_ins and not in_axes and not law.event_rank:
             flags = (derivation.cells[var].outside for var in parameters if var.aval.shape in ((), x.shape))
             outside = any_of([outside, *flags])
-        return Score(x.shape, y.given, plus(jacobian, *_log_density(law, in_axes, x, values)), outside)
+        terms = plus(jacobian, *_log_density(law, in_axes, x, values))
+        return Score(x.shape, y.given, terms, outside, x if may_overflow else None)

@@ -21,8 +21,8 @@ Shape = tuple[int, ...]
 
 
 def plus(terms: Terms, *more: Any) -> Terms:
-    by_shape = {term.shape: term for term in terms}
-    for term in more:
+    by_shape: dict[Shape, jax.Array] = {}
+    for term in (*terms, *more):  # slicing or padding may have given two of the terms one shape
         shape = np.shape(term)
         by_shape[shape] = by_shape[shape] + term if shape in by_shape else jnp.asarray(term)
     return tuple(by_shape.values())

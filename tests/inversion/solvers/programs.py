@@ -53,7 +53,8 @@ def repeated(rng):
         lambda x: (x + a) / (b * x + 4),
         lambda x: jnp.where(x > a, f(x) - f(a), g(x) - g(a)),
         lambda x: jnp.where(x > a, x + b, x),
-        lambda x: jnp.maximum(x, a * x + b),
+        # Without the barrier, XLA may round a side twice, and autodiff then finds neither side the larger.
+        lambda x: jnp.maximum(*map(lax.optimization_barrier, (x, a * x + b))),
         lambda x: x + a * jnp.abs(x - b),
     ]
     return steps[rng.integers(len(steps))]
@@ -100,7 +101,7 @@ def looped(rng):
 def lossy(rng):
     """None of these has an inverse."""
     steps = [
-        nn.relu,
+        lambda x: jnp.minimum(x, x[0]),
         jnp.sort,
         nn.softmax,
         lambda x: x - x.mean(),

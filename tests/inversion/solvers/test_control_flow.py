@@ -33,6 +33,10 @@ MAPS = {
     "lags in reverse": (lags, V),
     "vector state": (lambda x: lax.scan(lambda s, e: twice(jnp.tanh(A @ s) + A @ e), jnp.zeros(2), x)[1], M),
     "mapped": (jax.vmap(lambda x: lax.scan(lambda s, e: (s + e**2, e * jnp.exp(-s)), 0.0, x)[1], 1), M),
+    "terms of two shapes come in": (
+        lambda x: jnp.exp(lax.scan(lambda s, e: twice(s + jnp.tanh(e)), 0.0, x)[1] / 2),
+        V,
+    ),
     "emits the old state": (emits_the_old_state, V),
     "state read later": (state_read_later, V),
     "solver in the body": (lambda x: lax.scan(lambda s, e: twice(s / 2 + e + jnp.exp(e)), 0.0, x)[1], V),

@@ -170,6 +170,10 @@ def _holds(piece: _Piece, values: dict[Var, Any]) -> Any:
         if isinstance(subject, Var):
             return values[subject] == choice
         operands = [values[var] for var in subject.invars]
+        if subject.primitive.name in ("max", "min"):  # XLA may round an operand differently for each reader
+            return operands[0] >= operands[1] if choice else operands[0] <= operands[1]
+        if subject.primitive.name == "abs":
+            return operands[0] >= 0 if choice else operands[0] <= 0
         return values[subject.outvars[0]] == _CHOICES[subject.primitive.name](choice, *operands)
 
     return functools.reduce(operator.and_, itertools.starmap(agrees, piece.choices.items()), True)

@@ -132,7 +132,8 @@ def _around(
             changes.append(jnp.where(a1 == b1, jnp.inf, (b0 - a0) / jnp.where(a1 == b1, 1, a1 - b1)))
         fraction: Fraction | None = None
         if name in _CHOICES:
-            fraction = _either(values[result] != values[equation.invars[0]], operands)
+            first, second = values[equation.invars[0]], 0 if name == "abs" else values[equation.invars[1]]
+            fraction = _either(first > second if name == "min" else first < second, operands)
         elif name == "select_n":
             fraction = _either(values[equation.invars[0]], operands[1:])
         elif name in fractions.RATIONAL_PRIMITIVES:
