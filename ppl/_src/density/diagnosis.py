@@ -2,10 +2,12 @@
 
 from __future__ import annotations
 
+import os
 from collections.abc import Sequence
 
 from jax.extend.core import JaxprEqn, Var
 
+from ppl._src import samplers
 from ppl._src.analysis import masks
 from ppl._src.analysis.masks import NONE
 from ppl._src.density.draws import law_of, whole_events
@@ -15,6 +17,8 @@ from ppl._src.inversion.diagnosis import Cause, Stall, find_stall
 from ppl._src.staging.markers import draw_p
 from ppl._src.staging.primitives import is_key
 from ppl._src.staging.source import JAX_FOLDER, frames, is_inside_an_object, location_of
+
+_SAMPLER_FOLDERS = (os.path.join(JAX_FOLDER, "_src", "random"), os.path.dirname(samplers.__file__))
 
 
 def require_density(derivation: Derivation, draws: Sequence[JaxprEqn]) -> None:
@@ -105,14 +109,11 @@ def _unrecognised(derivation: Derivation, targets: Sequence[Var]) -> Refusal | N
                 location_of(equation),
                 remedy=WRAP_OBJECT,
             )
-        inside = [
-            frame
-            for frame in frames(equation)
-            if frame.file.startswith(f"{JAX_FOLDER}_src/random".replace("/", JAX_FOLDER[-1]))
-        ]
+        inside = [frame for frame in frames(equation) if frame.file.startswith(_SAMPLER_FOLDERS)]
         if inside:
+            package = "jax" if inside[-1].file.startswith(JAX_FOLDER) else "ppl"
             return Refusal(
-                f"`jax.random.{inside[-1].function}` has no known law as it is called here",
+                f"`{package}.random.{inside[-1].function}` has no known law as it is called here",
                 location_of(equation),
                 remedy="Use its exact method and a key for each mapped call, or a distribution object.",
             )

@@ -188,6 +188,11 @@ class Derivation:
         """Their forward values, if those are at hand."""
         return None if self.forward_values is None else [self.forward_values[var] for var in variables]
 
+    def stand_ins(self, variables: Sequence[Var], elementwise: bool = False) -> Flags:
+        """Flags for what is recovered with the help of these known values, some of which may be stand-ins."""
+        flags = [self.cells[var].outside for var in variables if self.mode.track_stand_ins]
+        return any_of(flag if elementwise else jnp.any(flag) for flag in flags if flag is not None)
+
     def note_unsettled(self, variables: Sequence[Var]) -> None:
         """Records that a loop reads these, although the draws that it makes parameters for are unchecked."""
         self.unguarded += [

@@ -16,6 +16,10 @@ from tests.inversion.oracles import run
 
 SIZE = 4
 
+# JAX's own rule tests each side for equality with the result, which fails if XLA rounds that side twice.
+maximum = jax.custom_jvp(jnp.maximum)
+maximum.defjvp(lambda sides, slopes: (maximum(*sides), jnp.where(sides[0] > sides[1], *slopes)))
+
 
 def smooth(rng):
     a = rng.uniform(0.3, 1.5) * rng.choice([-1, 1])
@@ -53,8 +57,7 @@ def repeated(rng):
         lambda x: (x + a) / (b * x + 4),
         lambda x: jnp.where(x > a, f(x) - f(a), g(x) - g(a)),
         lambda x: jnp.where(x > a, x + b, x),
-        # Without the barrier, XLA may round a side twice, and autodiff then finds neither side the larger.
-        lambda x: jnp.maximum(*map(lax.optimization_barrier, (x, a * x + b))),
+        lambda x: maximum(x, a * x + b),
         lambda x: x + a * jnp.abs(x - b),
     ]
     return steps[rng.integers(len(steps))]

@@ -93,3 +93,17 @@ def test_refusals_name_the_line(f, words):
     with pytest.raises(ppl.NonInvertibleError, match=words) as refusal:
         ppl.inverse(f)(V)
     assert "test_control_flow.py:" in str(refusal.value)
+
+
+@pytest.mark.parametrize(
+    "step",
+    [
+        lambda a, x: x + a * x,
+        lambda a, x: x + a * x[::-1] / 9,
+        lambda a, x: lax.scan(lambda s, e: twice(s + e), a, x)[1],
+        lambda a, x: lax.cond(a > 0, jnp.sinh, jnp.negative, x),
+    ],
+)
+def test_nothing_is_recovered_from_an_impossible_value(step):
+    (a, x), ildj = run(ppl.inverse_and_ildj(lambda a, x: (jnp.exp(a), step(a, x))), -1.0, V)
+    assert np.isnan(a) and np.isnan(x).all() and ildj == -np.inf

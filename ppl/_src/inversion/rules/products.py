@@ -100,8 +100,7 @@ def invert_dot(derivation: Derivation, equation: JaxprEqn, inputs: Cells, output
     back = lambda array: _ungrouped(jnp.broadcast_to(array, rows.shape), x_groups, x_var.aval.shape)
     _, terms, _ = carried(y, lambda array: back(_grouped(array, y_groups)))
     share = -log_determinant[:, None, None] / rows.shape[-1]
-    flags = [cell.outside for cell in inputs] if derivation.mode.track_stand_ins else []
-    outside = any_of(jnp.any(flag) for flag in flags if flag is not None)
+    outside = derivation.stand_ins([w_var])
     if y.outside is not None:
         by_row = _grouped(jnp.broadcast_to(y.outside, y.aval.shape), y_groups).any(-1, keepdims=True)
         outside = any_of([outside, back(by_row)])

@@ -20,6 +20,7 @@ from ppl._src.analysis import masks
 from ppl._src.analysis.masks import NONE
 from ppl._src.inversion.derivation import Derivation, Wording
 from ppl._src.inversion.solvers.parts import Given, Outcome, Part, Traced, with_statics
+from ppl._src.inversion.terms import any_of
 from ppl._src.staging.compat import vary_like
 from ppl._src.staging.flatten import Builder
 from ppl._src.staging.program import Program
@@ -112,10 +113,18 @@ def _by_branch(
     wording = Wording(
         "the branch that the index picks", "that branch's", [s for o in outcomes for s in o.steps]
     )
+    doubt = derivation.stand_ins(equation.invars)
     for i, each in zip(found, inputs):
         only_moved = all(outcome.only_moved[i] for outcome in outcomes)
         derivation.recover(
-            equation, operands[i], recovered[i], each.value, each.terms, each.outside, wording, only_moved
+            equation,
+            operands[i],
+            recovered[i],
+            each.value,
+            each.terms,
+            any_of([each.outside, doubt]),
+            wording,
+            only_moved,
         )
         if any(map(derivation.is_read_forward, equation.outvars)) or any(o.unguarded for o in outcomes):
             derivation.unguarded.append(operands[i])

@@ -26,7 +26,7 @@ from ppl._src.analysis.masks import Mask
 from ppl._src.inversion import matrices
 from ppl._src.inversion.derivation import Derivation, Wording
 from ppl._src.inversion.solvers.regions import Region, growing, narrows, offered
-from ppl._src.inversion.terms import collapsed
+from ppl._src.inversion.terms import any_of, collapsed
 from ppl._src.staging.compat import vary_like
 from ppl._src.staging.program import Program
 
@@ -238,11 +238,14 @@ def solve(derivation: Derivation, equation: JaxprEqn) -> bool:
         packed = outputs.pack([False if cell.outside is None else cell.outside for cell in results])
         flags = inputs.unpack(packed.any(-1, keepdims=True))
     wording = Wording(f"solve by a dense {size}-by-{size} matrix: it is linear", "-log|det| for each vector")
+    doubt = derivation.stand_ins(region.leaves)
     for end in region.ends:
         derivation.consume(end, derivation.unconsumed(end))
     for var, mask, x, term, flag in zip(
         region.inputs, inputs.masks, inputs.unpack(solved), inputs.unpack(terms), flags
     ):
         derivation.consume(equation, -masks.count(mask, var.aval.shape))
-        derivation.recover(equation, var, mask, x.astype(var.aval.dtype), (term,), flag, wording)
+        derivation.recover(
+            equation, var, mask, x.astype(var.aval.dtype), (term,), any_of([flag, doubt]), wording
+        )
     return True

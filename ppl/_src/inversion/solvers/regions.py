@@ -193,5 +193,6 @@ class Diagonal:
             (None, cell.terms, cell.outside) if self.order is None else carried(cell, self.like_x)
         )
         x = jnp.broadcast_to(x, self.x.aval.shape)
+        outside = any_of([outside, derivation.stand_ins(self.region.leaves, self.order is None)])
         derivation.recover(end, self.x, self.mask, x, plus(before, *terms), any_of([flags, outside]), wording)
         return True

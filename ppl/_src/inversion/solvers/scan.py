@@ -24,6 +24,7 @@ from ppl._src.analysis.ranges import loop_intervals
 from ppl._src.inversion.derivation import Derivation, Wording
 from ppl._src.inversion.solvers import recurrences
 from ppl._src.inversion.solvers.parts import Given, Outcome, Part, Traced, with_statics
+from ppl._src.inversion.terms import any_of
 from ppl._src.staging.compat import vary_like
 from ppl._src.staging.loops import Loop
 from ppl._src.staging.primitives import is_key
@@ -294,11 +295,13 @@ class _Inversion:
     ) -> None:
         derivation, equation = self.derivation, self.equation
         wording = Wording(f"each step in turn, {method}", "the sum over steps", outcome.steps)
+        doubt = derivation.stand_ins(equation.invars)
         first_x = self.loop.num_consts + self.loop.num_carry
         for index, (given, mask) in enumerate(zip(found, outcome.recovered)):
             if given is not None:
                 stacked = index >= first_x
                 mask = mask[None] if stacked and np.ndim(mask) else mask
+                given = given._replace(outside=any_of([given.outside, doubt]))
                 derivation.give(equation, index, mask, *given, wording, stacked and outcome.only_moved[index])
                 derivation.unguarded.append(equation.invars[index])
         used = (
