@@ -17,7 +17,7 @@ lint: $(VENV)/installed
 	$(BIN)/mypy
 
 notebooks: $(VENV)/installed-notebooks
-	$(BIN)/jupyter notebook --JupyterNotebookApp.default_url=/tree/notebooks
+	$(BIN)/jupyter notebook --JupyterNotebookApp.default_url=/tree/notebooks $(ARGS)
 
 # With ARGS=--save it also rewrites the saved outputs.
 check-notebooks: $(VENV)/installed-notebooks
