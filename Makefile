@@ -2,6 +2,8 @@
 PYTHON ?= python3
 VENV ?= .venv
 BIN := $(VENV)/bin
+# Packages are installed uncompiled, which is quicker, so Python must be free to cache what it imports.
+unexport PYTHONDONTWRITEBYTECODE
 
 .PHONY: demo test lint notebooks check-notebooks
 
