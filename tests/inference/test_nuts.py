@@ -169,3 +169,12 @@ def test_ctrl_c_stops_a_run_that_would_take_hours(monkeypatch):
     monkeypatch.setattr(chains, "stretches", interrupted)
     with pytest.raises(KeyboardInterrupt):
         ppl.infer.nuts(jax.random.normal, KEY, num_chains=1, num_samples=10**9, progress=False)
+
+
+def test_an_overflowing_kinetic_energy_is_never_negative():
+    """A step of an explosive ARMA model reached such momenta, and was accepted with an energy of -inf."""
+    sampler = chains._Sampler(None, chains.Settings(0, 1, 0.8, 10, True, False, "auto"))
+    inverse_mass = np.array([[1.0, 0.9], [0.9, 1.0]])
+    energy = jax.jit(jax.vmap(lambda momentum: sampler._safe_metric(inverse_mass).kinetic_energy(momentum)))
+    found = energy(np.array([[1e240, -1e238], [-1e238, 1e240], [1.0, 2.0]]))
+    assert not (found < 0).any() and found[2] == pytest.approx(4.3)

@@ -30,6 +30,7 @@ class Settings:
     target_accept: float
     max_tree_depth: int
     dense_mass: bool
+    only_if_better: bool  # each window keeps a dense matrix only if it fits better than a diagonal one
     chain_method: str
 
 
@@ -46,6 +47,7 @@ class _Sampler:
         blackjax = optional("blackjax")
         self.log_density, self.settings = log_density, settings
         self.state_type, self.kernel = blackjax.mcmc.hmc.HMCState, blackjax.nuts.build_kernel()
+        self.metric_of = blackjax.mcmc.metrics.default_metric
         self.averaging = blackjax.adaptation.step_size.dual_averaging_adaptation(settings.target_accept)
         self.welford = blackjax.adaptation.mass_matrix.welford_algorithm(not settings.dense_mass)
         with jax.ensure_compile_time_eval():
@@ -70,7 +72,7 @@ class _Sampler:
             chain.point,
             self.log_density,
             chain.step_size,
-            chain.inverse_mass,
+            self._safe_metric(chain.inverse_mass),
             settings.max_tree_depth,
         )
         ends = info.trajectory_leftmost_state.logdensity + info.trajectory_rightmost_state.logdensity
@@ -110,13 +112,23 @@ class _Sampler:
     def _metric(self, moments: Any, previous: Any) -> Any:
         """Neither estimate has a scale of its own, since an underlying draw may be pinned very tightly."""
         (spread, count, _), (steepness, _, _) = map(self.welford[2], moments)
+        variances, slopes = (jnp.diag(m) if m.ndim == 2 else m for m in (spread, steepness))
+        estimate = scales = jnp.where(slopes > 0, jnp.sqrt(variances / slopes), variances)
         if self.settings.dense_mass:
-            weight = jnp.clip((len(spread) / count) ** 2, jnp.finfo(spread.dtype).eps ** 0.5, 1)
-            estimate = (1 - weight) * spread + weight * jnp.diag(jnp.diag(spread))
-            scales = jnp.diag(estimate)
-        else:
-            estimate = scales = jnp.where(steepness > 0, jnp.sqrt(spread / steepness), spread)
+            size = len(scales)
+            weight = jnp.clip((size / count) ** 2, jnp.finfo(spread.dtype).eps ** 0.5, 1)
+            estimate = (1 - weight) * spread + weight * jnp.diag(variances)
+            if self.settings.only_if_better:
+                # Where the posterior bends, its covariance misleads. Under a metric M, the product of
+                # tr(spread / M) and tr(steepness M) is least when the posterior looks like a standard normal.
+                is_better = size * (estimate * steepness).sum() < jnp.sqrt(variances * slopes).sum() ** 2
+                estimate = jnp.where(is_better, estimate, jnp.diag(scales))
         return jnp.where(((scales > 0) & jnp.isfinite(scales)).all(), estimate, previous)
+
+    def _safe_metric(self, inverse_mass: Any) -> Any:
+        """A dense kinetic energy can overflow to -inf, and the kernel would then accept that step."""
+        metric = self.metric_of(inverse_mass)
+        return metric._replace(kinetic_energy=lambda *args, **kw: jnp.abs(metric.kinetic_energy(*args, **kw)))
 
     def advance(self, start: Any, length: Any, key: Any, chain: Chain) -> tuple[Chain, dict[str, Any]]:
         """The length is traced, so one compilation serves every stretch. Reports past it are zeros."""

@@ -126,7 +126,7 @@ def _guesses(simulator: Simulator, names: list[str]) -> Iterator[dict[str, froze
 def first_accepted(
     simulator: Simulator, plans: list[dict[str, np.ndarray]], attempt: Callable[[Conditioning], T]
 ) -> T:
-    """Tries each plan of known elements, for each guess at the noise. Else raises the best guess's refusal."""
+    """Tries each plan of known elements, for each guess at the noise. Else raises the first's refusal."""
     refusals: list[Refusal] = []
     for noise in _guesses(simulator, list(plans[0])):
         for name in (name for name, draws in noise.items() if not draws):

@@ -55,7 +55,8 @@ def nuts(
         space of `log_density`. By default each chain takes the best of 20 random points.
       target_accept: the acceptance rate to adapt to. A higher one gives smaller steps.
       max_tree_depth: a transition takes at most `2 ** max_tree_depth` steps.
-      dense_mass: whether to adapt to correlations as well as scales. By default, up to 30 dimensions.
+      dense_mass: whether to adapt to correlations as well as scales. By default it does so in up to 30
+        dimensions, where that fits better.
       chain_method: "auto" shares the chains among the devices, and on each runs them in turn (a CPU) or
         vectorised (an accelerator). "vectorised" and "sequential" use one device.
       dims: names for the axes of each variable.
@@ -79,8 +80,8 @@ def nuts(
         optional(package)
     simulator = simulator_of(model, args, "nuts")
     axes, target = Axes(simulator, dims, coords), target_of(model, simulator, observed, centre)
-    dense_mass = target.size <= MAX_DENSE if dense_mass is None else dense_mass
-    settings = Settings(num_warmup, num_samples, target_accept, max_tree_depth, dense_mass, chain_method)
+    mass = (target.size <= MAX_DENSE, True) if dense_mass is None else (dense_mass, False)
+    settings = Settings(num_warmup, num_samples, target_accept, max_tree_depth, *mass, chain_method)
     starting, sampling, recording = jax.random.split(key, 3)
     points = starting_points(target, starting, num_chains, init)
     stats = sample_chains(target.log_density, sampling, points, settings, progress)
