@@ -21,6 +21,7 @@ from ppl._src.inference.running import compiled_quickly, progress_bar, stretches
 
 CHAIN_METHODS = ("auto", "vectorised", "sequential")
 _LONGEST_STRETCH = 250
+_MAX_MISFIT = 3.0
 
 
 @dataclasses.dataclass(frozen=True)
@@ -30,7 +31,7 @@ class Settings:
     target_accept: float
     max_tree_depth: int
     dense_mass: bool
-    only_if_better: bool  # each window keeps a dense matrix only if it fits better than a diagonal one
+    only_if_better: bool  # each window keeps a dense matrix only if it fits well, and better than a diagonal
     chain_method: str
 
 
@@ -119,9 +120,10 @@ class _Sampler:
             weight = jnp.clip((size / count) ** 2, jnp.finfo(spread.dtype).eps ** 0.5, 1)
             estimate = (1 - weight) * spread + weight * jnp.diag(variances)
             if self.settings.only_if_better:
-                # Where the posterior bends, its covariance misleads. Under a metric M, the product of
-                # tr(spread / M) and tr(steepness M) is least when the posterior looks like a standard normal.
-                is_better = size * (estimate * steepness).sum() < jnp.sqrt(variances * slopes).sum() ** 2
+                # The mean variance of the whitened gradient: 1 for a Gaussian under its own covariance. Where
+                # the posterior bends it is far more, and the long steps of a dense metric would diverge.
+                misfit = (estimate * steepness).sum() / size
+                is_better = misfit < jnp.minimum(_MAX_MISFIT, jnp.sqrt(variances * slopes).mean() ** 2)
                 estimate = jnp.where(is_better, estimate, jnp.diag(scales))
         return jnp.where(((scales > 0) & jnp.isfinite(scales)).all(), estimate, previous)
 
