@@ -85,3 +85,22 @@ def test_data_outside_the_support_is_named():
     waiting = lambda key, scale: scale * random.exponential(key)
     with pytest.raises(ValueError, match=r"output\[2\] = -3.0 is outside the model's support"):
         ppl.infer.fit(waiting, KEY, observed=[1.0, 2.0, -3.0], params=1.0, batch_size=2)
+
+
+def test_an_optimum_on_a_boundary_has_no_standard_error():
+    def coin(key):
+        first, second = random.split(key)
+        p = random.uniform(first)
+        return {"p": p, "y": random.bernoulli(second, p, (5,))}
+
+    with pytest.warns(ppl.infer.InferenceWarning, match="boundary"):
+        found = ppl.infer.fit(coin, KEY, observed={"y": np.ones(5, bool)}, prior=False)
+    assert found.values["p"] == pytest.approx(1) and np.isnan(found.standard_errors["p"])
+
+
+def test_a_gap_is_not_maximised_over():
+    walk = lambda key, scale: jnp.cumsum(scale * random.normal(key, (4,)))
+    with_prior = lambda key: walk(random.fold_in(key, 0), random.exponential(random.fold_in(key, 1)))
+    for model, options in ((walk, {"params": 1.0}), (with_prior, {})):
+        with pytest.raises(ValueError, match=r"output\[1\] is missing.*would bias the fit"):
+            ppl.infer.fit(model, KEY, observed=[1.0, np.nan, 2.0, 4.0], **options)

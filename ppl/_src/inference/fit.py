@@ -11,6 +11,7 @@ import numpy as np
 from jax.flatten_util import ravel_pytree
 
 from ppl._src.density.log_prob import log_prob
+from ppl._src.errors import NoDensityError
 from ppl._src.inference.naming import named_values
 from ppl._src.inference.observations import element, missing, named_arrays, require_shape
 from ppl._src.inference.optimise import Descent, as_parameters, decaying_adam, descend, lbfgs, skipped_steps
@@ -70,7 +71,19 @@ def _polished(loss: Function, descent: Descent) -> _Optimum:
         found = _Optimum(x, float(value), factor, [message + advice] if distance > _CLOSE else [])
         x = (x - factor @ (gradient @ factor)).astype(x.dtype)
     assert found is not None
+    if not found.complaints and not _is_bowl(loss, found):
+        message = (
+            "The optimum lies on a boundary of the parameters' support, so there are no standard errors."
+        )
+        return found._replace(factor=np.full_like(hessian, np.nan), complaints=[message])
     return found
+
+
+def _is_bowl(loss: Function, optimum: _Optimum) -> bool:
+    """A tenth of a standard error should cost 0.005. Near a boundary, where the Hessian fades, far more."""
+    x, steps = optimum.position, 0.1 * np.transpose(optimum.factor)  # type: ignore[arg-type]
+    value_at = compiled_quickly(loss, x)
+    return all(float(value_at((x + step).astype(x.dtype))) < optimum.value + 1 for step in (*steps, *-steps))
 
 
 def _covariance_factor(hessian: np.ndarray, eps: float) -> np.ndarray | None:
@@ -88,6 +101,14 @@ def _minimised(loss: Function, start: Any, optimizer: Any, key: Any, steps: int,
     if optimizer is None:
         return lbfgs(loss, start, steps)
     return descend(lambda x, *_: jax.value_and_grad(loss)(x), start, optimizer, key, steps, progress)
+
+
+def _refuse_gaps(name: str, gaps: np.ndarray) -> None:
+    if gaps.any():
+        raise ValueError(
+            f"{element(name, np.argwhere(gaps)[0])} is missing, and the density of the other data needs it."
+            " Maximising over it would bias the fit: use ppl.infer.nuts or vi, which integrate it out."
+        )
 
 
 def _is_array(leaf: Any) -> bool:
@@ -125,7 +146,16 @@ def _likelihood(model: Function, params: Any, args: Sequence[Any], observed: Any
     known = lambda values: {n: values[n].ravel()[present[n]] if n in present else values[n] for n in data}
     sampler = lambda key, params, arrays: known(named(key, params, arrays))
     sampler.__wrapped__ = model  # type: ignore[attr-defined]
-    for name, terms in _first_terms(sampler, known(data), params, arrays, by_row).items():
+    try:
+        first_terms = _first_terms(sampler, known(data), params, arrays, by_row)
+    except NoDensityError:
+        if present:  # if the complete data have a density, the gaps are to blame
+            complete = lambda key: {n: x for n, x in named(key, params, arrays).items() if n in data}
+            jax.eval_shape(log_prob(complete), data)
+        for name in present:
+            _refuse_gaps(name, missing(data[name]))
+        raise
+    for name, terms in first_terms.items():
         for flat in np.flatnonzero(~np.isfinite(terms))[:1]:
             index = np.unravel_index(present[name][flat] if name in present else flat, data[name].shape)
             cause = "outside the model's support" if terms.flat[flat] == -np.inf else "not of finite density"
@@ -189,6 +219,8 @@ def fit(
         if centre and not prior:
             raise ValueError("`centre` only changes the prior's density, so it has no use with prior=False.")
         target = target_of(model, simulator_of(model, args, "fit"), observed, centre, Weights(prior, False))
+        for name, value in target.observed.items():
+            _refuse_gaps(name, missing(value) & target.conditioning.given[name])
         (start,), _, _ = starting_points(target, key, 1, init)
         loss, named = lambda x: -target.log_density(x), target.settled
     else:
