@@ -1,12 +1,12 @@
 """Effective samples per second on seven posteriors, against NumPyro with hand-written likelihoods.
 
-    python benchmarks/posteriors.py FOLDER [NAME ...] [--seeds 3]
+    python benchmarks/posteriors.py FOLDER [NAME ...] [--seeds 3] [--dense-peer]
 
 Both libraries run their default NUTS: 4 chains of 1000 + 1000 steps on one device, in float64. The clock runs
 from the call to the draws as NumPy arrays, with JAX's caches cleared, so it includes tracing and compilation;
 ppl's also includes its pointwise log likelihood and diagnostics. The ESS is the least bulk ESS of any
-parameter. At these sizes ppl's default mass matrix is dense and NumPyro's is diagonal, so NumPyro also runs
-with a dense one.
+parameter. At these sizes ppl may choose a dense mass matrix, while NumPyro's default is diagonal;
+--dense-peer also runs NumPyro with a dense one.
 """
 
 import argparse
@@ -107,13 +107,6 @@ def with_numpyro(model, args, observed, key, dense_mass=False, num_warmup=1000, 
     return jax.device_get(mcmc.get_samples(group_by_chain=True))
 
 
-RUNNERS = {
-    "ppl": with_ppl,
-    "NumPyro": with_numpyro,
-    "NumPyro, dense": functools.partial(with_numpyro, dense_mass=True),
-}
-
-
 def measure(run, problem, seed):
     """The least ESS, the greatest R-hat, wall seconds and CPU seconds."""
     jax.clear_caches()
@@ -129,7 +122,11 @@ def main():
     parser.add_argument("folder")
     parser.add_argument("names", nargs="*", metavar="name")
     parser.add_argument("--seeds", type=int, default=3)
+    parser.add_argument("--dense-peer", action="store_true")
     options = parser.parse_args()
+    runners = {"ppl": with_ppl, "NumPyro": with_numpyro}
+    if options.dense_peer:
+        runners["NumPyro, dense"] = functools.partial(with_numpyro, dense_mass=True)
     jax.config.update("jax_enable_x64", True)
     jax.config.update("jax_enable_compilation_cache", False)
     warnings.simplefilter("ignore", ppl.infer.InferenceWarning)
@@ -138,7 +135,7 @@ def main():
         run(*problem[:3], jax.random.key(0), num_warmup=10, num_samples=10)
 
     print(f"JAX {jax.__version__}, NumPyro {numpyro.__version__}; medians of {options.seeds} seeds")
-    print(f"Figures are for {' / '.join(RUNNERS)}; ratios are of ppl's to each of the others'.")
+    print(f"Figures are for {' / '.join(runners)}; ratios are of ppl's to each of the others'.")
     print("| posterior | ESS | worst R-hat | seconds | CPU seconds | ESS/s ratio | ESS/CPU s ratio |")
     print("|---" * 7 + "|")
     cell = lambda figures, digits=2: " / ".join(f"{figure:.{digits}f}" for figure in figures)
@@ -146,7 +143,7 @@ def main():
     for name in options.names or examples.PROBLEMS:
         problem = examples.load(options.folder, name)
         runs = np.array(
-            [[measure(f, problem, seed) for f in RUNNERS.values()] for seed in range(options.seeds)]
+            [[measure(f, problem, seed) for f in runners.values()] for seed in range(options.seeds)]
         )
         rates = np.median(runs[..., :1] / runs[..., 2:], 0)
         ratios.append((rates[0] / rates[1:]).T)

@@ -175,7 +175,7 @@ def main():
             random.key(0),
             *args,
             observed=observed,
-            num_samples=2000,
+            num_samples=1500,
             target_accept=0.95,
             progress=False,
         )

@@ -111,21 +111,20 @@ class _Sampler:
         )
 
     def _metric(self, moments: Any, previous: Any) -> Any:
-        """Neither estimate has a scale of its own, since an underlying draw may be pinned very tightly."""
+        """It shrinks towards no fixed scale, since an underlying draw may be pinned very tightly."""
         (spread, count, _), (steepness, _, _) = map(self.welford[2], moments)
-        variances, slopes = (jnp.diag(m) if m.ndim == 2 else m for m in (spread, steepness))
-        estimate = scales = jnp.where(slopes > 0, jnp.sqrt(variances / slopes), variances)
+        estimate, variances = spread, jnp.diag(spread) if self.settings.dense_mass else spread
         if self.settings.dense_mass:
-            size = len(scales)
+            size = len(variances)
             weight = jnp.clip((size / count) ** 2, jnp.finfo(spread.dtype).eps ** 0.5, 1)
             estimate = (1 - weight) * spread + weight * jnp.diag(variances)
             if self.settings.only_if_better:
                 # The mean variance of the whitened gradient: 1 for a Gaussian under its own covariance. Where
                 # the posterior bends it is far more, and the long steps of a dense metric would diverge.
                 misfit = (estimate * steepness).sum() / size
-                is_better = misfit < jnp.minimum(_MAX_MISFIT, jnp.sqrt(variances * slopes).mean() ** 2)
-                estimate = jnp.where(is_better, estimate, jnp.diag(scales))
-        return jnp.where(((scales > 0) & jnp.isfinite(scales)).all(), estimate, previous)
+                is_better = misfit < jnp.minimum(_MAX_MISFIT, (variances * jnp.diag(steepness)).mean())
+                estimate = jnp.where(is_better, estimate, jnp.diag(variances))
+        return jnp.where(((variances > 0) & jnp.isfinite(variances)).all(), estimate, previous)
 
     def _safe_metric(self, inverse_mass: Any) -> Any:
         """A dense kinetic energy can overflow to -inf, and the kernel would then accept that step."""
