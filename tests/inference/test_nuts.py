@@ -178,3 +178,10 @@ def test_an_overflowing_kinetic_energy_is_never_negative():
     energy = jax.jit(jax.vmap(lambda momentum: sampler._safe_metric(inverse_mass).kinetic_energy(momentum)))
     found = energy(np.array([[1e240, -1e238], [-1e238, 1e240], [1.0, 2.0]]))
     assert not (found < 0).any() and found[2] == pytest.approx(4.3)
+
+
+def test_only_a_stranded_chain_is_moved():
+    sampler = chains._Sampler(None, chains.Settings(0, 1, 0.8, 10, False, False, "auto"))
+    positions, heights = np.arange(12.0).reshape(3, 4), np.array([-9.0, -50.0, -1.0])
+    moved, gaps = chains.rescued(jax.jit(jax.vmap(sampler.start))(positions, heights, positions))
+    assert (moved.point.position == positions[[0, 2, 2]]).all() and gaps.tolist() == [49]

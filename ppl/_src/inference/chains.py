@@ -8,7 +8,7 @@ from __future__ import annotations
 
 import dataclasses
 import functools
-from collections.abc import Callable
+from collections.abc import Callable, Iterator
 from typing import Any, NamedTuple
 
 import jax
@@ -33,6 +33,7 @@ class Settings:
     dense_mass: bool
     only_if_better: bool  # each window keeps a dense matrix only if it fits well, and better than a diagonal
     chain_method: str
+    rescues: bool = False  # chains that are stranded a quarter of the way through warmup
 
 
 class Chain(NamedTuple):
@@ -166,20 +167,44 @@ def _over_chains(advance: Callable[..., Any], count: int, method: str) -> Callab
     return jax.shard_map(on_one_device, mesh=mesh, check_vma=False, **specs)  # type: ignore[call-overload]
 
 
+def rescued(chains: Chain) -> tuple[Chain, np.ndarray]:
+    """Puts each chain that lies far below the best one in its place. Returns how far below those were.
+
+    Within one mode, two chains' log densities differ by about the square root of the dimension.
+    """
+    chains = jax.device_get(chains)
+    heights, size = chains.point.logdensity, chains.point.position.shape[1]
+    gaps = heights.max() - heights
+    is_stranded = gaps > 10 + 5 * size**0.5
+    sources = np.where(is_stranded, heights.argmax(), np.arange(len(heights)))
+    return jax.tree.map(lambda array: array[sources], chains), gaps[is_stranded]
+
+
+def _stretches_around(pause: int, total: int) -> Iterator[tuple[int, int]]:
+    yield from stretches(pause, _LONGEST_STRETCH)
+    yield from ((pause + start, length) for start, length in stretches(total - pause, _LONGEST_STRETCH))
+
+
 def sample_chains(
     log_density: Callable[..., Any], key: Any, points: Any, settings: Settings, progress: bool
-) -> dict[str, np.ndarray]:
-    """Each report of `step`, by chain and draw. `points` are the first positions, values and gradients."""
+) -> tuple[dict[str, np.ndarray], np.ndarray]:
+    """Each report of `step` by chain and draw, and the gaps of any chains that were rescued.
+
+    `points` are the first positions, with their values and gradients.
+    """
     sampler, count = _Sampler(log_density, settings), len(points[0])
     begin = lambda key, points: (jax.random.split(key, count), jax.vmap(sampler.start)(*points))
     keys, chains = compiled_quickly(begin, key, points)(key, points)
     chains, total = jax.device_get(chains), settings.num_warmup + settings.num_samples
-    kept, divergences = [], 0
+    kept, divergences, gaps = [], 0, np.zeros(0)
+    pause = settings.num_warmup // 4 if settings.rescues and settings.num_warmup >= 200 else 0
     with progress_bar(total, progress) as bar:
         bar.set_description("compiling")
         mapped = _over_chains(sampler.advance, count, settings.chain_method)
         advance = jax.jit(mapped).lower(0, 0, keys, chains).compile()
-        for start, length in stretches(total, _LONGEST_STRETCH):
+        for start, length in _stretches_around(pause, total):
+            if pause and start == pause:
+                chains, gaps = rescued(chains)
             chains, reports = advance(start, length, keys, chains)
             window = slice(min(max(settings.num_warmup - start, 0), length), length)
             kept.append({name: np.array(np.asarray(rows)[:, window]) for name, rows in reports.items()})
@@ -189,4 +214,4 @@ def sample_chains(
             )
             bar.set_postfix(chains=count, divergences=divergences, refresh=False)
             bar.update(length)
-    return {name: np.concatenate([part[name] for part in kept], 1) for name in kept[0]}
+    return {name: np.concatenate([part[name] for part in kept], 1) for name in kept[0]}, gaps

@@ -40,9 +40,17 @@ def _worst(posterior: Any) -> tuple[tuple[float, str], tuple[float, str]]:
     return max(zip(np.nan_to_num(r_hat, nan=1), columns)), min(zip(np.nan_to_num(ess), columns))
 
 
-def complaints(posterior: Any, stats: Mapping[str, np.ndarray], settings: Settings) -> list[str]:
+def complaints(
+    posterior: Any, stats: Mapping[str, np.ndarray], settings: Settings, gaps: np.ndarray
+) -> list[str]:
     messages, (chains, draws) = [], stats["lp"].shape
     dense = "" if settings.dense_mass else " `dense_mass=True`,"
+    if gaps.size:
+        messages.append(
+            f"In warmup, {gaps.size} of {chains} chains lay at least {gaps.min():.0f} below the best in log"
+            " density, and restarted from it. The posterior may have a minor mode that the draws leave out."
+            " To explore it, pass `init`: chains are then never moved."
+        )
     if divergences := int(stats["diverging"].sum()):
         messages.append(
             f"{divergences} of {chains * draws} transitions diverged, so the draws may be biased. Try a"

@@ -81,12 +81,14 @@ def nuts(
     simulator = simulator_of(model, args, "nuts")
     axes, target = Axes(simulator, dims, coords), target_of(model, simulator, observed, centre)
     mass = (target.size <= MAX_DENSE, True) if dense_mass is None else (dense_mass, False)
-    settings = Settings(num_warmup, num_samples, target_accept, max_tree_depth, *mass, chain_method)
+    settings = Settings(
+        num_warmup, num_samples, target_accept, max_tree_depth, *mass, chain_method, init is None
+    )
     starting, sampling, recording = jax.random.split(key, 3)
     points = starting_points(target, starting, num_chains, init)
-    stats = sample_chains(target.log_density, sampling, points, settings, progress)
+    stats, gaps = sample_chains(target.log_density, sampling, points, settings, progress)
     groups = posterior_groups(target, recording, stats.pop("position"), axes, log_likelihood)
-    warn(complaints(groups["posterior"], stats, settings))
+    warn(complaints(groups["posterior"], stats, settings, gaps))
     return as_result(groups | {"sample_stats": Axes(simulator, None, None).dataset(stats)})
 
 
