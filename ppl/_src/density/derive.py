@@ -17,7 +17,7 @@ from ppl._src.analysis.keys import Lineage
 from ppl._src.analysis.masks import NONE
 from ppl._src.density import lattice, samplers  # noqa: F401  (importing `samplers` registers them)
 from ppl._src.density.diagnosis import require_density
-from ppl._src.density.draws import Score, confine, has_infinity, law_of, score
+from ppl._src.density.draws import Score, confine, has_infinity, is_float, law_of, score
 from ppl._src.density.gate import gated
 from ppl._src.density.law import ODD_FRACTION
 from ppl._src.density.plates import Plates, summed_over
@@ -63,11 +63,11 @@ class Density:
         # An infinite value is impossible. It is judged apart, since a flag would have later values repaired.
         pairs = zip(program.outputs, sample)
         self._reals = [
-            y.astype(v.aval.dtype) if _is_float(y) and _is_float(v.aval) and v not in atoms else None
+            y.astype(v.aval.dtype) if is_float(y) and is_float(v.aval) and v not in atoms else None
             for v, y in pairs
         ]
         # The sample is only as exact as the dtype that it came in.
-        self._eps = max((float(jnp.finfo(y.dtype).eps) for y in sample if _is_float(y)), default=0.0)
+        self._eps = max((float(jnp.finfo(y.dtype).eps) for y in sample if is_float(y)), default=0.0)
         self.dtype = _result_dtype(program, self.draws)
 
     def started(self, seeds: Sequence[Any] | None = None) -> Derivation:
@@ -189,25 +189,21 @@ class Density:
         return 0.0 if collides is None else summed_over(self._plates.axes, jnp.where(collides, jnp.nan, 0.0))
 
 
-def _is_float(array: Any) -> bool:
-    return jnp.issubdtype(array.dtype, jnp.floating)
-
-
 def _admitted(var: Var, y: jax.Array, is_of_atoms: bool) -> tuple[jax.Array, Terms, Flags]:
     """An output's value in the program's dtype, with its first terms and flags."""
     value = y.astype(var.aval.dtype)
     if jnp.issubdtype(value.dtype, jnp.inexact):
-        if is_of_atoms or not _is_float(y):  # the log of a count may well be infinite
+        if is_of_atoms or not is_float(y):  # the log of a count may well be infinite
             return value, (), None
         return overwritten(jnp.isinf(value), ODD_FRACTION, value), (), None
     if y.dtype == value.dtype:
         return value, (), None
     changed = (value.astype(y.dtype) != y) | ((value < 0) != (y < 0))
-    return value, (jnp.where(jnp.isnan(y), jnp.nan, 0.0),) if _is_float(y) else (), changed
+    return value, (jnp.where(jnp.isnan(y), jnp.nan, 0.0),) if is_float(y) else (), changed
 
 
 def _result_dtype(program: Program, draws: Sequence[JaxprEqn]) -> Any:
     parameters = [var for draw in draws if law_of(draw).discrete for var in draw.invars[1:]]
     avals = [var.aval for var in (*program.outputs, *(draw.outvars[0] for draw in draws), *parameters)]
-    dtypes = {aval.dtype for aval in avals if _is_float(aval) and not aval.weak_type}
+    dtypes = {aval.dtype for aval in avals if is_float(aval) and not aval.weak_type}
     return jnp.result_type(jnp.float32, *dtypes) if dtypes else jnp.result_type(float)

@@ -45,14 +45,14 @@ def whole_events(mask: Mask, law: Law) -> Mask:
     return masks.tidy(mask.all(tuple(range(-law.event_rank, 0)), keepdims=True))
 
 
-def _is_float(array: Any) -> bool:
+def is_float(array: Any) -> bool:
     return jnp.issubdtype(array.dtype, jnp.floating)
 
 
 def _in_working_precision(law: Law, x: Any, parameters: Sequence[Any]) -> list[Any]:
     if not law.takes_floats:
         return [x, *parameters]
-    dtype = jnp.result_type(1.0, *(array for array in (x, *parameters) if _is_float(array)))
+    dtype = jnp.result_type(1.0, *(array for array in (x, *parameters) if is_float(array)))
     dtype = jnp.promote_types(dtype if law.discrete else x.dtype, jnp.float32)
     return [array.astype(dtype) for array in (x, *parameters)]
 
@@ -71,7 +71,7 @@ def _confined(
     def confine(x: Any, *parameters: Any) -> tuple[Any, Any]:
         working, *parameters = lax.stop_gradient(_in_working_precision(law, x, parameters))  # type: ignore[assignment]
         support, flags = law.support, jnp.zeros(x.shape, bool)
-        if support.snap and _is_float(x):
+        if support.snap and is_float(x):
             snapped = jnp.where(jnp.isnan(x), working, support.snap(working, *parameters))
             flags |= jnp.abs(working - snapped) > (jnp.inf if eps is None else ULPS * eps * jnp.abs(snapped))
             x, working = snapped.astype(x.dtype), snapped
@@ -108,7 +108,7 @@ def confine(derivation: Derivation, draw: JaxprEqn, inputs: Cells, outputs: Cell
     if (law.support.outside or law.discrete) and not is_filled:
         parameters = [cell.value for cell in inputs[1:]]
         exactness = None
-        if y.only_moved and _is_float(
+        if y.only_moved and is_float(
             var.aval
         ):  # an integer is exact in any dtype, but other atoms are rounded
             exactness = (
@@ -159,7 +159,7 @@ def _log_density(law: Law, in_axes: Batching, x: Any, parameters: Sequence[Any])
         addends = list(found) if isinstance(found, tuple) else [found]
         if law.invalid:
             addends.append(jnp.where(law.invalid(*parameters), jnp.nan, 0))
-        if _is_float(x) and (law.support.outside or law.discrete):  # the density may not read x
+        if is_float(x) and (law.support.outside or law.discrete):  # the density may not read x
             addends.append(jnp.where(jnp.isnan(x).any(_event_axes(law)), jnp.nan, 0))
         rank = x.ndim - law.event_rank
         padded = (jnp.reshape(a, (1,) * (rank - np.ndim(a)) + np.shape(a)) for a in addends)

@@ -34,10 +34,6 @@ def closed_jaxpr(
     return _ClosedJaxpr(jaxpr, list(constants.values()))
 
 
-def is_dropped(var: Var | Literal) -> bool:
-    return isinstance(var, core.DropVar)
-
-
 def is_reference(var: Var | Literal) -> bool:
     return isinstance(var.aval, jax.ref.AbstractRef)
 
