@@ -85,9 +85,23 @@ class Density:
         derivation.run()
         return derivation
 
+    @functools.cached_property
+    def derivation(self) -> Derivation:
+        return self.started()
+
+    @functools.cached_property
+    def refusal(self) -> Refusal | None:
+        """Why the derivation gives no density, if it gives none."""
+        try:
+            self._require_density(self.derivation)
+        except Refusal as refusal:
+            return refusal
+        return None
+
     def total(self) -> jax.Array:
-        derivation = self.started()
-        self._require_density(derivation)
+        derivation = self.derivation
+        if self.refusal:
+            raise self.refusal
         if self._unguarded_flags(derivation) is None:
             return self._total(derivation)
         traced = [var for var, value in self._source.constants.items() if isinstance(value, jax.core.Tracer)]

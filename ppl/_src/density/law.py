@@ -47,6 +47,19 @@ class Support:
 
 
 @dataclasses.dataclass(frozen=True, eq=False)
+class Tails:
+    """The distribution function of a law of one number. Every function works element by element.
+
+    `lower` and `upper` take any float x, in the support or not, and put no NaN in a gradient.
+    """
+
+    lower: Callable[..., Any]  # (x, *p) -> log P(X <= x)
+    upper: Callable[..., Any]  # (x, *p) -> log P(X > x)
+    # (lower, upper, *p) -> the least x that has at least this lower tail. Without it, that is searched for.
+    inverse: Callable[..., Any] | None = None
+
+
+@dataclasses.dataclass(frozen=True, eq=False)
 class Law:
     """`log_density(x, *p)` sees only an x inside the support, and gives a value for each event.
 
@@ -61,6 +74,9 @@ class Law:
     # By (parameter, primitive that computes it): the same law in terms of that primitive's operand.
     links: Mapping[tuple[int, str], Law] = dataclasses.field(default_factory=dict)
     takes_floats: bool = True  # else x and the parameters keep their own dtypes
+    tails: Tails | None = None
+    # (x, *p) -> where `log_density` is a mass; only for a law that has both atoms and a density.
+    is_atom: Callable[..., Any] | None = None
 
     @property
     def discrete(self) -> bool:

@@ -8,7 +8,7 @@ from typing import Any
 import jax
 import jax.numpy as jnp
 
-from ppl._src.density.derive import Density
+from ppl._src.density.marginal import density_of
 from ppl._src.density.objects import draw_from, is_distribution
 from ppl._src.density.plates import Plates
 from ppl._src.errors import NoDensityError, Refusal, refusing_with
@@ -116,7 +116,7 @@ def log_prob(f: Any, *, reduce: bool = True) -> Function:
             if any(is_key(leaf) for leaf in leaves):
                 raise TypeError("Expected a sample as the first argument, but got a PRNG key.")
             with numpy_promotion():
-                density = Density(program, [jnp.asarray(leaf) for leaf in leaves])
+                density = density_of(program, [jnp.asarray(leaf) for leaf in leaves])
                 if reduce:
                     return density.total()
                 return jax.tree.unflatten(jax.tree.structure(shapes), density.per_element())

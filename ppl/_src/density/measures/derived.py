@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 import dataclasses
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Mapping, Sequence
 from typing import Any
 
 import jax.numpy as jnp
@@ -13,6 +13,8 @@ from ppl._src.analysis.ranges import Interval
 from ppl._src.density.draws import law_of, ordinary_value
 from ppl._src.density.law import Law, Support
 from ppl._src.staging.compat import vary_like
+from ppl._src.staging.flatten import Builder
+from ppl._src.staging.graph import Graph
 from ppl._src.staging.markers import Mark, draw_p
 from ppl._src.staging.program import Program, bind
 
@@ -66,3 +68,44 @@ def derived_draw(
     law = Law(name, log_density, support, event_rank=event_rank, takes_floats=False)
     params = {"mark": Mark(name, sample, law), "in_axes": ()}
     return new_jaxpr_eqn(list(operands), [result], draw_p, params, set(), replaced.source_info)
+
+
+def emit_draw(
+    builder: Builder, law: Law, keys: Sequence[Var], parameters: Sequence[Var], aval: Any, where: Any
+) -> Var:
+    """A draw from a law that takes the place of the draws made with these keys.
+
+    It can be scored but not sampled: a derivation never knows a key, so only its type is ever asked for.
+    """
+    (key,) = builder.call(lambda *arrays: packed(arrays), keys, where)
+    typed = lambda *_: [vary_like(jnp.zeros(aval.shape, aval.dtype), aval)]
+    return builder.emit(
+        draw_p, [key, *parameters], {"mark": Mark(law.name, typed, law), "in_axes": ()}, aval, where
+    )
+
+
+def packed(arrays: Sequence[Any]) -> Any:
+    return arrays[0] if len(arrays) == 1 else jnp.concatenate([array.ravel() for array in arrays])
+
+
+def redefined(program: Program, builder: Builder, values: Mapping[Var, Var], where: Any) -> Program:
+    """The program with each of these variables set to one that the builder made, less what is then unused."""
+    for var, value in values.items():
+        builder.alias(var, value, where)
+    added = builder.program((), ())
+    kept = []
+    for equation in program.equations:
+        if not values.keys().isdisjoint(equation.outvars):
+            equation = equation.replace(outvars=[Var(v.aval) if v in values else v for v in equation.outvars])
+        kept.append(equation)
+    constants = program.constants | added.constants
+    return in_order(Program(program.inputs, (*kept, *added.equations), program.outputs, constants))
+
+
+def in_order(program: Program) -> Program:
+    """What the outputs need, each equation after its operands' as far as a hoisted loop's cycle allows."""
+    rank = {equation: i for i, equation in enumerate(program.equations)}
+    graph = Graph(program)
+    needed = sorted(graph.ancestry(program.outputs), key=rank.__getitem__)
+    ordered = graph.ancestry([equation.outvars[0] for equation in reversed(needed)])
+    return dataclasses.replace(program, equations=tuple(ordered))
