@@ -1,10 +1,38 @@
-"""Tests run in float64 on four CPU devices; the `float32` fixture turns x64 off for one test."""
+"""Tests run in float64 on four CPU devices, and compile with XLA's costliest optimisations off."""
+
+import os
 
 import jax
+import jaxlib
 import pytest
+
+_OWN_FLAGS = os.environ.get("XLA_FLAGS", "")
+
+
+def compile_quickly(quickly):
+    """Most tests spend their time compiling tiny programs."""
+    jax.config.update("jax_disable_most_optimizations", quickly)
+    if jaxlib.__version__.startswith("0.10."):  # it still has an older, quicker code generator
+        generator = f"--xla_cpu_use_fusion_emitters={str(not quickly).lower()}"
+        os.environ["XLA_FLAGS"] = f"--xla_flags_reset=true {generator} {_OWN_FLAGS}"  # read at each compile
+
 
 jax.config.update("jax_enable_x64", True)
 jax.config.update("jax_num_cpu_devices", 4)
+compile_quickly(True)
+
+
+@pytest.fixture(autouse=True)
+def _compiler(request):
+    """The samplers' tests are all about rounding, or run far longer than they compile."""
+    compile_quickly("optimised" not in request.fixturenames and request.path.parent.name != "samplers")
+    yield
+    compile_quickly(True)
+
+
+@pytest.fixture
+def optimised():
+    """Compiles as a user's program does: for a test of compiled code, or of rounding."""
 
 
 @pytest.fixture

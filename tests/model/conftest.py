@@ -54,20 +54,6 @@ WRAPPERS = {
 }
 
 
-@pytest.fixture(autouse=True)
-def quick_compilation(request):
-    """These tests spend their time compiling tiny programs. Those that read the compiled code opt out."""
-    before = jax.config.read("jax_disable_most_optimizations")
-    jax.config.update("jax_disable_most_optimizations", "optimised" not in request.fixturenames)
-    yield
-    jax.config.update("jax_disable_most_optimizations", before)
-
-
-@pytest.fixture
-def optimised():
-    """Keeps XLA's optimisations on."""
-
-
 @pytest.fixture(params=WRAPPERS)
 def wrapper(request):
     """A pair of the wrapper's name and the wrapper. `vmap` maps one member, and the loops run one step."""
