@@ -13,6 +13,7 @@ from jax.scipy.special import gammaln
 
 from ppl._src.analysis.ranges import UNIT
 from ppl._src.density.law import Law, Support, between, positive, safe_log
+from ppl._src.density.laws.tails import elementary
 from ppl._src.inversion.rules.arithmetic import LOG_2
 from ppl._src.inversion.rules.formula import times_log
 from ppl._src.inversion.rules.normal_tail import LOG_ROOT_2_PI, log_normal, log_normal_cdf
@@ -109,11 +110,11 @@ _UNIT_INTERVAL = Support(
     lambda x, a, b: (x < 0) | (x > 1) | ((x == 0) & (a > 1)) | ((x == 1) & (b > 1)), bounds=lambda *p: UNIT
 )
 
-NORMAL = Law("normal", _normal)
-CAUCHY = Law("cauchy", lambda x: (-log_one_plus_square(x), -_LOG_PI))
-LAPLACE = Law("laplace", lambda x: (-jnp.abs(x), -LOG_2))
-LOGISTIC = Law("logistic", lambda x: -nn.softplus(x) - nn.softplus(-x))
-GUMBEL = Law("gumbel", lambda x: -x - jnp.exp(-x))
+NORMAL = Law("normal", _normal, tails=elementary.NORMAL)
+CAUCHY = Law("cauchy", lambda x: (-log_one_plus_square(x), -_LOG_PI), tails=elementary.CAUCHY)
+LAPLACE = Law("laplace", lambda x: (-jnp.abs(x), -LOG_2), tails=elementary.LAPLACE)
+LOGISTIC = Law("logistic", lambda x: -nn.softplus(x) - nn.softplus(-x), tails=elementary.LOGISTIC)
+GUMBEL = Law("gumbel", lambda x: -x - jnp.exp(-x), tails=elementary.GUMBEL)
 STUDENT = Law("t", _student, invalid=_not_positive)
 LOG_GAMMA = Law("loggamma", lambda x, a: (a * x - jnp.exp(x), -gammaln(a)), invalid=_not_positive)
 GENERALIZED_NORMAL = Law(
@@ -121,7 +122,7 @@ GENERALIZED_NORMAL = Law(
 )
 TWO_SIDED_MAXWELL = Law("double_sided_maxwell", _two_sided_maxwell, invalid=lambda loc, scale: scale == 0)
 
-EXPONENTIAL = Law("exponential", lambda x: -x, positive())
+EXPONENTIAL = Law("exponential", lambda x: -x, positive(), tails=elementary.EXPONENTIAL)
 GAMMA = Law("gamma", _gamma, positive(lambda a: a > 1), _not_positive)
 CHI_SQUARE = Law(
     "chisquare", lambda x, df: (*_gamma(x / 2, df / 2), -LOG_2), positive(lambda df: df > 2), _not_positive
@@ -141,6 +142,7 @@ UNIFORM = Law(
     lambda x, low, high: -jnp.log(high - low),
     between(0, 1),
     lambda low, high: (low >= high) | jnp.isinf(high - low),
+    tails=elementary.UNIFORM,
 )
 TRUNCATED_NORMAL = Law(
     "truncated_normal",
@@ -153,4 +155,5 @@ TRIANGULAR = Law(
     _triangular,
     between(0, 2),
     lambda left, mode, right: (mode < left) | (right < mode) | (left == right),
+    tails=elementary.TRIANGULAR,
 )

@@ -14,6 +14,7 @@ from jax.scipy.special import gammaln
 from ppl._src.analysis.ranges import Interval
 from ppl._src.density.law import Law, Support, counts, nearest_integer, safe_log, weighted
 from ppl._src.density.laws.continuous import log_beta
+from ppl._src.inversion.rules.exponential import log_sigmoid
 
 LogOdds = Callable[[Any], tuple[Any, Any]]  # a parameter -> the logs of success's and failure's chances
 
@@ -23,13 +24,8 @@ def _from_probability(p: Any) -> tuple[Any, Any]:
     return safe_log(p), jnp.where(p == 1, -math.inf, jnp.log1p(-jnp.where(p == 1, 0, p)))
 
 
-def _log_sigmoid(t: Any) -> Any:
-    """Smooth at zero; and its slope reuses the one exponential, where that of `jax.nn` takes another."""
-    return jnp.where(t < 0, t, 0) - jnp.log1p(jnp.exp(jnp.where(t < 0, t, -t)))
-
-
 def _from_logit(logit: Any) -> tuple[Any, Any]:
-    return _log_sigmoid(logit), _log_sigmoid(-logit)
+    return log_sigmoid(logit), log_sigmoid(-logit)
 
 
 def _binomial(odds: LogOdds) -> Callable[..., Any]:
@@ -57,7 +53,7 @@ BERNOULLI = Law(
     "bernoulli",
     lambda x, p: jnp.where(x == 1, *_from_probability(p)),
     _FLAG,
-    links={(0, "logistic"): Law("bernoulli", lambda x, t: _log_sigmoid(jnp.where(x == 1, t, -t)), _FLAG)},
+    links={(0, "logistic"): Law("bernoulli", lambda x, t: log_sigmoid(jnp.where(x == 1, t, -t)), _FLAG)},
 )
 BINOMIAL = Law(
     "binomial",

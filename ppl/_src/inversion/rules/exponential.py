@@ -24,6 +24,17 @@ def outside_unit(y: Any, *_: Any) -> Any:
     return (y <= 0) | (y >= 1)
 
 
+def bounded_exp(x: Any) -> Any:
+    """`exp`, with no slope where it overflows."""
+    overflows = x >= math.log(jnp.finfo(jnp.result_type(x)).max)
+    return jnp.where(overflows, math.inf, jnp.exp(jnp.where(overflows, 0, x)))
+
+
+def log_sigmoid(t: Any) -> Any:
+    """Smooth at zero; and its slope reuses the one exponential, where that of `jax.nn` takes another."""
+    return jnp.where(t < 0, t, 0) - jnp.log1p(jnp.exp(jnp.where(t < 0, t, -t)))
+
+
 def _log_logistic_slope(x: Any) -> Any:
     return -nn.softplus(x) - nn.softplus(-x)
 

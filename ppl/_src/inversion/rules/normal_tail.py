@@ -6,6 +6,7 @@ import math
 from typing import Any
 
 import jax.numpy as jnp
+from jax import lax
 from jax.scipy import special
 
 LOG_ROOT_2_PI = math.log(2 * math.pi) / 2
@@ -43,3 +44,23 @@ def log_normal_cdf(x: Any) -> Any:
 def log_slope_of_log_normal_cdf(x: Any) -> Any:
     far, log_ratio, log_cdf = _by_region(x)
     return jnp.where(far, log_ratio, log_normal(x) - log_cdf)
+
+
+def log_normal_beyond(t: Any) -> Any:
+    """log P(Z > t) for t >= 0."""
+    far = t > FAR
+    distance, near = jnp.where(far, t, FAR), jnp.where(far, 0, t)
+    # One logarithm serves both forms.
+    ratio = jnp.where(far, 1 / (distance + mean_excess(distance)), special.erfc(near / math.sqrt(2)) / 2)
+    return jnp.log(ratio) + jnp.where(far, log_normal(distance), 0)
+
+
+def normal_distance(log_tail: Any) -> Any:
+    """The t >= 0 with this `log_normal_beyond`. Newton's steps also carry the derivatives."""
+    far = log_tail < -50
+    fixed = lax.stop_gradient(log_tail)
+    start = math.sqrt(2) * jnp.sqrt(-fixed - LOG_ROOT_2_PI - (jnp.log(-fixed) + math.log(2)) / 2)
+    t = jnp.where(far, start, -special.ndtri(jnp.exp(fixed)))
+    for _ in range(3):
+        t += (log_normal_beyond(t) - log_tail) * jnp.exp(-log_slope_of_log_normal_cdf(-t))
+    return t

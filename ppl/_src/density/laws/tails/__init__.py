@@ -1,0 +1,1 @@
+"""The distribution functions of the scalar laws, as logs that keep their digits far out in either tail."""
