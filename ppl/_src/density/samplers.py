@@ -140,20 +140,23 @@ def _categorical_guesses(shape: Shape, dtype: Any, parameters: Sequence[Shape]) 
     rank = len(parameters[0])
     if jnp.issubdtype(dtype, jnp.integer):
         axes = range(-1, -rank - 1, -1)
-        yield from _each({"shape": shape, "rank": rank}, mode=_MODES, replace=[True, False], axis=axes)
+        yield from _each(
+            {"shape": shape, "logits_shape": parameters[0]}, mode=_MODES, replace=[True, False], axis=axes
+        )
 
 
-def _categorical(key: Any, logits: Any, rank: int, **options: Any) -> Any:
+def _categorical(key: Any, logits: Any, logits_shape: Shape, **options: Any) -> Any:
     return random.categorical(key, logits, **options)
 
 
 def _categorical_law(options: Options) -> Law:
+    size = options["logits_shape"][options["axis"]]
     if options["replace"]:
-        return discrete.categorical(options["axis"])
-    batch, rank = options["rank"] - 1, len(options["shape"])
+        return discrete.categorical(options["axis"], size)
+    batch, rank = len(options["logits_shape"]) - 1, len(options["shape"])
     # The draw's last axes are those of the logits, but for the one that holds the labels.
     lanes = [(rank - batch, int(axis > batch + options["axis"])) for axis in range(batch)]
-    return in_lanes(ranking(rank - batch), lanes, rank)
+    return in_lanes(ranking(rank - batch, size), lanes, rank)
 
 
 def _permutation_guesses(shape: Shape, dtype: Any, parameters: Sequence[Shape]) -> Iterable[Options]:
@@ -167,17 +170,21 @@ def _permutation(key: Any, items: Any, rank: int, axis: int) -> Any:
 def _permutation_law(options: Options) -> Law:
     rank, axis = options["rank"], options["axis"]
     lanes = [(0, 0)] * axis + [(1, 1)] * (rank - axis - 1)
-    return in_lanes(urn("permutation", lambda items: (items, None), False, 1, True), lanes, rank)
+    return in_lanes(urn("permutation", lambda items: (items, None), False, 1), lanes, rank)
 
 
 def _choice_guesses(shape: Shape, dtype: Any, parameters: Sequence[Shape]) -> Iterable[Options]:
     vectors = all(len(parameter) == 1 for parameter in parameters)
-    return _each({"shape": shape}, mode=_MODES, replace=[True, False]) if vectors else []
+    return (
+        _each({"shape": shape, "size": parameters[0][0]}, mode=_MODES, replace=[True, False])
+        if vectors
+        else []
+    )
 
 
 def _register_choice(arity: int, holds_items: bool, contents: Function, arguments: Function) -> None:
-    law = lambda options: urn("choice", contents, options["replace"], len(options["shape"]), holds_items)
-    call = lambda key, *arrays, **options: random.choice(key, **arguments(*arrays), **options)
+    law = lambda o: urn("choice", contents, o["replace"], len(o["shape"]), None if holds_items else o["size"])
+    call = lambda key, *arrays, size, **options: random.choice(key, **arguments(*arrays), **options)
     _register(random.choice, arity, law, _choice_guesses, call)
 
 

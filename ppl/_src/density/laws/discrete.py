@@ -9,14 +9,13 @@ from typing import Any
 
 import jax.numpy as jnp
 from jax import nn
-from jax.scipy.special import gammaln
 
 from ppl._src.analysis.ranges import Interval
 from ppl._src.density.law import Law, Support, counts, nearest_integer, safe_log, weighted
-from ppl._src.density.laws.continuous import log_beta
+from ppl._src.density.laws import saddle
+from ppl._src.density.laws.tails import steps
+from ppl._src.density.laws.tails.steps import LogOdds, at_label
 from ppl._src.inversion.rules.exponential import log_sigmoid
-
-LogOdds = Callable[[Any], tuple[Any, Any]]  # a parameter -> the logs of success's and failure's chances
 
 
 def _from_probability(p: Any) -> tuple[Any, Any]:
@@ -28,19 +27,6 @@ def _from_logit(logit: Any) -> tuple[Any, Any]:
     return log_sigmoid(logit), log_sigmoid(-logit)
 
 
-def _binomial(odds: LogOdds) -> Callable[..., Any]:
-    def log_mass(x: Any, n: Any, parameter: Any) -> Any:
-        n, (success, failure) = jnp.floor(n), odds(parameter)
-        ways = jnp.where((x == 0) | (x == n), 0, -log_beta(x + 1, n - x + 1) - jnp.log1p(n))
-        return ways + weighted(x, success) + weighted(n - x, failure)
-
-    return log_mass
-
-
-def _geometric(odds: LogOdds) -> Callable[..., Any]:
-    return lambda x, parameter: (odds(parameter)[0], weighted(x - 1, odds(parameter)[1]))
-
-
 def _not_probability(p: Any) -> Any:
     return (p < 0) | (p > 1)
 
@@ -48,54 +34,68 @@ def _not_probability(p: Any) -> Any:
 _FLAG = dataclasses.replace(counts(0, lambda p: 1, lambda p: 1), fills=jnp.dtype(bool))
 _TRIALS = counts(0, lambda n, p: jnp.floor(n), lambda n, p: n.high)
 
+
+def _bernoulli(log_mass: Callable[..., Any], odds: LogOdds, **more: Any) -> Law:
+    return Law("bernoulli", log_mass, _FLAG, tails=steps.bernoulli(odds), **more)
+
+
+def _binomial(odds: LogOdds, **more: Any) -> Law:
+    def log_mass(x: Any, n: Any, parameter: Any) -> Any:
+        n, (success, failure) = jnp.floor(n), odds(parameter)
+        mixed = saddle.log_binomial_mass(jnp.maximum(x, 1), jnp.maximum(n - x, 1), success, failure)
+        return jnp.where((x == 0) | (x == n), weighted(n, jnp.where(x == 0, failure, success)), mixed)
+
+    return Law("binomial", log_mass, _TRIALS, tails=steps.binomial(odds), **more)
+
+
+def _geometric(odds: LogOdds, **more: Any) -> Law:
+    log_mass = lambda x, parameter: (odds(parameter)[0], weighted(x - 1, odds(parameter)[1]))
+    return Law("geometric", log_mass, counts(1), tails=steps.geometric(odds), **more)
+
+
+def _poisson(deviance: Callable[..., Any], **more: Any) -> Law:
+    return Law("poisson", lambda x, rate: saddle.log_poisson_peak(x) - deviance(x, rate), counts(0), **more)
+
+
 # A saturated sigmoid or an exponential that underflows loses what the link's own operand still holds.
-BERNOULLI = Law(
-    "bernoulli",
+BERNOULLI = _bernoulli(
     lambda x, p: jnp.where(x == 1, *_from_probability(p)),
-    _FLAG,
-    links={(0, "logistic"): Law("bernoulli", lambda x, t: log_sigmoid(jnp.where(x == 1, t, -t)), _FLAG)},
+    _from_probability,
+    links={(0, "logistic"): _bernoulli(lambda x, t: log_sigmoid(jnp.where(x == 1, t, -t)), _from_logit)},
 )
-BINOMIAL = Law(
-    "binomial",
-    _binomial(_from_probability),
-    _TRIALS,
-    lambda n, p: (n < 0) | _not_probability(p),
-    links={(1, "logistic"): Law("binomial", _binomial(_from_logit), _TRIALS, lambda n, t: n < 0)},
+BINOMIAL = _binomial(
+    _from_probability,
+    invalid=lambda n, p: (n < 0) | _not_probability(p),
+    links={(1, "logistic"): _binomial(_from_logit, invalid=lambda n, t: n < 0)},
 )
-GEOMETRIC = Law(
-    "geometric",
-    _geometric(_from_probability),
-    counts(1),
-    lambda p: _not_probability(p) | (p == 0),
-    links={(0, "logistic"): Law("geometric", _geometric(_from_logit), counts(1))},
+GEOMETRIC = _geometric(
+    _from_probability,
+    invalid=lambda p: _not_probability(p) | (p == 0),
+    links={(0, "logistic"): _geometric(_from_logit)},
 )
-POISSON = Law(
-    "poisson",
-    lambda x, rate: (weighted(x, safe_log(rate)) - gammaln(x + 1), -rate),
-    counts(0),
-    lambda rate: rate < 0,
-    links={
-        (0, "exp"): Law("poisson", lambda x, t: (weighted(x, t) - gammaln(x + 1), -jnp.exp(t)), counts(0))
-    },
+POISSON = _poisson(
+    saddle.poisson_deviance,
+    invalid=lambda rate: rate < 0,
+    tails=steps.POISSON,
+    links={(0, "exp"): _poisson(saddle.poisson_deviance_of_log, tails=steps.POISSON_OF_LOG)},
 )
 
 
-def categorical(axis: int) -> Law:
-    def picked(x: Any, logs: Any) -> Any:
-        logs = jnp.moveaxis(logs, axis, -1)
-        logs = logs.reshape((1,) * (x.ndim + 1 - logs.ndim) + logs.shape)
-        return jnp.take_along_axis(logs, x.astype(int)[..., None], -1, mode="clip")[..., 0]
-
-    labels = counts(0, lambda logits: logits.shape[axis] - 1)
+def categorical(axis: int, size: int) -> Law:
+    labels_last = lambda array: jnp.moveaxis(array, axis, -1)
+    labels = counts(0, lambda logits: size - 1, lambda logits: size - 1)
     # The program's own `log` would put NaN in the gradient wherever a weight is zero.
     of_weights = Law(
         "categorical",
-        lambda x, p: (picked(x, safe_log(p)), -jnp.log(p.sum(axis))),
+        lambda x, p: (at_label(labels_last(safe_log(p)), x), -jnp.log(p.sum(axis))),
         labels,
         lambda p: (p < 0).any(axis),
+        tails=steps.labels(lambda p: labels_last(safe_log(p))),
     )
-    log_mass = lambda x, logits: picked(x, nn.log_softmax(logits, axis))
-    return Law("categorical", log_mass, labels, links={(0, "log"): of_weights})
+    log_mass = lambda x, logits: at_label(labels_last(nn.log_softmax(logits, axis)), x)
+    return Law(
+        "categorical", log_mass, labels, links={(0, "log"): of_weights}, tails=steps.labels(labels_last)
+    )
 
 
 def uniform_integers(dtype: Any) -> Law:
@@ -126,9 +126,11 @@ def uniform_integers(dtype: Any) -> Law:
         ),
         nearest_integer,
     )
-    return Law("randint", log_mass, support, takes_floats=False)
+    return Law("randint", log_mass, support, takes_floats=False, tails=steps.equally_likely(ends))
 
 
 def random_bits(dtype: Any) -> Law:
-    log_mass = lambda x: -jnp.iinfo(dtype).bits * math.log(2)
-    return Law("bits", log_mass, Support(point=lambda x: 1, snap=nearest_integer), takes_floats=False)
+    limits = jnp.iinfo(dtype)
+    support = Support(point=lambda x: 1, bounds=lambda: Interval(0, limits.max, True), snap=nearest_integer)
+    tails = steps.equally_likely(lambda: (0.0, float(limits.max)))
+    return Law("bits", lambda x: -limits.bits * math.log(2), support, takes_floats=False, tails=tails)

@@ -10,8 +10,9 @@ from jax.scipy.linalg import solve_triangular
 from jax.scipy.special import gammaln
 
 from ppl._src.analysis.ranges import UNIT, Interval
-from ppl._src.density.law import Law, Support, nearest_integer, safe_log, weighted
+from ppl._src.density.law import Law, Support, nearest_integer
 from ppl._src.density.laws.continuous import abs_power
+from ppl._src.density.laws.saddle import log_poisson_peak, poisson_deviance
 from ppl._src.inversion.rules.formula import times_log
 from ppl._src.inversion.rules.normal_tail import LOG_ROOT_2_PI
 
@@ -39,8 +40,12 @@ def _dirichlet(x: Any, alpha: Any) -> tuple[Any, ...]:
 
 
 def _multinomial(x: Any, n: Any, p: Any) -> tuple[Any, ...]:
-    logs = safe_log(p / p.sum(-1, keepdims=True))
-    return (weighted(x, logs) - gammaln(x + 1)).sum(-1), gammaln(jnp.floor(n) + 1)
+    """Independent Poisson counts, given their sum."""
+    n = jnp.floor(n)
+    rates = (
+        jnp.broadcast_to(p / p.sum(-1, keepdims=True), x.shape) * jnp.broadcast_to(n, x.shape[:-1])[..., None]
+    )
+    return (log_poisson_peak(x) - poisson_deviance(x, rates)).sum(-1), -log_poisson_peak(n)
 
 
 def _ball(x: Any, p: Any) -> Any:

@@ -13,6 +13,7 @@ from jax import lax, nn
 
 from ppl._src.analysis.ranges import Interval
 from ppl._src.density.law import Law, Support, safe_log
+from ppl._src.density.laws.tails import steps
 
 Contents = Callable[..., tuple[Any, Any]]  # a law's parameters -> (items, their weights or None)
 
@@ -69,10 +70,12 @@ def _ranking(x: Any, logits: Any) -> Any:
     return (logits[places] - jnp.logaddexp(lax.cumlogsumexp(logs[places], reverse=True), never)).sum()
 
 
-def ranking(rank: int) -> Law:
+def ranking(rank: int, size: int) -> Law:
     """The law of `categorical` without replacement, for one vector of logits."""
-    labels = urn("categorical", lambda logits: (jnp.arange(logits.size), None), False, rank, False)
-    return dataclasses.replace(labels, log_density=_ranking)
+    labels = urn("categorical", lambda logits: (jnp.arange(logits.size), None), False, rank, size)
+    return dataclasses.replace(
+        labels, log_density=_ranking, tails=None if rank else steps.labels(lambda logits: logits)
+    )
 
 
 def in_lanes(law: Law, lanes: Sequence[tuple[int, int]], rank: int) -> Law:
@@ -93,11 +96,13 @@ def in_lanes(law: Law, lanes: Sequence[tuple[int, int]], rank: int) -> Law:
         snap=mapped(law.support.snap, True),
     )
     log_mass = lambda x, p: mapped(law.log_density, False)(x, p).sum()
-    return dataclasses.replace(law, log_density=log_mass, support=support, event_rank=rank)
+    return dataclasses.replace(
+        law, log_density=log_mass, support=support, event_rank=rank, tails=None if lanes else law.tails
+    )
 
 
-def urn(name: str, contents: Contents, replace: bool, rank: int, holds_items: bool) -> Law:
-    """`holds_items` says that the first parameter is the items; if not, they are 0, 1, 2 and so on."""
+def urn(name: str, contents: Contents, replace: bool, rank: int, labels: int | None = None) -> Law:
+    """The items are the first parameter, or else 0, 1, 2 and so on, to a count of `labels`."""
     items_of = lambda *p: contents(*p)[0]
     log_mass = _with_replacement if replace else _without_replacement
 
@@ -107,7 +112,7 @@ def urn(name: str, contents: Contents, replace: bool, rank: int, holds_items: bo
     support = Support(
         outside,
         lambda x, *p: items_of(*p)[-1] if replace else items_of(*p)[: x.size].reshape(x.shape),
-        lambda first, *_: first if holds_items else Interval(0, math.inf, True),
+        lambda first, *_: first if labels is None else Interval(0, labels - 1, True),
         lambda x, *p: _nearest(x, items_of(*p)),
     )
     return Law(
@@ -117,4 +122,5 @@ def urn(name: str, contents: Contents, replace: bool, rank: int, holds_items: bo
         None,
         0 if replace else rank,
         takes_floats=False,
+        tails=steps.listed(contents) if replace or not rank else None,
     )

@@ -64,3 +64,20 @@ def normal_distance(log_tail: Any) -> Any:
     for _ in range(3):
         t += (log_normal_beyond(t) - log_tail) * jnp.exp(-log_slope_of_log_normal_cdf(-t))
     return t
+
+
+def log_mills_ratio(z: Any) -> Any:
+    """The log of P(Z > z) over the density at z, for a z that is not far to the left."""
+    far = z > FAR
+    distance, near = jnp.where(far, z, FAR), jnp.where(far, 0, z)
+    plain = jnp.log(special.erfc(near / math.sqrt(2)) / 2) - log_normal(near)
+    return jnp.where(far, -jnp.log(distance + mean_excess(distance)), plain)
+
+
+def log_mills_slope(z: Any) -> Any:
+    """The log of how fast that ratio falls, 1 - z ratio, which cancels for a large z."""
+    far = z > FAR
+    distance, near = jnp.where(far, z, FAR), jnp.where(far, 0, z)
+    excess = mean_excess(distance)
+    plain = jnp.log1p(-near * jnp.exp(log_mills_ratio(near)))
+    return jnp.where(far, jnp.log(excess) - jnp.log(distance + excess), plain)

@@ -1,0 +1,139 @@
+"""The gamma, beta and Poisson densities, in forms that do not cancel when a shape or a count is large.
+
+Stirling's formula takes `a log a - a` out of `gammaln(a)`. Joined to the terms in x, that leaves a deviance,
+which is small near the mode and is computed from the distance to it.
+"""
+
+from __future__ import annotations
+
+import functools
+import math
+from typing import Any
+
+import jax
+import jax.numpy as jnp
+from jax.scipy.special import gammaln
+
+from ppl._src.inversion.rules.exponential import bounded_exp
+from ppl._src.inversion.rules.formula import times_log
+from ppl._src.inversion.rules.normal_tail import LOG_ROOT_2_PI
+from ppl._src.samplers.elementary import polynomial
+
+LARGE = 10  # from here on, Stirling's series reaches float64's precision
+_STIRLING = (1 / 12, -1 / 360, 1 / 1260, -1 / 1680, 1 / 1188, -691 / 360360, 1 / 156)
+
+
+def _stirling_remainder(x: Any) -> Any:
+    inverse = 1 / x
+    return functools.reduce(lambda rest, c: c + rest * inverse * inverse, _STIRLING[::-1]) * inverse
+
+
+def _log_peak(a: Any) -> Any:
+    """a log a - a - gammaln(a), for a large a."""
+    return jnp.log(a) / 2 - LOG_ROOT_2_PI - _stirling_remainder(a)
+
+
+def log_beta(a: Any, b: Any) -> Any:
+    """JAX's `betaln` is accurate only to 1e-8, and the plain sum cancels once an argument is large."""
+    a, b = jnp.where(a < b, a, b), jnp.where(a < b, b, a)
+    is_large = b >= LARGE
+    small, large = jnp.where(is_large, 1, b), jnp.where(is_large, b, LARGE)
+    stirling = a - (large - 0.5) * jnp.log1p(a / large) - a * jnp.log(a + large)
+    stirling += _stirling_remainder(large) - _stirling_remainder(a + large)
+    return gammaln(a) + jnp.where(is_large, stirling, gammaln(small) - gammaln(a + small))
+
+
+def log_rising(b: Any, a: Any) -> Any:
+    """gammaln(b + a) - gammaln(b) for a <= 1, with an error in proportion to a."""
+    excess = functools.reduce(lambda e, k: e + (1 + e) * (a / (b + k)), range(LARGE), jnp.zeros_like(a))
+    shifted = b + LARGE
+    u, v = 1 / shifted, 1 / (shifted + a)
+    value, divided_difference = 0.0, 0.0  # of Stirling's remainder, as a polynomial at u and from u to v
+    for coefficient in reversed([term for c in _STIRLING for term in (0.0, c)]):
+        value, divided_difference = value * u + coefficient, divided_difference * v + value
+    leading = (shifted - 0.5) * jnp.log1p(a * u) + a * (jnp.log(shifted + a) - 1)
+    return leading - a * u * v * divided_difference - jnp.log1p(excess)
+
+
+@jax.custom_jvp
+def _log_quotient(x: Any, m: Any) -> Any:
+    """log(x / m) for m >= 1, without the quotient's rounding near 1 or its underflow."""
+    q = x / m
+    underflows = q < jnp.finfo(q.dtype).tiny
+    lost = jnp.where(jnp.abs(q - 1) < 0.5, ((x - m) / m - (q - 1)) * (2 - q), 0)
+    return jnp.log(jnp.where(underflows, x, q)) + jnp.where(underflows, -jnp.log(m), lost)
+
+
+_log_quotient.defjvps(lambda dx, _, x, m: dx / x + 0 * m, lambda dm, _, x, m: 0 * x - dm / m)
+
+
+def exp_excess(u: Any) -> Any:
+    """exp(u) - 1 - u."""
+    terms = 13 if u.dtype == jnp.float64 else 7
+    near = jnp.abs(u) < 0.4
+    small = jnp.where(near, u, 0)
+    series = small * small * polynomial(small, [1 / math.factorial(n + 2) for n in range(terms)])
+    return jnp.where(near, series, bounded_exp(u) - 1 - u)
+
+
+def log_gamma_density(x: Any, a: Any) -> tuple[Any, Any]:
+    """As two addends, of which the second does not depend on x."""
+    is_large = a >= LARGE
+    centre = jnp.where(is_large, a, 1)
+    power = (a - 1) * _log_quotient(jnp.where(x == 0, 1, x), centre)
+    power = jnp.where(x == 0, times_log(a - 1, 0.0), power)
+    constant = _log_peak(centre) - jnp.log(centre)
+    return power - (x - jnp.where(is_large, a, 0)), jnp.where(is_large, constant, -gammaln(a))
+
+
+def log_gamma_kernel(log_x: Any, a: Any) -> tuple[Any, Any]:
+    """log(x ** a exp(-x) / gamma(a)), as addends like those of `log_gamma_density`."""
+    is_large = a >= LARGE
+    centre = jnp.where(is_large, a, 1)
+    shape = jnp.where(is_large, -a * exp_excess(log_x - jnp.log(centre)), a * log_x - bounded_exp(log_x))
+    return shape, jnp.where(is_large, _log_peak(centre), -gammaln(a))
+
+
+def both_large(a: Any, b: Any) -> Any:
+    return (a >= LARGE) & (b >= LARGE)
+
+
+def _two_deviances(log_x: Any, log_y: Any, a: Any, b: Any) -> Any:
+    return a * exp_excess(log_x + jnp.log1p(b / a)) + b * exp_excess(log_y + jnp.log1p(a / b))
+
+
+def log_beta_kernel(log_x: Any, log_y: Any, a: Any, b: Any) -> Any:
+    """log(x ** a y ** b / beta(a, b)), where x + y = 1 and neither is zero."""
+    is_large = both_large(a, b)
+    m, n = jnp.where(is_large, a, LARGE), jnp.where(is_large, b, LARGE)
+    saddle = (_log_peak(m) + _log_peak(n) - _log_peak(m + n)) - _two_deviances(log_x, log_y, m, n)
+    return jnp.where(is_large, saddle, a * log_x + b * log_y - log_beta(a, b))
+
+
+def log_poisson_peak(count: Any) -> Any:
+    """The log mass of a count at a rate that equals it."""
+    large = jnp.maximum(count, LARGE)
+    peak = -jnp.log(large) / 2 - LOG_ROOT_2_PI - _stirling_remainder(large)
+    for k in range(LARGE):
+        peak = jnp.where(count == k, math.log(k**k / math.factorial(k) / math.exp(k)), peak)
+    return peak
+
+
+def poisson_deviance(count: Any, rate: Any) -> Any:
+    """How far the log mass falls short of `log_poisson_peak`."""
+    is_edge = (rate == 0) | (rate == math.inf)
+    gain = count * _log_quotient(jnp.where(is_edge, 1, rate), jnp.maximum(count, 1))
+    return jnp.where(is_edge & (count > 0), math.inf, (rate - count) - gain)
+
+
+def poisson_deviance_of_log(count: Any, log_rate: Any) -> Any:
+    u = log_rate - jnp.log(jnp.maximum(count, 1))
+    rate = bounded_exp(u)
+    excess = jnp.where(jnp.isinf(u), math.inf, exp_excess(jnp.where(jnp.isinf(u), 0, u)))
+    return jnp.where(count == 0, rate, jnp.maximum(count, 1) * excess)
+
+
+def log_binomial_mass(successes: Any, failures: Any, log_p: Any, log_q: Any) -> Any:
+    """For at least one of each."""
+    peak = log_poisson_peak(successes) + (log_poisson_peak(failures) - log_poisson_peak(successes + failures))
+    return peak - _two_deviances(log_p, log_q, successes, failures)
