@@ -5,13 +5,17 @@ BIN := $(VENV)/bin
 # Packages are installed uncompiled, which is quicker, so Python must be free to cache what it imports.
 unexport PYTHONDONTWRITEBYTECODE
 
-.PHONY: demo test lint notebooks check-notebooks
+.PHONY: bench demo test lint notebooks check-notebooks
 
 demo: $(VENV)/installed
 	$(BIN)/python examples/demo.py
 
 test: $(VENV)/installed
 	$(BIN)/python -m pytest -q -n auto --maxprocesses 4
+
+# ARGS="--data FOLDER" adds the posteriors; ARGS=flows runs one group and keeps the other figures.
+bench: $(VENV)/installed
+	$(BIN)/python -m benchmarks $(ARGS)
 
 lint: $(VENV)/installed
 	$(BIN)/ruff check .
