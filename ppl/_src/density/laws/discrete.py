@@ -8,23 +8,15 @@ from collections.abc import Callable
 from typing import Any
 
 import jax.numpy as jnp
+import numpy as np
 from jax import nn
 
 from ppl._src.analysis.ranges import Interval
 from ppl._src.density.law import Law, Support, counts, nearest_integer, safe_log, weighted
 from ppl._src.density.laws import saddle
 from ppl._src.density.laws.tails import steps
-from ppl._src.density.laws.tails.steps import LogOdds, at_label
+from ppl._src.density.laws.tails.steps import LogOdds, at_label, from_logit, from_probability
 from ppl._src.inversion.rules.exponential import log_sigmoid
-
-
-def _from_probability(p: Any) -> tuple[Any, Any]:
-    p = jnp.where(p < 0, 0, jnp.where(p > 1, 1, p))  # as `uniform < p` treats it
-    return safe_log(p), jnp.where(p == 1, -math.inf, jnp.log1p(-jnp.where(p == 1, 0, p)))
-
-
-def _from_logit(logit: Any) -> tuple[Any, Any]:
-    return log_sigmoid(logit), log_sigmoid(-logit)
 
 
 def _not_probability(p: Any) -> Any:
@@ -32,7 +24,7 @@ def _not_probability(p: Any) -> Any:
 
 
 _FLAG = dataclasses.replace(counts(0, lambda p: 1, lambda p: 1), fills=jnp.dtype(bool))
-_TRIALS = counts(0, lambda n, p: jnp.floor(n), lambda n, p: n.high)
+_TRIALS = counts(0, lambda n, p: jnp.floor(n), lambda n, p: float(np.floor(n.high)))
 
 
 def _bernoulli(log_mass: Callable[..., Any], odds: LogOdds, **more: Any) -> Law:
@@ -59,19 +51,19 @@ def _poisson(deviance: Callable[..., Any], **more: Any) -> Law:
 
 # A saturated sigmoid or an exponential that underflows loses what the link's own operand still holds.
 BERNOULLI = _bernoulli(
-    lambda x, p: jnp.where(x == 1, *_from_probability(p)),
-    _from_probability,
-    links={(0, "logistic"): _bernoulli(lambda x, t: log_sigmoid(jnp.where(x == 1, t, -t)), _from_logit)},
+    lambda x, p: jnp.where(x == 1, *from_probability(p)),
+    from_probability,
+    links={(0, "logistic"): _bernoulli(lambda x, t: log_sigmoid(jnp.where(x == 1, t, -t)), from_logit)},
 )
 BINOMIAL = _binomial(
-    _from_probability,
+    from_probability,
     invalid=lambda n, p: (n < 0) | _not_probability(p),
-    links={(1, "logistic"): _binomial(_from_logit, invalid=lambda n, t: n < 0)},
+    links={(1, "logistic"): _binomial(from_logit, invalid=lambda n, t: n < 0)},
 )
 GEOMETRIC = _geometric(
-    _from_probability,
+    from_probability,
     invalid=lambda p: _not_probability(p) | (p == 0),
-    links={(0, "logistic"): _geometric(_from_logit)},
+    links={(0, "logistic"): _geometric(from_logit)},
 )
 POISSON = _poisson(
     saddle.poisson_deviance,

@@ -15,6 +15,7 @@ from jax import lax
 
 from ppl._src.density.draws import ULPS
 from ppl._src.density.law import FromReals
+from ppl._src.density.objects.cumulative import Cumulative
 
 if TYPE_CHECKING:
     from ppl._src.density.objects.domains import Domain
@@ -50,6 +51,7 @@ class Description:
     from_reals: FromReals | None = None
     domain: Domain | None = None  # set if the object's own `log_prob` is right all over this domain
     is_unknown: bool = False  # nothing has established its kind
+    cumulative: Cumulative | None = None
 
 
 Describe = Callable[[Any, Type], Description]

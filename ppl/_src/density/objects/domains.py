@@ -25,7 +25,9 @@ from ppl._src.density.objects.description import (
     where_events,
     without_event,
 )
+from ppl._src.density.objects.families import cumulative_of
 from ppl._src.density.objects.from_reals import diagonal, finite_ends, is_infinite
+from ppl._src.density.objects.parameters import invalid_parameters
 
 INF = math.inf
 
@@ -74,7 +76,8 @@ def tallies(total: Any, weights: Any) -> Domain:
     def point(x: Type) -> Any:
         return jnp.expand_dims(total, -1) * jax.nn.one_hot(jnp.argmax(weights, -1), x.shape[-1], dtype=int)
 
-    return Domain(Kind.DISCRETE, 0, INF, 1, lambda x: x.sum(-1) != total, point, nearest_integer)
+    most = total if isinstance(total, int | float) else jnp.expand_dims(total, -1)
+    return Domain(Kind.DISCRETE, 0, most, 1, lambda x: x.sum(-1) != total, point, nearest_integer)
 
 
 def atoms(values: Any, rank: int = 0, likeliest: Any = 0) -> Domain:
@@ -227,6 +230,14 @@ def on_domain(domain: Domain, log_prob: Function, x: Type, invalid: Any = False)
         lambda: (low, high),
         domain.from_reals(x) if domain.from_reals else None,
         domain,
+    )
+
+
+def of_family(d: Any, name: str, domain: Domain, log_prob: Function, x: Type, given: Any) -> Description:
+    """For an object of its library's class `name`, whose parameters are in the dict `given`."""
+    invalid = invalid_parameters(d, name, given)
+    return dataclasses.replace(
+        on_domain(domain, log_prob, x, invalid), cumulative=cumulative_of(d, name, invalid)
     )
 
 

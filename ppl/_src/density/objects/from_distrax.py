@@ -14,7 +14,6 @@ from ppl._src.density.objects import domains, wrappers
 from ppl._src.density.objects.classes import known_class, names
 from ppl._src.density.objects.description import Describe, Description, Kind, Type
 from ppl._src.density.objects.domains import Domain, interval, on_domain, tallies
-from ppl._src.density.objects.parameters import invalid_parameters
 from ppl._src.density.objects.steps import steps_of
 from ppl._src.density.objects.transformed import transformed
 
@@ -45,7 +44,7 @@ def describe_distrax(describe: Describe, d: Any, x: Type) -> Description | None:
     name = known_class(d, _KNOWN)
     if name in _DOMAINS:
         given = {field.lstrip("_"): value for field, value in vars(d).items()}
-        return on_domain(_DOMAINS[name](d), d.log_prob, x, invalid_parameters(d, name, given))
+        return domains.of_family(d, name, _DOMAINS[name](d), d.log_prob, x, given)
     base = lambda inner: describe(d.distribution, inner)
     match name:
         case "Independent":

@@ -24,7 +24,7 @@ from ppl._src.density.objects.description import (
     last_axes,
 )
 from ppl._src.density.objects.domains import Domain, atoms, integers, interval, on_domain
-from ppl._src.density.objects.parameters import invalid_parameters
+from ppl._src.density.objects.families import point_masses
 from ppl._src.density.objects.steps import steps_of
 from ppl._src.density.objects.transformed import transformed
 
@@ -160,9 +160,9 @@ def describe_numpyro(describe: Describe, d: Any, x: Type) -> Description | None:
     if name is None and declared.kind is not Kind.DISCRETE:
         declared = dataclasses.replace(declared, kind=Kind.OTHER, surface=None, from_reals=None)
         return dataclasses.replace(on_domain(declared, _log_prob_of(d, declared), x), is_unknown=True)
-    return on_domain(
-        declared, _log_prob_of(d, declared), x, name is not None and invalid_parameters(d, name, vars(d))
-    )
+    if name is None:
+        return on_domain(declared, _log_prob_of(d, declared), x)
+    return domains.of_family(d, name, declared, _log_prob_of(d, declared), x, vars(d))
 
 
 def _with_an_atom_at_zero(d: Any, base: Description, is_hurdle: bool) -> Description:
@@ -178,6 +178,7 @@ def _with_an_atom_at_zero(d: Any, base: Description, is_hurdle: bool) -> Descrip
         else (jax.nn.log_sigmoid(logits), jax.nn.log_sigmoid(-logits))
     )
     zero = on_domain(integers(0, 0), lambda value: jnp.zeros(value.shape, gate.dtype), base.type)
+    zero = dataclasses.replace(zero, cumulative=point_masses(0, 0))
     return wrappers.mixture(jnp.stack(pair, -1), [zero, base], 0, base.type)
 
 

@@ -22,7 +22,6 @@ from ppl._src.density.objects.description import (
     typed_like,
 )
 from ppl._src.density.objects.domains import INF, Domain, atoms, categories, integers, interval, tallies
-from ppl._src.density.objects.parameters import invalid_parameters
 from ppl._src.density.objects.steps import steps_of
 from ppl._src.density.objects.transformed import transformed
 from ppl._src.errors import Refusal
@@ -127,7 +126,7 @@ def describe_tfp(describe: Describe, d: Any, x: Type) -> Description | None:
         raise wrappers.not_its_law(d, *_NOT_THEIR_LAWS[name])
     if name in _DOMAINS:
         log_prob = lambda value: d.log_prob(jnp.asarray(value).astype(d.dtype))
-        return domains.on_domain(_DOMAINS[name](d), log_prob, x, invalid_parameters(d, name, d.parameters))
+        return domains.of_family(d, name, _DOMAINS[name](d), log_prob, x, d.parameters)
     base = lambda inner: describe(d.distribution, inner)
     match name:
         case "Independent" | "BatchBroadcast":

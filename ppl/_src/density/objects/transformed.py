@@ -13,9 +13,11 @@ from typing import Any
 
 import jax
 import jax.numpy as jnp
+from jax import lax
 
 from ppl._src.analysis.ranges import Ranges
 from ppl._src.density.law import ODD_FRACTION, FromReals
+from ppl._src.density.objects.cumulative import Cumulative, through
 from ppl._src.density.objects.description import (
     KIND_REMEDY,
     Description,
@@ -30,6 +32,7 @@ from ppl._src.density.objects.description import (
 )
 from ppl._src.density.objects.domains import POSITIVE
 from ppl._src.density.objects.from_reals import is_infinite, onto_interval
+from ppl._src.density.objects.operands import Operands
 from ppl._src.density.objects.steps import Reach, Step
 from ppl._src.errors import Refusal
 from ppl._src.staging.graph import Graph
@@ -110,7 +113,24 @@ def _stepped(base: Description, step: Step, y: Type) -> Description:
         snap if base.snap else None,
         ends,
         base.from_reals and _followed_by(base.from_reals, step),
+        cumulative=_cumulative(base, step, y, False if misplaced is None else misplaced),
     )
+
+
+def _cumulative(base: Description, step: Step, y: Type, misplaced: Any) -> Cumulative | None:
+    if not (base.cumulative and step.is_monotone and base.kind is Kind.CONTINUOUS):
+        return None
+
+    def preimage(value: Any) -> tuple[Any, Any]:
+        a, b = lax.stop_gradient([step.forward(filled(end, base.type)) for end in base.ends()])
+        below, above = value <= jnp.minimum(a, b), value >= jnp.maximum(a, b)
+        x = step.inverse(jnp.where(below | above, lax.stop_gradient(step.forward(base.point())), value))
+        x = jnp.where(below | above, jnp.where(below == (a < b), -math.inf, math.inf), x)
+        return jnp.where((a < b) | (a > b), x, jnp.nan), jnp.broadcast_to(a < b, y.shape)
+
+    operands = Operands()
+    bare = operands.hoisted(preimage, y)[0]
+    return through(base.cumulative, bare, operands.arrays, y).unless(misplaced)
 
 
 def _followed_by(first: FromReals, step: Step) -> FromReals:
@@ -156,4 +176,5 @@ def _folded(base: Description) -> Description:
         ends=lambda: (POSITIVE.low, POSITIVE.high),
         from_reals=onto_interval(POSITIVE.low, POSITIVE.high, base.type),
         domain=None,
+        cumulative=None,
     )

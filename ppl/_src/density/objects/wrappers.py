@@ -13,6 +13,7 @@ import numpy as np
 from jax import lax
 
 from ppl._src.density.law import FromReals
+from ppl._src.density.objects.cumulative import mixed
 from ppl._src.density.objects.description import (
     KIND_REMEDY,
     Describe,
@@ -55,6 +56,7 @@ def repeated(describe_base: Callable[[Type], Description], axes: Sequence[int], 
         ends=lambda: (placed(base.ends()[0]), placed(base.ends()[1])),
         from_reals=free and FromReals(free.shape, lambda u: outward(free(u)), free.log_jacobian),
         domain=base.domain if base.domain and base.domain.is_fixed_box else None,
+        cumulative=None,
     )
 
 
@@ -116,7 +118,7 @@ def mixture(log_weights: Any, parts: Sequence[Description], rank: int, x: Type) 
         return (jnp.min, jnp.max)[side](each, axis)
 
     kind = next(iter(kinds)) if len(kinds) == 1 else Kind.OTHER
-    shared = shared_domain(parts)
+    shared, known = shared_domain(parts), [part.cumulative for part in parts if part.cumulative]
     from_reals: FromReals | None
     if kind is Kind.CONTINUOUS:
         from_reals = onto_interval(end(0), end(1), x)
@@ -134,6 +136,7 @@ def mixture(log_weights: Any, parts: Sequence[Description], rank: int, x: Type) 
         lambda: (end(0), end(1)),
         from_reals,
         shared and dataclasses.replace(shared, point=None),
+        cumulative=mixed(log_weights, known, is_stacked) if not rank and len(known) == len(parts) else None,
     )
 
 

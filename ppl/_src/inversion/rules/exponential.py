@@ -50,7 +50,7 @@ def _log1mexp(x: Any) -> Any:
     return jnp.where(small, jnp.log(-jnp.expm1(-near)), jnp.log1p(-jnp.exp(-far)))
 
 
-def _box_cox_log(y: Any, c: Any) -> Any:
+def box_cox_log(y: Any, c: Any) -> Any:
     """log1p(c y) / c. Its series keeps the derivatives in c right near zero, where fits often start."""
     small = jnp.abs(c * y) < 0.05
     t = jnp.where(small, c * y, 0)
@@ -62,8 +62,8 @@ def _box_cox(undo_log: Callable[..., Any], log: Callable[..., Any]) -> tuple[For
     formula = Formula(
         f"{undo_log.__name__}(log1p(c y) / c)",
         f"(1 - c) {log.__name__} x",
-        lambda y, c: undo_log(_box_cox_log(y, c)),
-        lambda x, y, c: (1 - c) * _box_cox_log(y, c),
+        lambda y, c: undo_log(box_cox_log(y, c)),
+        lambda x, y, c: (1 - c) * box_cox_log(y, c),
         lambda y, c: c * y <= -1,
         ildj_of_input=lambda x, c: (1 - c) * log(x),
     )

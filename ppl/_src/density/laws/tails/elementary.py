@@ -6,12 +6,16 @@ import math
 from typing import Any
 
 import jax.numpy as jnp
+from jax.scipy.special import erf
 
-from ppl._src.density.law import ODD_FRACTION, Tails
+from ppl._src.density.law import ODD_FRACTION, Tails, safe_log
 from ppl._src.density.laws.tails.building import (
+    Function,
     Pair,
     from_one_tail,
+    from_smaller,
     log_complement,
+    on_positives,
     piecewise,
     symmetric,
 )
@@ -70,6 +74,11 @@ def _triangular(x: Any, left: Any, mode: Any, right: Any) -> Pair:
     return from_one_tail(jnp.where(corner < rest, corner, rest), rising == (corner < rest))
 
 
+def _folded(central: Function, log_beyond: Function) -> Tails:
+    """The law of |x|, where `central(t)` is its lower tail."""
+    return on_positives(lambda t: from_smaller(safe_log(central(t)), log_beyond(t) + LOG_2))
+
+
 def _between(inside: Any, inverse: Any = None) -> Tails:
     """For a law that runs from its first parameter to its last."""
     point = lambda *p: p[0] + ODD_FRACTION * (p[-1] - p[0])
@@ -86,3 +95,5 @@ EXPONENTIAL = Tails(
 )
 UNIFORM = _between(_uniform, _uniform_quantile)
 TRIANGULAR = _between(_triangular)
+HALF_NORMAL = _folded(lambda t: erf(t / math.sqrt(2)), log_normal_beyond)
+HALF_CAUCHY = _folded(lambda t: jnp.arctan(t) * (2 / math.pi), _cauchy_beyond)

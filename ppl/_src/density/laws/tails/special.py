@@ -121,6 +121,7 @@ GENERALIZED_NORMAL = symmetric(_generalized_normal_beyond)
 BETA = piecewise(lambda x, a, b: beta_tails(a, b, jnp.log(x), jnp.log1p(-x)), lambda x, *p: (x <= 0, x >= 1))
 FISHER = on_positives(lambda x, m, n: _of_log_odds(m / 2, n / 2, jnp.log(x) + jnp.log(m / n)))
 STUDENT = symmetric(_student_beyond)
+HALF_STUDENT = on_positives(lambda t, df: _of_log_odds(0.5, df / 2, 2 * jnp.log(t) - jnp.log(df)))
 WALD = on_positives(_wald)
 TRUNCATED_NORMAL = piecewise(
     _truncated_normal, lambda x, low, high: (x <= low, x >= high), lambda *p: between(0, 1).point(None, *p)

@@ -18,9 +18,18 @@ from ppl._src.density.laws.tails.building import (
     piecewise,
 )
 from ppl._src.density.laws.tails.incomplete import beta_tails, gamma_tails
-from ppl._src.inversion.rules.exponential import bounded_exp
+from ppl._src.inversion.rules.exponential import bounded_exp, log_sigmoid
 
 LogOdds = Callable[[Any], Pair]  # a parameter -> the logs of success's and failure's chances
+
+
+def from_probability(p: Any) -> Pair:
+    p = jnp.where(p < 0, 0, jnp.where(p > 1, 1, p))  # as `uniform < p` treats it
+    return safe_log(p), jnp.where(p == 1, -INF, jnp.log1p(-jnp.where(p == 1, 0, p)))
+
+
+def from_logit(logit: Any) -> Pair:
+    return log_sigmoid(logit), log_sigmoid(-logit)
 
 
 def of_counts(at_count: Callable[..., Pair], first: int, last: Function = lambda *p: INF) -> Tails:
@@ -41,6 +50,11 @@ def binomial(odds: LogOdds) -> Tails:
         return beta_tails(k + 1, jnp.maximum(jnp.floor(n) - k, 1), *odds(parameter))[::-1]
 
     return of_counts(at_count, 0, lambda n, parameter: jnp.floor(n))
+
+
+def negative_binomial(odds: LogOdds) -> Tails:
+    """For the successes before a number of failures, which is the first parameter."""
+    return of_counts(lambda k, failures, parameter: beta_tails(k + 1, failures, *odds(parameter))[::-1], 0)
 
 
 def geometric(odds: LogOdds) -> Tails:
