@@ -7,11 +7,12 @@ from collections.abc import Callable, Sequence
 import jax
 
 from ppl._src.density.derive import Density
+from ppl._src.density.measures import gaussian
 from ppl._src.inversion.derivation import Derivation
 from ppl._src.staging.program import Program
 
 # Each takes a stalled derivation, and gives its program with fewer hidden draws, or None.
-INTEGRALS: list[Callable[[Derivation], Program | None]] = []
+INTEGRALS: list[Callable[[Derivation], Program | None]] = [gaussian.integrated]
 
 
 def density_of(program: Program, sample: Sequence[jax.Array]) -> Density:

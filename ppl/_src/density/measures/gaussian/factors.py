@@ -1,0 +1,79 @@
+"""Stacks of small or large positive definite matrices. A stack of one matrix serves any number of vectors."""
+
+from __future__ import annotations
+
+import functools
+from typing import Any
+
+import jax.numpy as jnp
+import numpy as np
+from jax import lax
+from jax.lax import linalg
+
+_UNROLLED = 4  # a product over this many terms is written out, so that it fuses with its neighbours
+
+
+def times(a: Any, b: Any) -> Any:
+    """The matrix product."""
+    if 0 < a.shape[-1] <= _UNROLLED:
+        return functools.reduce(
+            jnp.add, (a[..., i : i + 1] * b[..., i : i + 1, :] for i in range(a.shape[-1]))
+        )
+    return jnp.matmul(a, b, precision=lax.Precision.HIGHEST)
+
+
+def applied(matrices: Any, vectors: Any) -> Any:
+    if len(matrices) == 1 and matrices.shape[-1] > _UNROLLED:
+        return times(vectors, matrices[0].mT)
+    return times(matrices, vectors[..., None])[..., 0]
+
+
+def diagonal(matrices: Any) -> Any:
+    return matrices[..., 0] if matrices.shape[-1] == 1 else jnp.diagonal(matrices, 0, -2, -1)
+
+
+def plus_diagonal(matrices: Any, entries: Any) -> Any:
+    return matrices + jnp.eye(matrices.shape[-1], dtype=matrices.dtype) * jnp.asarray(entries)[..., None]
+
+
+def cholesky(matrices: Any) -> Any:
+    return (
+        jnp.sqrt(matrices) if matrices.shape[-1] == 1 else linalg.cholesky(matrices, symmetrize_input=False)
+    )
+
+
+def divided(lower: Any, columns: Any, transposed: bool = False) -> Any:
+    """`inverse(lower) @ columns`, for two stacks of the same length."""
+    if lower.shape[-1] == 1:
+        return columns / lower
+    return linalg.triangular_solve(lower, columns, left_side=True, lower=True, transpose_a=transposed)
+
+
+def solved(lower: Any, vectors: Any, transposed: bool = False) -> Any:
+    if len(lower) == 1 and lower.shape[-1] > 1:
+        return divided(lower[0], vectors.T, transposed).T
+    return divided(lower, vectors[..., None], transposed)[..., 0]
+
+
+def factorised(matrices: Any, sizes: Any = None) -> tuple[Any, Any]:
+    """The Cholesky factors, and half of each log-determinant, which is NaN for a singular matrix.
+
+    `sizes` are the diagonals before anything was subtracted from them, which set the rounding error.
+    """
+    lower = cholesky(matrices)
+    sizes = diagonal(matrices) if sizes is None else sizes
+    lost = is_singular(lax.stop_gradient(lower), lax.stop_gradient(sizes))
+    return lower, jnp.where(lost, jnp.nan, jnp.log(diagonal(lower)).sum(-1))
+
+
+def is_singular(lower: Any, sizes: Any) -> Any:
+    """Whether the least eigenvalue is lost in rounding, once the diagonal is scaled to one.
+
+    A singular matrix gives small pivots, not zeros. Inverse iteration finds that eigenvalue.
+    """
+    side = lower.shape[-1]
+    scaled = lower * lax.rsqrt(sizes)[..., None]
+    probe = jnp.broadcast_to(np.cos(np.arange(1, side + 1) ** 2).astype(lower.dtype), scaled.shape[:-1])
+    once = solved(scaled, solved(scaled, probe), transposed=True)
+    largest = jnp.square(solved(scaled, once / jnp.linalg.norm(once, axis=-1, keepdims=True))).sum(-1)
+    return ~(largest * (4 * side**0.5 * float(jnp.finfo(lower.dtype).eps)) < 1)
