@@ -14,7 +14,6 @@ import operator
 from collections.abc import Sequence
 from typing import Any, NamedTuple
 
-import jax
 import jax.numpy as jnp
 from jax import lax
 from jax.extend.core import JaxprEqn, Var
@@ -92,6 +91,11 @@ def _knots(diagonal: Diagonal, plan: _Plan, leaves: Sequence[Any]) -> Any:
 
 
 def _either(choice: Any, cases: Sequence[Fraction]) -> Fraction:
+    def chosen(column: Sequence[Any]) -> Any:  # `jnp.select` would search for the case with an argmax
+        return functools.reduce(
+            lambda rest, i: jnp.where(choice == i, column[i], rest), range(1, len(cases)), column[0]
+        )
+
     def merged(*polynomials: Any) -> Any:
         if all(polynomial is polynomials[0] for polynomial in polynomials):
             return polynomials[0]
@@ -99,9 +103,7 @@ def _either(choice: Any, cases: Sequence[Fraction]) -> Fraction:
             [0 if c is None else c for c in (*p, None, None)[: max(map(len, polynomials))]]
             for p in polynomials
         )
-        return tuple(
-            jnp.select([choice == i for i in range(len(cases))], column, 0) for column in zip(*padded)
-        )
+        return tuple(map(chosen, zip(*padded)))
 
     return Fraction(*map(merged, *cases))
 
@@ -211,7 +213,8 @@ def _invert(diagonal: Diagonal, plan: _Plan) -> tuple[Any, Any, Any]:
     eps = jnp.finfo(y.dtype).eps
     largest = lambda ends: jnp.where(jnp.isfinite(ends), jnp.abs(ends), 0).max(0)
     survey = functools.partial(_survey, diagonal, plan, fixed, 32 * eps * largest(knots))
-    middles, least, greatest, exists, directions = jax.vmap(survey)(lows, highs)
+    # A loop, since XLA would fuse a `vmap` into the reductions below, which it does not vectorise.
+    middles, least, greatest, exists, directions = lax.map(lambda ends: survey(*ends), (lows, highs))
 
     distance = jnp.where(exists, jnp.maximum(least - fixed_y, fixed_y - greatest), jnp.inf)  # negative inside
     nearest = distance.min(0)
