@@ -19,6 +19,7 @@ class Monotone(NamedTuple):
     low: float
     high: float
     increasing: bool
+    by_newton: bool = False  # quicker; but where the function is flat to rounding, it stops anywhere
 
     def slope(self, x: jax.Array, *known: jax.Array) -> jax.Array:
         return jax.jvp(lambda at: self.function(at, *known), (x,), (jnp.ones_like(x),))[1]
@@ -29,26 +30,43 @@ def _flip_negatives(bits: jax.Array) -> jax.Array:
     return jnp.where(bits < 0, bits ^ jnp.iinfo(bits.dtype).max, bits)
 
 
-@functools.partial(jax.custom_jvp, nondiff_argnums=(0,))
-def root(monotone: Monotone, y: jax.Array, *known: jax.Array) -> jax.Array:
-    """The x at which the function is y, to the last bit: each step halves the number of floats left."""
+def _search(monotone: Monotone, y: jax.Array, known: tuple[jax.Array, ...]) -> jax.Array:
+    """Each step halves the number of floats left in a bracket, or is a step of Newton's that stays in it."""
     limits = jnp.finfo(y.dtype)
     integer = jnp.dtype(f"int{limits.bits}")
     as_float = lambda rank: lax.bitcast_convert_type(_flip_negatives(rank), y.dtype)
+    as_rank = lambda x: _flip_negatives(lax.bitcast_convert_type(x, integer))
+    middle_of = lambda low, high: (low & high) + ((low ^ high) >> 1)
 
-    def rank_of(end: float) -> jax.Array:
-        finite = min(max(end, float(limits.min)), float(limits.max))
-        return _flip_negatives(lax.bitcast_convert_type(jnp.full_like(y, finite), integer))
-
-    def halve(_: Any, ends: tuple[jax.Array, jax.Array]) -> tuple[jax.Array, jax.Array]:
-        low, high = ends
-        middle = (low & high) + ((low ^ high) >> 1)
-        value = monotone.function(as_float(middle), *known)
+    def narrow(state: tuple[Any, ...]) -> tuple[Any, ...]:
+        count, low, high, at = state
+        x = as_float(at)
+        value = monotone.function(x, *known)
         # A NaN is an overflow towards one end, so the root lies towards zero from it.
-        go_up = jnp.where(jnp.isnan(value), middle < 0, value < y if monotone.increasing else value > y)
-        return jnp.where(go_up, middle, low), jnp.where(go_up, high, middle)
+        go_up = jnp.where(jnp.isnan(value), at < 0, value < y if monotone.increasing else value > y)
+        low, high = jnp.where(go_up, at, low), jnp.where(go_up, high, at)
+        following = middle_of(low, high)
+        if monotone.by_newton:
+            low = jnp.where((value == y) & jnp.isfinite(y), high - 1, low)
+            guess = as_rank((x - (value - y) / monotone.slope(x, *known)).astype(y.dtype))
+            guess = jnp.where(guess != at, guess, jnp.where(go_up, at + 1, at - 1))
+            # Only within a few powers of two; and halving takes over in the end, which bounds the steps.
+            is_near = ((high >> 1) - (low >> 1) < 2 ** (limits.nmant + 1)) & (count < limits.bits // 2)
+            following = jnp.where(is_near & (low < guess) & (guess < high), guess, following)
+            following = jnp.where(low + 1 < high, following, high)
+        return count + 1, low, high, following
 
-    x = as_float(lax.fori_loop(0, limits.bits, halve, (rank_of(monotone.low), rank_of(monotone.high)))[1])
+    finite = lambda end: min(max(end, float(limits.min)), float(limits.max))
+    low, high = (as_rank(jnp.full_like(y, finite(end))) for end in (monotone.low, monotone.high))
+    # Halving alone takes a known number of steps, so devices that share the array need not confer.
+    is_open = lambda state: (state[1] + 1 < state[2]).any() if monotone.by_newton else state[0] < limits.bits
+    return as_float(lax.while_loop(is_open, narrow, (0, low, high, middle_of(low, high)))[2])
+
+
+@functools.partial(jax.custom_jvp, nondiff_argnums=(0,))
+def root(monotone: Monotone, y: jax.Array, *known: jax.Array) -> jax.Array:
+    """An x at which the function is y; or else, to the last bit, the x at which it passes y."""
+    x = _search(monotone, y, known)
     value = monotone.function(x, *known)
     overflows = (
         jnp.isinf(value) & jnp.isfinite(y) & (monotone.low < x) & (x < monotone.high)

@@ -15,7 +15,7 @@ from ppl._src.analysis.intervals import Interval
 from ppl._src.errors import Refusal
 from ppl._src.inversion.jacobian import bare_program
 from ppl._src.inversion.solvers.contraction import Contraction
-from ppl._src.inversion.solvers.monotone import bisect
+from ppl._src.inversion.solvers.monotone import bracketed_root
 from ppl._src.staging.markers import Hoisted, Mark, custom_inverse_p, hoist
 from ppl._src.staging.stage import require_callable
 
@@ -45,9 +45,9 @@ def _marked(name: str, f: Function, meaning: Callable[[Hoisted], Any]) -> Functi
 def monotone(f: Function, low: float = -math.inf, high: float = math.inf) -> Function:
     """Vouches that `f(x, ...)` is elementwise, continuous and strictly monotone in x between two bounds.
 
-    The result computes `f` between the bounds and NaN beyond them. It is inverted by bisection, to the last
-    bit, with implicit derivatives. The direction is found at run time. If `f` turns out to mix elements, the
-    inverse is NaN.
+    The result computes `f` between the bounds and NaN beyond them. It is inverted by bracketed Newton, to full
+    precision, with implicit derivatives. The direction is found at run time. If `f` turns out to mix
+    elements, the inverse is NaN.
     """
     require_callable(f, "monotone")
     if isinstance(low, jax.core.Tracer) or isinstance(high, jax.core.Tracer) or not float(low) < float(high):
@@ -70,7 +70,7 @@ def _solve_monotone(
         raise Refusal("`ppl.monotone` is solved for its first argument, with everything else known")
     program = bare_program(traced, *known, outputs[0])
     function = lambda at, *rest: program(*rest, at)[0]
-    x, terms, outside = bisect(function, domain, outputs[0], known, exact and exact[-1])
+    x, terms, outside = bracketed_root(function, domain, outputs[0], known, exact and exact[-1])
     # If the function mixes elements, its slopes depend on the direction that they are taken in.
     at, fixed = lax.stop_gradient((x, known))
     ones, ramp = (

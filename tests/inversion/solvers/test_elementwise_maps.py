@@ -242,3 +242,17 @@ def test_distraxs_spline_with_extreme_bins_in_float32():
 def test_a_nearly_flat_piece_is_no_rival_to_its_neighbour(float32):
     f = lambda x: jnp.clip(x, -1, 1) + 1e-3 * x
     assert np.isfinite(run(lambda x: ppl.ildj(f)(f(x)), np.linspace(0.999, 1.001, 10_000, dtype=np.float32)))
+
+
+@pytest.mark.parametrize(
+    "f",
+    [
+        lambda x: x + jnp.exp(x),  # from above, Newton's method crawls
+        lambda x: jnp.arctan(50 * (x - 3)) + 1e-3 * x,  # it overshoots
+        lambda x: jnp.cbrt(x - 3),  # it diverges
+        lambda x: (x - 3) ** 3,  # it converges only linearly
+    ],
+)
+def test_roots_that_defeat_plain_newton(f):
+    x = np.array([-1e30, -7.0, 0, 2.5, 3 - 1e-9, 3, 3.001, 3.7, 600])
+    np.testing.assert_allclose(run(lambda y: ppl.inverse(ppl.monotone(f))(y), f(x)), x, 1e-12, 1e-12)

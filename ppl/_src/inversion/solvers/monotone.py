@@ -1,4 +1,4 @@
-"""A smooth elementwise map with no closed-form inverse, solved by bisection.
+"""A smooth elementwise map with no closed-form inverse, solved by Newton's method in a bracket.
 
 Proves that the map is analytic on an interval and that its derivative keeps one sign there, by interval
 arithmetic. Such a map is strictly monotone unless it is constant. Where the proof needs bounds on traced
@@ -75,7 +75,7 @@ def _bracket(domain: Interval, dtype: Any) -> list[float]:
     ]
 
 
-def bisect(
+def bracketed_root(
     function: Callable[..., Any], domain: Interval, y: Any, known: Sequence[Any], exact: Any = None
 ) -> Any:
     """(x, ILDJ, flags) for a strictly monotone elementwise function, in whichever direction it runs."""
@@ -92,7 +92,9 @@ def bisect(
         limit = jnp.where(limit >= near, limit, jnp.inf if math.isfinite(end) else near)
         outside |= target > limit if math.isfinite(end) else target >= limit
         lost |= (near < target) & (target < limit)  # the root is within rounding of the end
-    rising = Monotone(lambda x, sign, *rest: sign * function(x, *rest), bracket[0], bracket[1], True)
+    rising = Monotone(
+        lambda x, sign, *rest: sign * function(x, *rest), bracket[0], bracket[1], True, by_newton=True
+    )
     fault = ~(jnp.abs(sign) == 1)
     if exact is None:
         x, fault = root(rising, sign * jnp.where(outside, ordinary, y), sign, *known), fault | lost
@@ -129,7 +131,7 @@ def solve(derivation: Derivation, equation: JaxprEqn) -> bool:
             y,
             lax.stop_gradient(diagonal.function(jnp.full_like(y, inner_points(domain)[0]), *values.values())),
         )
-    x, terms, outside = bisect(diagonal.function, domain, y, list(values.values()), diagonal.exact)
+    x, terms, outside = bracketed_root(diagonal.function, domain, y, list(values.values()), diagonal.exact)
     breaches = ((values[var] < low) | (values[var] > high) for var, (low, high, _) in assumed.items())
     unproved = any_of(breach if diagonal.order is None else breach.any() for breach in breaches)
     if unproved is not None:
@@ -137,6 +139,6 @@ def solve(derivation: Derivation, equation: JaxprEqn) -> bool:
         outside = outside if outside is None else outside & ~unproved
     proviso = "".join(f", if a traced value lies in [{low:g}, {high:g}]" for low, high, _ in assumed.values())
     wording = Wording(
-        f"bisection: it is monotone on [{domain.low:g}, {domain.high:g}]{proviso}", "-log|f'(x)|"
+        f"bracketed Newton: it is monotone on [{domain.low:g}, {domain.high:g}]{proviso}", "-log|f'(x)|"
     )
     return diagonal.give(x, (terms,), outside, wording)
