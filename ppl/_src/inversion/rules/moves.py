@@ -28,7 +28,8 @@ WORDING = Wording("move back")
 def carried(y: InverseAndILDJ, fetch: Transport) -> tuple[Any, Terms, Flags]:
     """A cell's value, terms and flags after a move. What is the same for every element stays put."""
     move = lambda array: fetch(jnp.broadcast_to(array, y.aval.shape)) if np.ndim(array) else array
-    uniform, varied = (tuple(term for term in y.terms if bool(term.ndim) == kind) for kind in (False, True))
+    uniform = plus((), *(term.reshape(()) for term in y.terms if term.size == 1))
+    varied = tuple(term for term in y.terms if term.size != 1)
     terms = plus(uniform, move(collapsed(varied))) if varied else uniform
     return fetch(jnp.asarray(y.value)), terms, None if y.outside is None else move(y.outside)
 

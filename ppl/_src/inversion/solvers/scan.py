@@ -135,13 +135,15 @@ class _Inversion:
         given = [None if mask is NONE else Given.of(cell) for mask, cell in zip(self.offered, results)]
         self.last, ys = loop.split_outputs(given)
         # A term that is the same at every step gets a time axis too.
-        in_time = lambda array: jnp.broadcast_to(array, (loop.length, *array.shape[1:]))
-        self.ys = [y and jax.tree.map(in_time, y.of_rank(y.value.ndim)) for y in ys]
+        self.ys = [y and jax.tree.map(self._in_time, y.of_rank(y.value.ndim)) for y in ys]
         each_step = [m[0] if np.ndim(m) and i >= loop.num_carry else m for i, m in enumerate(self.offered)]
         self.step_offers = [
             (masks.tidy(mask), cell.only_moved and i >= loop.num_carry)
             for i, (mask, cell) in enumerate(zip(each_step, results))
         ]
+
+    def _in_time(self, array: Any) -> Any:
+        return jnp.broadcast_to(array, (self.loop.length, *array.shape[1:]))
 
     def _part(self) -> Part:
         derivation, equation, loop = self.derivation, self.equation, self.loop
@@ -225,7 +227,9 @@ class _Inversion:
             for var, value in zip(carry_vars, start)
         ]
         final, (xs, emitted), method = recurrences.run(traced, start, data, loop.length, loop.reverse)
-        self._finish(outcome, [*[None] * (loop.num_consts + loop.num_carry), *xs], [*final, *emitted], method)
+        xs = [x and x._replace(value=self._in_time(x.value)) for x in xs]
+        known = [*final, *jax.tree.map(self._in_time, emitted)]
+        self._finish(outcome, [*[None] * (loop.num_consts + loop.num_carry), *xs], known, method)
         return True
 
     def backward(self) -> bool:
