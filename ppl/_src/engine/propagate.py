@@ -26,7 +26,7 @@ class Worklist(Generic[C]):
         self._cell_type = cell_type
         self._rule = rule
         self.cells: dict[Var, C] = {}
-        self._position: dict[JaxprEqn, tuple[int, ...]] = {}
+        self.position: dict[JaxprEqn, tuple[int, ...]] = {}
         self._neighbours: dict[Var, dict[JaxprEqn, None]] = collections.defaultdict(dict)
         self._queue: list[tuple[tuple[int, ...], JaxprEqn]] = []
         self._queued: set[JaxprEqn] = set()
@@ -44,7 +44,7 @@ class Worklist(Generic[C]):
     @property
     def equations(self) -> list[JaxprEqn]:
         """In order, after any replacements."""
-        return sorted(self._position, key=self._position.__getitem__)
+        return sorted(self.position, key=self.position.__getitem__)
 
     def update(self, atom: Var | Literal, news: C | None) -> None:
         if news is None or isinstance(atom, Literal):
@@ -65,7 +65,7 @@ class Worklist(Generic[C]):
 
     def replace(self, equation: JaxprEqn, replacements: Iterable[JaxprEqn]) -> None:
         self.retire(equation)
-        self._add(replacements, self._position.pop(equation))
+        self._add(replacements, self.position.pop(equation))
 
     def run(self) -> None:
         while self._queue:
@@ -86,7 +86,7 @@ class Worklist(Generic[C]):
 
     def _add(self, equations: Iterable[JaxprEqn], prefix: tuple[int, ...]) -> None:
         for index, equation in enumerate(equations):
-            self._position[equation] = (*prefix, index)
+            self.position[equation] = (*prefix, index)
             for atom in (*equation.invars, *equation.outvars):
                 if not isinstance(atom, Literal):
                     self._neighbours[atom][equation] = None
@@ -95,7 +95,7 @@ class Worklist(Generic[C]):
     def _enqueue(self, equation: JaxprEqn) -> None:
         if equation not in self._queued:
             self._queued.add(equation)
-            heapq.heappush(self._queue, (self._position[equation], equation))
+            heapq.heappush(self._queue, (self.position[equation], equation))
 
 
 def propagate(

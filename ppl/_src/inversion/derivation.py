@@ -29,6 +29,7 @@ from ppl._src.inversion import forward
 from ppl._src.inversion.cell import InverseAndILDJ
 from ppl._src.inversion.forward import Cells
 from ppl._src.inversion.terms import Flags, Terms, any_of, plus
+from ppl._src.inversion.uses import Uses
 from ppl._src.staging.compat import vary_like
 from ppl._src.staging.flatten import rewrite
 from ppl._src.staging.graph import Graph
@@ -97,7 +98,7 @@ class Derivation:
         self.steps: list[Step] = []
         self.declined: dict[JaxprEqn, Refusal] = {}
         self.unguarded: list[Var] = []  # recovered by steps that ran code on values not yet checked
-        self.position: dict[JaxprEqn, tuple[int, ...]] = {e: (i,) for i, e in enumerate(program.equations)}
+        self.position = self.cells.position
         self._reached: set[Var] = set()
         self._stalled: dict[JaxprEqn, None] = {}
         self._rounds: collections.Counter[JaxprEqn] = collections.Counter()
@@ -105,7 +106,7 @@ class Derivation:
         self._consumed: collections.Counter[JaxprEqn] = collections.Counter()
         self._expanded: set[JaxprEqn] = set()
         self._checked: dict[JaxprEqn, set[Var]] = {}  # operands that were settled before any step read them
-        self._uses = collections.Counter(program.outputs)
+        self.uses = Uses(program.outputs)
         self._read_forward: set[Var] = set()
         self._adopt(program)
 
@@ -159,16 +160,17 @@ class Derivation:
 
     def consume(self, equation: JaxprEqn, count: int) -> None:
         self._consumed[equation] += count
-        self._checked.setdefault(equation, {v for v in equation.invars if self.cells[v].settled is ALL})
+        if equation not in self._checked and not self._read_forward.isdisjoint(equation.outvars):
+            self._checked[equation] = {var for var in equation.invars if self.cells[var].settled is ALL}
         self._rounds[equation] += 1
 
     def expand(self, equation: JaxprEqn, replacement: Callable[..., Any] | Any) -> None:
         """Carries on with the equations of an equivalent function or jaxpr in the equation's place."""
         part = rewrite(equation, replacement)
         self._expanded.add(equation)
-        self._uses.subtract(equation.invars)
+        self.uses.remove(equation)
         self.graph.extend(part.equations, part.constants)
-        self.position.update((new, (*self.position[equation], i)) for i, new in enumerate(part.equations))
+        self._stalled.pop(equation, None)
         self.cells.replace(equation, part.equations)
         self._adopt(part)
         if self.forward_values is not None:
@@ -200,7 +202,7 @@ class Derivation:
         ]
 
     def is_wanted(self, var: Var) -> bool:
-        return self._uses[var] > 0 and self.cells[var].known is NONE
+        return self.uses.count[var] > 0 and self.cells[var].known is NONE
 
     def is_read_forward(self, var: Var) -> bool:
         return var in self._read_forward
@@ -226,11 +228,7 @@ class Derivation:
 
     @property
     def stalled(self) -> list[JaxprEqn]:
-        return [
-            equation
-            for equation in self._stalled
-            if equation not in self._expanded and self.unconsumed(equation)
-        ]
+        return list(filter(self.unconsumed, self._stalled))
 
     def settle(self, var: Var, mask: Mask, value: Any, outside: Flags) -> None:
         """Confirms given elements, with stand-ins for any that turned out to be impossible."""
@@ -238,7 +236,7 @@ class Derivation:
         self.cells.update(var, InverseAndILDJ(var.aval, mask, value, mask, mask, outside=outside))
 
     def given_count(self, variables: Sequence[Var]) -> int:
-        return sum(masks.count(self.cells[var].given, var.aval.shape) for var in variables)
+        return sum([masks.count(self.cells[var].given, var.aval.shape) for var in variables])
 
     def unconsumed(self, equation: JaxprEqn) -> int:
         return self.given_count(equation.outvars) - self._consumed[equation]
@@ -249,7 +247,7 @@ class Derivation:
             is_open = not all(self.cells[var].top() for var in equation.invars)
             is_owing = self.unconsumed(equation) > 0 or equation.primitive.name in _CONTROL_FLOW
             if equation in self._expanded or not (is_open and is_owing):
-                del self._stalled[equation]
+                self._stalled.pop(equation, None)
                 continue
             with attributed_to(equation):
                 solved = any(solver(self, equation) for solver in self.solvers)
@@ -270,23 +268,21 @@ class Derivation:
                 self.cells.run()
         return bool(waiting)
 
-    def _may_apply_rule(self, equation: JaxprEqn, inputs: Cells, outputs: Cells) -> bool:
-        """Holds back an equation that could only be solved in rounds, such as a first difference."""
-        if equation.primitive.name not in ELEMENTWISE or all(
-            cell.known is NONE or cell.top() for cell in inputs
-        ):
-            return True
+    def _is_held_back(self, equation: JaxprEqn, inputs: Cells, outputs: Cells) -> bool:
+        """Whether an equation must wait, since it could only be solved in rounds, as a first difference is."""
+        if equation.primitive.name not in ELEMENTWISE:
+            return False
         gaps = [masks.without(outputs[0].given, cell.known) for cell in inputs]
         is_tangled = any(masks.both(*pair) is not NONE for pair in itertools.combinations(gaps, 2))
         if is_tangled and outputs[0].aval.size > _SMALL and self._deferred.setdefault(equation, True):
-            return False
-        if self._rounds[equation] < max(MAX_ROUNDS, len(self.program.equations)):
             return True
+        if self._rounds[equation] < max(MAX_ROUNDS, len(self.program.equations)):
+            return False
         reason = (
             f"`{equation.primitive.name}` yields only a few elements at a time, in over {MAX_ROUNDS} rounds"
         )
         self.decline(equation, reason, "Write the recurrence with `lax.scan`.")
-        return False
+        return True
 
     def _arrive(
         self, var: Var, mask: Mask, value: Any, terms: Terms, outside: Flags, only_moved: bool
@@ -305,40 +301,42 @@ class Derivation:
         for var in (*program.inputs, *(var for equation in program.equations for var in equation.outvars)):
             if 0 in getattr(var.aval, "shape", ()) and jnp.issubdtype(var.aval.dtype, jnp.number):
                 self.know(var, vary_like(jnp.zeros(var.aval.shape, var.aval.dtype), var.aval))
-        for equation in program.equations:
-            self._uses.update(equation.invars)
+        self.uses.add(program.equations)
         # Only a value with a second use, and whatever leads to it, is ever read forward once it is given.
         for equation in reversed(program.equations) if self.mode.repairs else ():
-            self._read_forward.update(var for var in equation.outvars if self._uses[var] > 1)
+            self._read_forward.update(var for var in equation.outvars if self.uses.count[var] > 1)
             if not self._read_forward.isdisjoint(equation.outvars):
                 self._read_forward.update(equation.invars)
 
     def _visit(self, equation: JaxprEqn, inputs: Cells, outputs: Cells) -> None:
-        is_given = any(cell.given is not NONE for cell in outputs)
-        if not is_given and all(cell.known is NONE for cell in inputs) and inputs:
+        is_given = is_open = is_partial = False
+        is_blank = bool(inputs)
+        for cell in outputs:
+            is_given |= cell.given is not NONE
+        for cell in inputs:
+            is_blank &= cell.known is NONE
+            is_open |= cell.known is not ALL
+            is_partial |= cell.known is not ALL and cell.known is not NONE
+        if is_blank and not is_given:
             return
         owing = is_given and self.unconsumed(equation) > 0
-        is_partial = any(cell.known is not ALL and cell.known is not NONE for cell in inputs)
-        is_open = any(cell.known is not ALL for cell in inputs)
-        if (
-            is_open
-            and (owing or equation.primitive.name in _CONTROL_FLOW)
-            and equation.primitive is not draw_p
-        ):
+        is_control_flow = equation.primitive.name in _CONTROL_FLOW
+        if is_open and (owing or is_control_flow) and equation.primitive is not draw_p:
             self._stalled[equation] = None
         rule = self.rule_for(equation) if is_open and (owing or is_partial) else None
-        if rule and (not owing or self._may_apply_rule(equation, inputs, outputs)):
+        if rule and not (owing and is_partial and self._is_held_back(equation, inputs, outputs)):
             with attributed_to(equation):
                 rule(self, equation, inputs, outputs)
             if equation in self._expanded:
                 return
-            inputs = [self.cells[var] for var in equation.invars]
             outputs = [self.cells[var] for var in equation.outvars]
             owing = self.unconsumed(equation) > 0
         if any(map(self._awaits_forward, equation.outvars, outputs)):
-            self._run_forward(equation, inputs, outputs)
+            self._run_forward(equation, [self.cells[var] for var in equation.invars], outputs)
         elif not owing:
             self.cells.retire(equation)
+            if not is_control_flow:
+                self._stalled.pop(equation, None)
 
     def _awaits_forward(self, var: Var, cell: InverseAndILDJ) -> bool:
         return cell.known is not ALL or (cell.settled is not ALL and var in self._read_forward)
@@ -355,7 +353,9 @@ class Derivation:
             return
         if equation.primitive.name == "scan":
             self.note_unsettled(equation.invars)
-        fresh = [masks.without(known, cell.known) for cell in outputs]
+        # Unread elements would cost their computation, as part of the value that a backward step takes.
+        live = known if known is ALL else masks.both(known, self.uses.live(equation.outvars[0], self.layout))
+        fresh = [masks.without(live, cell.known) for cell in outputs]
         ripe = [
             masks.without(cell.given, cell.settled) if var in self._read_forward else NONE
             for var, cell in zip(equation.outvars, outputs)

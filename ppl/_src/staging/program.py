@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import contextlib
 import dataclasses
-from collections.abc import Callable, Iterable, Iterator, Sequence
+from collections.abc import Callable, Iterable, Sequence
 from typing import Any
 
 import jax
@@ -63,13 +63,11 @@ class Program:
         return compat.closed_jaxpr(self.constants, self.inputs, self.outputs, self.equations)
 
 
-@contextlib.contextmanager
-def attributed_to(equation: JaxprEqn) -> Iterator[None]:
+def attributed_to(equation: JaxprEqn) -> contextlib.AbstractContextManager[None]:
     """Gives whatever is traced inside the equation's source line and named scopes."""
     source = equation.source_info
     scopes = source_info_util.current_name_stack() + source.name_stack
-    with source_info_util.user_context(source.traceback, name_stack=scopes):
-        yield
+    return source_info_util.user_context(source.traceback, name_stack=scopes)
 
 
 def bind(equation: JaxprEqn, operands: Sequence[Any]) -> list[Any]:

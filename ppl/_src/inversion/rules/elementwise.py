@@ -3,12 +3,15 @@
 from __future__ import annotations
 
 import dataclasses
+import functools
 import math
 from collections.abc import Callable, Iterator, Sequence
 from typing import Any
 
+import jax
 import jax.numpy as jnp
 from jax import lax
+from jax.custom_derivatives import SymbolicZero
 from jax.extend.core import JaxprEqn, Primitive, Var
 
 from ppl._src.analysis import masks
@@ -35,6 +38,23 @@ FORMULAS: dict[str | Primitive, Sequence[Formula | None]] = {
 COMPOSITIONS = exponential.COMPOSITIONS | trigonometric.COMPOSITIONS
 
 _MAX_INSPECTED = 100_000  # a larger constant is checked for faults at run time, to keep deriving quick
+
+
+@jax.custom_jvp
+def _quotient(y: Any, c: Any) -> Any:
+    return y / c
+
+
+@functools.partial(_quotient.defjvp, symbolic_zeros=True)
+def _quotient_jvp(primals: tuple[Any, ...], tangents: tuple[Any, ...]) -> tuple[Any, Any]:
+    """In terms of the result, so that a gradient stores two arrays fewer than with JAX's own rule."""
+    x, (dy, dc) = _quotient(*primals), tangents
+    if not isinstance(dc, SymbolicZero):
+        dy = x * -dc if isinstance(dy, SymbolicZero) else dy + x * -dc
+    return x, dy / primals[1]
+
+
+_BY_QUOTIENT = dataclasses.replace(arithmetic.MUL, solve=_quotient)
 
 
 def formulas_for(equation: JaxprEqn) -> Sequence[Formula | None]:
@@ -111,6 +131,8 @@ def invert(derivation: Derivation, equation: JaxprEqn, inputs: Cells, outputs: C
             ):
                 # One exponential, where dividing by it would cost its gradient a second.
                 use, values = use._replace(formula=arithmetic.BY_RECIPROCAL), [jnp.exp(-logs[0][1]())]
+        if use.formula is arithmetic.MUL:
+            use = use._replace(formula=_BY_QUOTIENT)
         tracked = [cell.outside for cell in known] if derivation.mode.track_stand_ins else []
         exact = derivation.forward_values and derivation.forward_values[equation.invars[index]]
         x, terms, outside = apply(

@@ -25,12 +25,12 @@ from ppl._src.analysis.layout import moved_operands
 from ppl._src.analysis.masks import Mask
 from ppl._src.inversion import matrices
 from ppl._src.inversion.derivation import Derivation, Wording
+from ppl._src.inversion.jacobian import MAX_DENSE_SIZE
 from ppl._src.inversion.solvers.regions import Region, growing, narrows, offered
 from ppl._src.inversion.terms import any_of, collapsed
 from ppl._src.staging.compat import vary_like
 from ppl._src.staging.program import Program
 
-MAX_SIZE = 2048  # unknowns in one matrix
 MAX_ENTRIES = 2**26  # in all the matrices together
 
 _LINEAR = {"add", "add_any", "sub", "neg", "reduce_sum", "cumsum", "fft", "real", "imag", "conj", "complex"}
@@ -193,10 +193,10 @@ def solve(derivation: Derivation, equation: JaxprEqn) -> bool:
     if derivation.may_be_discrete(region.inputs):
         derivation.decline(equation, f"`{name}` mixes the elements of a draw that has no density in volume")
         return False
-    if size > MAX_SIZE or count * size**2 > MAX_ENTRIES:
+    if size > MAX_DENSE_SIZE or count * size**2 > MAX_ENTRIES:
         reason = (
             f"`{name}` ends a linear map that needs {count} dense {size}-by-{size} matrices; the limit is"
-            f" a side of {MAX_SIZE} and {MAX_ENTRIES} entries in all"
+            f" a side of {MAX_DENSE_SIZE} and {MAX_ENTRIES} entries in all"
         )
         derivation.decline(equation, reason, "Write a recurrence with `lax.scan`, or use ppl.custom_inverse.")
         return False
