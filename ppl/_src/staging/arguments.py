@@ -7,6 +7,7 @@ import decimal
 import functools
 import numbers
 import types
+import weakref
 from collections.abc import Callable
 from typing import Any
 
@@ -64,8 +65,17 @@ def _as_array(value: Any, wrap_lists: Callable[[Any], Any]) -> Any:
     return value if isinstance(value, np.integer | np.bool_) else _from_numpy(value)
 
 
+def _is_plain(tree: Any) -> bool:
+    """A quick test for the usual case, in which there is nothing to convert."""
+    if type(tree) in (tuple, dict):
+        return all(map(_is_plain, tree.values() if type(tree) is dict else tree))
+    return isinstance(tree, float | jax.Array)
+
+
 def as_arguments(tree: Any) -> Any:
     """Lists of numbers and pandas Series become arrays; everything else stays."""
+    if _is_plain(tree):
+        return tree
     return jax.tree.map(lambda leaf: _as_array(leaf, lambda array: array), tree, is_leaf=_is_number_list)
 
 
@@ -82,7 +92,7 @@ def as_data(tree: Any) -> Any:
             raise TypeError(f"Expected numbers, but got {type(leaf).__name__}: {leaf!r:.80}")
         return array
 
-    return jax.tree.map(convert, tree, is_leaf=_is_number_list)
+    return tree if _is_plain(tree) else jax.tree.map(convert, tree, is_leaf=_is_number_list)
 
 
 def unlisted(tree: Any) -> Any:
@@ -139,49 +149,61 @@ def _checked(expected: Any, array: jax.Array, what: str) -> jax.Array:
 def _on_leaves(function: Callable[..., Any]) -> Callable[..., Any]:
     def run(structure: Any, fixed: tuple[Any, ...], *traced: Any) -> Any:
         rest = iter(traced)
-        return function(*structure.unflatten([next(rest) if item is None else item[1] for item in fixed]))
+        leaf = lambda kind, value: value() if kind is types.FunctionType else value
+        return function(*structure.unflatten([next(rest) if item is None else leaf(*item) for item in fixed]))
 
     run.__name__ = function.__name__
     return run
 
 
-@dataclasses.dataclass
 class _Kept:
     """Derivations, and the state of the user's variables that they were made from."""
 
-    compiled: Callable[..., Any]
-    state: Snapshot | None = None
+    def __init__(self, function: Callable[..., Any]) -> None:
+        self.state: Snapshot | None = None
+        this = weakref.proxy(self)
+
+        @functools.wraps(function)
+        def deriving(*args: Any) -> Any:
+            this.state = None  # the function may itself change what it reads, so look again afterwards
+            return function(*args)
+
+        self.compiled = jax.jit(_on_leaves(deriving), static_argnums=(0, 1))
 
 
 def derived_once(function: Callable[..., Any]) -> Callable[..., Any]:
     """`jax.jit` that traces arrays and floats, and takes ints, bools and other objects as they are.
 
     The user did not ask for `jit`, so it derives again when a variable that the function reads has changed.
+    What was derived for a function among the arguments goes when that function does.
     """
+    kept_for: dict[tuple[weakref.ref[Any], ...], _Kept] = {}
 
-    @functools.wraps(function)
-    def deriving(*args: Any) -> Any:
-        kept.state = None  # the function may itself change what it reads, so look again afterwards
-        return function(*args)
-
-    fresh = lambda: jax.jit(_on_leaves(deriving), static_argnums=(0, 1))
-    kept = _Kept(fresh())
-
-    @jax.disable_jit(False)  # the rules count on every value being an array
     def call(*args: Any) -> Any:
+        if jax.config.jax_disable_jit:  # the rules count on every value being an array
+            with jax.disable_jit(False):
+                return call(*args)
         leaves, structure = jax.tree.flatten(args)
-        traced = [leaf for leaf in leaves if isinstance(leaf, _TRACEABLE)]
-        # The type tells 1 from True, which compare equal.
-        fixed = tuple(None if isinstance(leaf, _TRACEABLE) else (type(leaf), leaf) for leaf in leaves)
-        if not all(item is None or isinstance(item[1], _IMMUTABLE) for item in fixed):
+        traced, passed, fixed = [], [], list[Any]()
+        for leaf in leaves:
+            if isinstance(leaf, _TRACEABLE):
+                traced.append(leaf)
+                fixed.append(None)
+            elif type(leaf) is types.FunctionType:
+                passed.append(leaf)
+                fixed.append((types.FunctionType, weakref.ref(leaf)))
+            else:
+                fixed.append((type(leaf), leaf))  # the type tells 1 from True, which compare equal
+        if not all(item is None or issubclass(item[0], _IMMUTABLE) for item in fixed):
             # An object may have changed since the last call, so nothing derived from it can be kept.
             return jax.jit(functools.partial(_on_leaves(function), structure, fixed))(*traced)
-        watched = [function, *(leaf for leaf in leaves if isinstance(leaf, types.FunctionType))]
-        if kept.state is not None and not snapshot(watched).same_as(kept.state):
-            kept.compiled = fresh()
+        key: Any = tuple(weakref.ref(f, lambda _: kept_for.pop(key, None)) for f in passed)
+        kept = kept_for.get(key)
+        if kept is None or (kept.state is not None and not snapshot([function, *passed]).same_as(kept.state)):
+            kept = kept_for[key] = _Kept(function)
         try:
-            return kept.compiled(structure, fixed, *traced)
+            return kept.compiled(structure, tuple(fixed), *traced)
         finally:
-            kept.state = kept.state or snapshot(watched)
+            kept.state = kept.state or snapshot([function, *passed])
 
     return call

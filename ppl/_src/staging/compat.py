@@ -7,7 +7,7 @@ from typing import Any
 
 import jax
 from jax import lax
-from jax._src import core, source_info_util
+from jax._src import core, source_info_util, util
 from jax._src.interpreters import partial_eval
 from jax.extend.core import ClosedJaxpr as _ClosedJaxpr
 from jax.extend.core import JaxprEqn, Literal, Var
@@ -32,6 +32,11 @@ def closed_jaxpr(
     effects = set().union(*(equation.effects for equation in equations))
     jaxpr = core.Jaxpr(list(constants), list(inputs), list(outputs), list(equations), effects, names)
     return _ClosedJaxpr(jaxpr, list(constants.values()))
+
+
+def hold_weakly(kind: type) -> None:
+    """JAX's caches keep a primitive's parameters alive, unless they are of a type that is listed here."""
+    getattr(util, "weakref_cache_key_types", set()).add(kind)
 
 
 def is_reference(var: Var | Literal) -> bool:

@@ -10,7 +10,7 @@ import jax
 from jax.extend.core import Primitive
 from jax.interpreters import ad, batching, mlir
 
-from ppl._src.staging.compat import opened
+from ppl._src.staging.compat import hold_weakly, opened
 from ppl._src.staging.program import trace
 
 # The `in_axes` of each `vmap` around a call, outermost first. Outputs are mapped over their leading axes.
@@ -27,6 +27,9 @@ class Mark:
 
     def __repr__(self) -> str:
         return self.name
+
+
+hold_weakly(Mark)
 
 
 def batched(function: Callable[..., Any], in_axes: Batching) -> Callable[..., Any]:

@@ -5,10 +5,12 @@ from __future__ import annotations
 import argparse
 import dataclasses
 import functools
+import itertools
+import operator
 import sys
 import types
 import zlib
-from collections.abc import Iterable, Iterator
+from collections.abc import Iterable, Iterator, Sequence
 from typing import Any
 
 import numpy as np
@@ -17,6 +19,7 @@ from ppl._src.staging.source import is_users_file
 
 MAX_OBJECTS = 2000  # those nearest to the function are watched
 MAX_CHECKSUMMED = 2**20  # bytes; a larger NumPy array is watched for replacement only
+_OPAQUE = {type(None), bool, int, float, str, types.ModuleType}
 
 
 @dataclasses.dataclass(frozen=True, eq=False)
@@ -30,18 +33,22 @@ class Snapshot:
         return (
             len(self.objects) == len(other.objects)
             and self.checksums == other.checksums
-            and all(a is b for a, b in zip(self.objects, other.objects))
+            and all(map(operator.is_, self.objects, other.objects))
         )
 
 
-def snapshot(functions: Iterable[Any]) -> Snapshot:
-    objects, seen = list(functions), set()
+def snapshot(functions: Sequence[Any]) -> Snapshot:
+    """It holds None in place of the functions themselves, which may then be freed."""
+    objects, seen, arrays = list(functions), set(), []
     for item in objects:
-        if id(item) not in seen and len(objects) < MAX_OBJECTS:
+        if isinstance(item, np.ndarray):
+            arrays += [item] if item.nbytes <= MAX_CHECKSUMMED else []
+        elif type(item) not in _OPAQUE and id(item) not in seen and len(objects) < MAX_OBJECTS:
             seen.add(id(item))
-            objects.extend(part for part, _ in zip(_parts(item), range(MAX_OBJECTS)))
-    arrays = (item for item in objects if isinstance(item, np.ndarray) and item.nbytes <= MAX_CHECKSUMMED)
-    return Snapshot(objects, [zlib.crc32(array.tobytes()) for array in arrays])
+            objects.extend(itertools.islice(_parts(item), MAX_OBJECTS))
+    roots = set(map(id, functions))
+    held = [None if id(item) in roots else item for item in objects]
+    return Snapshot(held, [zlib.crc32(array.tobytes()) for array in arrays])
 
 
 def _parts(item: Any) -> Iterable[Any]:
@@ -76,11 +83,12 @@ def _read_by(function: types.FunctionType) -> Iterator[Any]:
             continue
     if is_users_file(function.__code__.co_filename):
         yield from (function.__defaults__, function.__kwdefaults__)
-        yield from (function.__globals__.get(name) for name in _names(function.__code__))
+        yield from map(function.__globals__.get, _names(function.__code__))
 
 
-def _names(code: types.CodeType) -> Iterator[str]:
-    yield from code.co_names
+def _names(code: types.CodeType) -> list[str]:
+    names = list(code.co_names)
     for constant in code.co_consts:
-        if isinstance(constant, types.CodeType):
-            yield from _names(constant)
+        if type(constant) is types.CodeType:
+            names += _names(constant)
+    return names
