@@ -1,39 +1,12 @@
 """Write the sampler, get the density: probabilistic programming for JAX by function inversion."""
 
+# ruff: noqa: F403, F405
 import importlib as _importlib
 import typing as _typing
 
-from ppl import random
-from ppl._src.density.explain import explain
-from ppl._src.density.log_prob import log_prob
-from ppl._src.density.objects.bijector import bijector
-from ppl._src.density.objects.registry import register_distribution
-from ppl._src.density.objects.to_tfp import as_bijector, as_distribution
-from ppl._src.engine.cell import Cell
-from ppl._src.engine.propagate import propagate
-from ppl._src.errors import NoDensityError, NonInvertibleError
-from ppl._src.inference.flat import flat
-from ppl._src.inversion.api import forward_and_fldj, ildj, inverse, inverse_and_ildj
-from ppl._src.inversion.cell import InverseAndILDJ
-from ppl._src.inversion.custom import custom_inverse
-from ppl._src.inversion.register import register_binary, register_elementwise
-from ppl._src.inversion.vouching import contractive, monotone
-from ppl._src.model.effects import make_effect_handler
-from ppl._src.model.graph import graph
-from ppl._src.model.harvest import call_and_reap, harvest, plant, reap
-from ppl._src.model.joint import joint_log_prob, trace_log_prob
-from ppl._src.model.noncentre import noncentre
-from ppl._src.model.programs import block, conditional, graph_replace, intervene, joint_sample, trace
-from ppl._src.model.random_variable import random_variable, rv
-from ppl._src.model.sites import factor, plate, site
-from ppl._src.model.tagging import nest, sow, sow_cond, tie_in
-from ppl._src.model.unzip import unzip, variable
-from ppl._src.samplers.cumprod import cumprod
-from ppl._src.samplers.shapes import promote_shapes
-from ppl._src.staging.stage import stage
-
 if _typing.TYPE_CHECKING:
-    from ppl import infer
+    from ppl import infer, random
+    from ppl._api import *
 
 __all__ = [
     "Cell",
@@ -92,7 +65,14 @@ __all__ = [
 
 
 def __getattr__(name: str) -> _typing.Any:
-    """Loads `ppl.infer` on first use, which keeps `import ppl` quick."""
-    if name == "infer":
-        return _importlib.import_module("ppl.infer")
-    raise AttributeError(f"module 'ppl' has no attribute {name!r}")
+    """Loads the library on first use, which keeps `import ppl` and `import ppl.random` quick."""
+    if name not in __all__:
+        raise AttributeError(f"module 'ppl' has no attribute {name!r}")
+    if name in ("infer", "random"):
+        return _importlib.import_module(f"ppl.{name}")
+    globals()[name] = getattr(_importlib.import_module("ppl._api"), name)
+    return globals()[name]
+
+
+def __dir__() -> list[str]:
+    return sorted({*globals(), *__all__})

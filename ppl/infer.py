@@ -1,5 +1,6 @@
 """Posteriors, fits and forecasts from a simulator. Needs the extra: `pip install 'ppl[infer]'`."""
 
+import ppl._api  # noqa: F401  (registers every rule and law)
 from ppl._src.inference.fit import Fit, fit
 from ppl._src.inference.nuts import LogDensity, log_density, nuts
 from ppl._src.inference.predictive import predictive
