@@ -269,7 +269,7 @@ class Derivation:
         return bool(waiting)
 
     def _is_held_back(self, equation: JaxprEqn, inputs: Cells, outputs: Cells) -> bool:
-        """Whether an equation must wait, since it could only be solved in rounds, as a first difference is."""
+        """Whether an equation must wait, since only rounds could solve it, as with a first difference."""
         if equation.primitive.name not in ELEMENTWISE:
             return False
         gaps = [masks.without(outputs[0].given, cell.known) for cell in inputs]

@@ -34,7 +34,7 @@ class Uses:
                 del self._reader[var]
 
     def live(self, var: Var, layout_of: Callable[[JaxprEqn], Layout | None]) -> Mask:
-        """The elements that may be read: all, unless its only way on is into a `where` with a constant mask."""
+        """The elements that may be read: all, unless it leads only to a `where` with a constant mask."""
         for _ in range(_LOOK_AHEAD):
             reader = self._reader.get(var) if self.count[var] == 1 else None
             name = reader.primitive.name if reader else None

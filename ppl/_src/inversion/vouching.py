@@ -45,8 +45,8 @@ def _marked(name: str, f: Function, meaning: Callable[[Hoisted], Any]) -> Functi
 def monotone(f: Function, low: float = -math.inf, high: float = math.inf) -> Function:
     """Vouches that `f(x, ...)` is elementwise, continuous and strictly monotone in x between two bounds.
 
-    The result computes `f` between the bounds and NaN beyond them. It is inverted by bracketed Newton, to full
-    precision, with implicit derivatives. The direction is found at run time. If `f` turns out to mix
+    The result computes `f` between the bounds and NaN beyond them. It is inverted by bracketed Newton, to
+    full precision, with implicit derivatives. The direction is found at run time. If `f` turns out to mix
     elements, the inverse is NaN.
     """
     require_callable(f, "monotone")
