@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import functools
+import math
 from collections.abc import Callable
 from typing import Any, NamedTuple
 
@@ -61,6 +62,12 @@ def _search(monotone: Monotone, y: jax.Array, known: tuple[jax.Array, ...]) -> j
     # Halving alone takes a known number of steps, so devices that share the array need not confer.
     is_open = lambda state: (state[1] + 1 < state[2]).any() if monotone.by_newton else state[0] < limits.bits
     return as_float(lax.while_loop(is_open, narrow, (0, low, high, middle_of(low, high)))[2])
+
+
+def first_float(holds: Callable[[jax.Array], jax.Array], like: jax.Array) -> jax.Array:
+    """For each element, the least finite float from which a condition holds, or else the greatest."""
+    step = Monotone(lambda x: holds(x).astype(like.dtype), -math.inf, math.inf, increasing=True)
+    return _search(step, jnp.ones_like(like), ())
 
 
 @functools.partial(jax.custom_jvp, nondiff_argnums=(0,))
