@@ -19,7 +19,7 @@ from ppl._src.density.law import Law, positive
 from ppl._src.density.laws import continuous
 from ppl._src.density.measures.branches import from_cond
 from ppl._src.density.rewriting import with_plain_draws
-from ppl._src.inversion.rules.arithmetic import LOG_2
+from ppl._src.special.logarithms import LOG_2
 from ppl._src.staging.flatten import Builder, rewrite
 from ppl._src.staging.loops import Loop
 from ppl._src.staging.markers import Mark, draw_p

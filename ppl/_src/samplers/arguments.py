@@ -65,7 +65,7 @@ def result_shape(name: str, shape: int | Sequence[int] | None, **parameters: Sha
     return sizes
 
 
-def check_method(name: str, method: str) -> None:
+def _check_method(name: str, method: str) -> None:
     """Admit the methods that `jax.random` has."""
     if method not in ("exact", "approximate"):
         raise ValueError(f"{name}: `method` must be 'exact' or 'approximate', but it is {method!r}.")
@@ -76,3 +76,20 @@ def sharded(parameter: Array, shape: Shape, out_sharding: OutSharding) -> Array:
     if out_sharding is None:
         return parameter
     return jax.sharding.reshard(jnp.broadcast_to(parameter, shape), out_sharding)
+
+
+def checked(
+    name: str,
+    key: Any,
+    shape: Sequence[int] | None,
+    dtype: DTypeLike | None,
+    out_sharding: OutSharding,
+    method: str = "exact",
+    **parameters: ArrayLike,
+) -> tuple[Any, ...]:
+    """The key, the parameters, the shape and the dtype, for a sampler of scalars."""
+    _check_method(name, method)
+    arrays = {argument: real_array(name, argument, value) for argument, value in parameters.items()}
+    shape = result_shape(name, shape, **{argument: array.shape for argument, array in arrays.items()})
+    laid_out = [sharded(array, shape, out_sharding) for array in arrays.values()]
+    return typed_key(name, key), *laid_out, shape, float_dtype(name, dtype)

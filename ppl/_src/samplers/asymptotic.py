@@ -16,7 +16,7 @@ import math
 import numpy as np
 from jax import Array
 
-from ppl._src.samplers.elementary import polynomial
+from ppl._src.special.elementary import polynomial
 
 # The expansion diverges; from these shapes on, its terms fall below rounding before they grow again.
 SMALLEST_SHAPE = {"float32": 3.0, "float64": 10.0}

@@ -16,7 +16,7 @@ from jax.typing import ArrayLike, DTypeLike
 from ppl._src.samplers.arguments import (
     OutSharding,
     Shape,
-    check_method,
+    checked,
     float_dtype,
     real_array,
     result_shape,
@@ -100,11 +100,7 @@ def gamma(
       method: accepted for compatibility; "exact" and "approximate" both give exact draws.
       out_sharding: the result's sharding, over explicit mesh axes.
     """
-    check_method("gamma", method)
-    a = real_array("gamma", "a", a)
-    shape = result_shape("gamma", shape, a=a.shape)
-    a = sharded(a, shape, out_sharding)
-    return _gamma(typed_key("gamma", key), a, shape=shape, dtype=float_dtype("gamma", dtype))
+    return _gamma(*checked("gamma", key, shape, dtype, out_sharding, method, a=a))
 
 
 @_sampler
@@ -125,11 +121,7 @@ def loggamma(
 
     The arguments are those of `gamma`.
     """
-    check_method("loggamma", method)
-    a = real_array("loggamma", "a", a)
-    shape = result_shape("loggamma", shape, a=a.shape)
-    a = sharded(a, shape, out_sharding)
-    return _loggamma(typed_key("loggamma", key), a, shape=shape, dtype=float_dtype("loggamma", dtype))
+    return _loggamma(*checked("loggamma", key, shape, dtype, out_sharding, method, a=a))
 
 
 @_sampler
@@ -151,11 +143,7 @@ def beta(
 
     Only a negative or NaN parameter gives NaN. The other arguments are those of `gamma`.
     """
-    check_method("beta", method)
-    a, b = real_array("beta", "a", a), real_array("beta", "b", b)
-    shape = result_shape("beta", shape, a=a.shape, b=b.shape)
-    a, b = sharded(a, shape, out_sharding), sharded(b, shape, out_sharding)
-    return _beta(typed_key("beta", key), a, b, shape=shape, dtype=float_dtype("beta", dtype))
+    return _beta(*checked("beta", key, shape, dtype, out_sharding, method, a=a, b=b))
 
 
 @_sampler
@@ -199,11 +187,7 @@ def chisquare(
     out_sharding: OutSharding = None,
 ) -> Array:
     """Draw from the chi-square law with `df` degrees of freedom. The other arguments are those of `gamma`."""
-    check_method("chisquare", method)
-    df = real_array("chisquare", "df", df)
-    shape = result_shape("chisquare", shape, df=df.shape)
-    df = sharded(df, shape, out_sharding)
-    return _chisquare(typed_key("chisquare", key), df, shape=shape, dtype=float_dtype("chisquare", dtype))
+    return _chisquare(*checked("chisquare", key, shape, dtype, out_sharding, method, df=df))
 
 
 @_sampler
@@ -224,10 +208,7 @@ def t(
     An infinite `df` gives a normal draw, and one that is not positive gives NaN. The other arguments are
     those of `gamma`.
     """
-    df = real_array("t", "df", df)
-    shape = result_shape("t", shape, df=df.shape)
-    df = sharded(df, shape, out_sharding)
-    return _t(typed_key("t", key), df, shape=shape, dtype=float_dtype("t", dtype))
+    return _t(*checked("t", key, shape, dtype, out_sharding, df=df))
 
 
 @_sampler

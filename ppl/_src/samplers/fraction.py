@@ -18,7 +18,7 @@ import numpy as np
 from jax import Array, lax
 from jax.typing import ArrayLike
 
-from ppl._src.samplers.elementary import log_ratio, polynomial
+from ppl._src.special.elementary import log_ratio, polynomial
 
 _TERMS = {"float32": 18, "float64": 48}
 # The upper fraction converges slowly below this draw, and the lower formula cancels above it.

@@ -15,7 +15,7 @@ import numpy as np
 from jax import Array
 
 from ppl._src.samplers import asymptotic, fraction
-from ppl._src.samplers.elementary import log_ratio
+from ppl._src.special.elementary import log_ratio
 
 # "path" moves the shape and the draw together at a fixed quantile. It equals a combination of the two
 # partial derivatives, but for a large shape those cancel to many digits.

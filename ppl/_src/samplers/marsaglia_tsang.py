@@ -13,9 +13,9 @@ from jax import Array
 from jax.typing import ArrayLike
 
 from ppl._src.samplers.bits import Streams, block, folded_uniform
-from ppl._src.samplers.elementary import log_near_one, polynomial
 from ppl._src.samplers.normal import normal_from_bits
 from ppl._src.samplers.retry import rejection_mark
+from ppl._src.special.elementary import log_near_one, polynomial
 
 _SERIES_RADIUS = 1 / 8
 

@@ -9,7 +9,7 @@ from jax import Array
 from jax.typing import DTypeLike
 
 from ppl._src.samplers.bits import folded_uniform
-from ppl._src.samplers.elementary import log_near_one, polynomial
+from ppl._src.special.elementary import log_near_one, polynomial
 
 # q = MAP_SCALE / (w + MAP_POLE) - MAP_SHIFT takes w in [0, 50] to [-1, 1]; a block of bits gives w < 44.
 MAP_POLE, MAP_SCALE, MAP_SHIFT = 10.0, 24.0, 1.4

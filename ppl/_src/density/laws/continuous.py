@@ -6,24 +6,21 @@ import math
 from typing import Any
 
 import jax.numpy as jnp
-from jax import nn
+from jax import lax, nn
 from jax.scipy.special import gammaln
 
 from ppl._src.analysis.ranges import UNIT
 from ppl._src.density.law import Law, Support, between, positive, safe_log
-from ppl._src.density.laws.saddle import (
+from ppl._src.density.laws.tails import elementary, special
+from ppl._src.inversion.rules.trigonometric import log_one_plus_square
+from ppl._src.special.logarithms import LOG_2, LOG_ROOT_2_PI, bounded_exp, log1p, log_sigmoid, times_log
+from ppl._src.special.saddle import (
     both_large,
     log_beta,
     log_beta_kernel,
     log_gamma_density,
     log_gamma_kernel,
 )
-from ppl._src.density.laws.tails import elementary, special
-from ppl._src.inversion.rules.arithmetic import LOG_2
-from ppl._src.inversion.rules.exponential import bounded_exp, log_sigmoid
-from ppl._src.inversion.rules.formula import times_log
-from ppl._src.inversion.rules.normal_tail import LOG_ROOT_2_PI
-from ppl._src.inversion.rules.trigonometric import log_one_plus_square
 
 _LOG_PI = math.log(math.pi)
 
@@ -41,7 +38,7 @@ def _beta(x: Any, a: Any, b: Any) -> Any:
     """An end is in the support only where the shape on its side is at most 1."""
     is_end = (x == 0) | (x == 1)
     inner = jnp.where(is_end, 0.5, x)
-    log_x, log_y = jnp.log(inner), jnp.log1p(-inner)
+    log_x, log_y = jnp.log(inner), log1p(-inner)
     at_end = times_log(jnp.where(x == 0, a, b) - 1, 0.0) + jnp.where(x == 0, (1 - b) * x, (a - 1) * (x - 1))
     plain = jnp.where(is_end, at_end, (a - 1) * log_x + (b - 1) * log_y) - log_beta(a, b)
     return jnp.where(both_large(a, b), log_beta_kernel(log_x, log_y, a, b) - log_x - log_y, plain)
@@ -50,7 +47,11 @@ def _beta(x: Any, a: Any, b: Any) -> Any:
 def _student(x: Any, df: Any) -> tuple[Any, ...]:
     is_normal = df == math.inf
     df = jnp.where(is_normal, 1, df)
-    shape = -(df + 1) / 2 * log_one_plus_square(x / jnp.sqrt(df))
+    overflows = (df < 1) & (jnp.abs(x) > math.sqrt(jnp.finfo(x.dtype).max))  # or x / sqrt(df) might
+    log_ratio = log_one_plus_square(x / jnp.where(overflows, 1, jnp.sqrt(df))) - jnp.where(
+        overflows, jnp.log(df), 0
+    )
+    shape = -(df + 1) / 2 * log_ratio
     constant = -log_beta(df / 2, jnp.full_like(df, 0.5)) - jnp.log(df) / 2
     return jnp.where(is_normal, -0.5 * jnp.square(x), shape), jnp.where(is_normal, -LOG_ROOT_2_PI, constant)
 
@@ -75,8 +76,10 @@ def _two_sided_maxwell(x: Any, loc: Any, scale: Any) -> tuple[Any, ...]:
 
 
 def abs_power(x: Any, p: Any) -> Any:
-    """|x| ** p, with finite slopes at zero."""
-    return jnp.where(x == 0, 0, jnp.abs(jnp.where(x == 0, 1, x)) ** p)
+    """|x| ** p, with finite slopes at zero and where it overflows."""
+    power = lax.stop_gradient(jnp.abs(x) ** p)
+    is_edge = (x == 0) | (power == math.inf)
+    return jnp.where(is_edge, power, jnp.abs(jnp.where(is_edge, 1, x)) ** p)
 
 
 _always = lambda *p: True

@@ -13,10 +13,10 @@ from jax import nn
 
 from ppl._src.analysis.ranges import Interval
 from ppl._src.density.law import Law, Support, counts, nearest_integer, safe_log, weighted
-from ppl._src.density.laws import saddle
 from ppl._src.density.laws.tails import steps
 from ppl._src.density.laws.tails.steps import LogOdds, at_label, from_logit, from_probability
-from ppl._src.inversion.rules.exponential import log_sigmoid
+from ppl._src.special import saddle
+from ppl._src.special.logarithms import log_sigmoid
 
 
 def _not_probability(p: Any) -> Any:

@@ -12,9 +12,8 @@ from jax.scipy.special import gammaln
 from ppl._src.analysis.ranges import UNIT, Interval
 from ppl._src.density.law import Law, Support, nearest_integer
 from ppl._src.density.laws.continuous import abs_power
-from ppl._src.density.laws.saddle import log_poisson_peak, poisson_deviance
-from ppl._src.inversion.rules.formula import times_log
-from ppl._src.inversion.rules.normal_tail import LOG_ROOT_2_PI
+from ppl._src.special.logarithms import LOG_ROOT_2_PI, times_log
+from ppl._src.special.saddle import log_poisson_peak, poisson_deviance
 
 
 def _multivariate_normal(x: Any, mean: Any, covariance: Any) -> tuple[Any, ...]:

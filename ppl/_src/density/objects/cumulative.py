@@ -11,7 +11,8 @@ import jax
 import jax.numpy as jnp
 
 from ppl._src.density.law import ODD_FRACTION, Tails
-from ppl._src.density.laws.tails.building import INF, Function, Pair, from_smaller, piecewise
+from ppl._src.density.laws.tails.building import INF, Function, piecewise
+from ppl._src.special.logarithms import Pair, from_smaller
 
 
 @dataclasses.dataclass(frozen=True, eq=False)

@@ -11,11 +11,12 @@ from jax import nn
 
 from ppl._src.density.law import Tails, safe_log
 from ppl._src.density.laws.tails import elementary, special, steps
-from ppl._src.density.laws.tails.building import INF, log_complement
+from ppl._src.density.laws.tails.building import INF
 from ppl._src.density.laws.tails.steps import from_logit, from_probability
 from ppl._src.density.objects.classes import DISTRAX, NUMPYRO, TFP, known_class, library_of
 from ppl._src.density.objects.cumulative import Cumulative
-from ppl._src.inversion.rules.exponential import bounded_exp, box_cox_log
+from ppl._src.inversion.rules.exponential import box_cox_log
+from ppl._src.special.logarithms import bounded_exp, log_complement
 
 Family = Callable[[Any], Cumulative | None]
 

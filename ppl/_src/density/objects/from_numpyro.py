@@ -53,7 +53,8 @@ _NOT_THEIR_LAWS = {
 }
 _WRAPPERS = names(
     """Independent ExpandedDistribution MaskedDistribution TransformedDistribution FoldedDistribution
-    MixtureSameFamily MixtureGeneral ZeroInflatedProbs HurdleProbs Delta GaussianCopula EulerMaruyama"""
+    MixtureSameFamily MixtureGeneral ZeroInflatedProbs ZeroInflatedPoisson HurdleProbs Delta GaussianCopula
+    EulerMaruyama"""
 )
 _KNOWN = {*_AS_DECLARED, *_NOT_THEIR_LAWS, *_WRAPPERS}
 
@@ -134,7 +135,7 @@ def describe_numpyro(describe: Describe, d: Any, x: Type) -> Description | None:
         case "MixtureGeneral":
             log_weights = jax.nn.log_softmax(d.mixing_distribution.logits)
             return wrappers.mixture_of_list(describe, log_weights, d.component_distributions, x)
-        case "ZeroInflatedProbs" | "HurdleProbs":
+        case "ZeroInflatedProbs" | "ZeroInflatedPoisson" | "HurdleProbs":
             return _with_an_atom_at_zero(d, base(x), name == "HurdleProbs")
         case "Delta":
             if not is_known_to_be(d.log_density, 0):

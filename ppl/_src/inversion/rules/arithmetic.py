@@ -18,10 +18,8 @@ from ppl._src.inversion.rules.formula import (
     even,
     log_abs,
     log_abs_or_zero,
-    times_log,
 )
-
-LOG_2 = math.log(2)
+from ppl._src.special.logarithms import LOG_2, times_log
 
 
 def _is_zero(c: Any) -> Any:

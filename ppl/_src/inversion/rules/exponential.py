@@ -10,8 +10,8 @@ from typing import Any
 import jax.numpy as jnp
 from jax import nn
 
-from ppl._src.inversion.rules.arithmetic import LOG_2
 from ppl._src.inversion.rules.formula import Formula
+from ppl._src.special.logarithms import LOG_2, log1p, log_complement
 
 _LOG_LOG_2 = math.log(LOG_2)
 
@@ -24,17 +24,6 @@ def outside_unit(y: Any, *_: Any) -> Any:
     return (y <= 0) | (y >= 1)
 
 
-def bounded_exp(x: Any) -> Any:
-    """`exp`, with no slope where it overflows."""
-    overflows = x >= math.log(jnp.finfo(jnp.result_type(x)).max)
-    return jnp.where(overflows, math.inf, jnp.exp(jnp.where(overflows, 0, x)))
-
-
-def log_sigmoid(t: Any) -> Any:
-    """Smooth at zero; and its slope reuses the one exponential, where that of `jax.nn` takes another."""
-    return jnp.where(t < 0, t, 0) - jnp.log1p(jnp.exp(jnp.where(t < 0, t, -t)))
-
-
 def _log_logistic_slope(x: Any) -> Any:
     return -nn.softplus(x) - nn.softplus(-x)
 
@@ -43,19 +32,12 @@ def _negative_part(y: Any) -> Any:
     return jnp.where(y > 0, 0, y)
 
 
-def _log1mexp(x: Any) -> Any:
-    """log(1 - exp(-x)); each form sees only the arguments that it is good for."""
-    small = x < LOG_2
-    near, far = jnp.where(small, x, LOG_2), jnp.where(small, LOG_2, x)
-    return jnp.where(small, jnp.log(-jnp.expm1(-near)), jnp.log1p(-jnp.exp(-far)))
-
-
 def box_cox_log(y: Any, c: Any) -> Any:
     """log1p(c y) / c. Its series keeps the derivatives in c right near zero, where fits often start."""
     small = jnp.abs(c * y) < 0.05
     t = jnp.where(small, c * y, 0)
     series = functools.reduce(lambda rest, n: 1 / n - t * rest, range(16, 0, -1), jnp.zeros_like(t))
-    return jnp.where(small | (c == 0), y * series, jnp.log1p(c * y) / jnp.where(small | (c == 0), 1, c))
+    return jnp.where(small | (c == 0), y * series, log1p(c * y) / jnp.where(small | (c == 0), 1, c))
 
 
 def _box_cox(undo_log: Callable[..., Any], log: Callable[..., Any]) -> tuple[Formula, None]:
@@ -73,8 +55,8 @@ def _box_cox(undo_log: Callable[..., Any], log: Callable[..., Any]) -> tuple[For
 LOGADDEXP = Formula(
     "y + log(1 - exp(c - y))",
     "-log(1 - exp(c - y))",
-    lambda y, c: y + jnp.log(-jnp.expm1(c - y)),
-    lambda x, y, c: -jnp.log(-jnp.expm1(c - y)),
+    lambda y, c: y + log_complement(c - y),
+    lambda x, y, c: -log_complement(c - y),
     lambda y, c: y <= c,
     ildj_of_input=lambda x, c: nn.softplus(c - x),
     point=lambda c: jnp.where(jnp.isfinite(c), c, 0),
@@ -85,20 +67,22 @@ FORMULAS: dict[str, tuple[Formula | None, ...]] = {
     "exp2": (
         Formula("log2 y", "-log(y log 2)", jnp.log2, lambda x, y: -x * LOG_2 - _LOG_LOG_2, _not_positive),
     ),
-    "expm1": (Formula("log1p y", "-log1p y", jnp.log1p, lambda x, y: -x, lambda y: y <= -1),),
+    "expm1": (Formula("log1p y", "-log1p y", log1p, lambda x, y: -x, lambda y: y <= -1),),
     "log": (Formula("exp y", "y", jnp.exp, lambda x, y: y),),
     "log2": (Formula("2 ** y", "y log 2 + log log 2", jnp.exp2, lambda x, y: y * LOG_2 + _LOG_LOG_2),),
     "log1p": (Formula("expm1 y", "y", jnp.expm1, lambda x, y: y),),
     "logaddexp": (LOGADDEXP, LOGADDEXP),
     "log1mexp": (
-        Formula("-log(1 - exp y)", "x + y", lambda y: -_log1mexp(-y), lambda x, y: x + y, lambda y: y >= 0),
+        Formula(
+            "-log(1 - exp y)", "x + y", lambda y: -log_complement(y), lambda x, y: x + y, lambda y: y >= 0
+        ),
     ),
     "logistic": (
         Formula(
             "logit y",
             "-log y - log(1 - y)",
-            lambda y: jnp.log(y) - jnp.log1p(-y),
-            lambda x, y: -jnp.log(y) - jnp.log1p(-y),
+            lambda y: jnp.log(y) - log1p(-y),
+            lambda x, y: -jnp.log(y) - log1p(-y),
             outside_unit,
             ildj_of_input=lambda x: -_log_logistic_slope(x),
         ),
@@ -113,7 +97,7 @@ FORMULAS: dict[str, tuple[Formula | None, ...]] = {
             "y / (1 - |y|)",
             "2 log(1 + |x|)",
             lambda y: y / (1 - jnp.abs(y)),
-            lambda x, y: 2 * jnp.log1p(jnp.abs(x)),
+            lambda x, y: 2 * log1p(jnp.abs(x)),
             lambda y: jnp.abs(y) >= 1,
         ),
     ),
@@ -131,7 +115,7 @@ FORMULAS: dict[str, tuple[Formula | None, ...]] = {
         Formula(
             "log1p(y / c) below 0",
             "-x - log c below 0",
-            lambda y, c: jnp.where(y > 0, y, jnp.log1p(_negative_part(y) / c)),
+            lambda y, c: jnp.where(y > 0, y, log1p(_negative_part(y) / c)),
             lambda x, y, c: jnp.where(y > 0, 0, -x - jnp.log(c)),
             lambda y, c: y <= -c,
             fault=_not_positive,
@@ -142,7 +126,7 @@ FORMULAS: dict[str, tuple[Formula | None, ...]] = {
         Formula(
             "c log1p(y / c) below 0",
             "-x / c below 0",
-            lambda y, c: jnp.where(y > 0, y, c * jnp.log1p(_negative_part(y) / c)),
+            lambda y, c: jnp.where(y > 0, y, c * log1p(_negative_part(y) / c)),
             lambda x, y, c: -_negative_part(x) / c,
             lambda y, c: _negative_part(y) / c <= -1,
             fault=lambda c: c == 0,
@@ -168,10 +152,10 @@ FORMULAS: dict[str, tuple[Formula | None, ...]] = {
 # Functions that are inverted as the composition that defines them.
 COMPOSITIONS: dict[str, Callable[..., Any]] = {
     "exp2m1": lambda x: jnp.expm1(x * LOG_2),
-    "log2p1": lambda x: jnp.log1p(x) / LOG_2,
+    "log2p1": lambda x: log1p(x) / LOG_2,
     "logaddexp2": lambda a, b: jnp.logaddexp(a * LOG_2, b * LOG_2) / LOG_2,
     "xlogy": lambda a, b: a * jnp.log(b),
-    "xlog1py": lambda a, b: a * jnp.log1p(b),
+    "xlog1py": lambda a, b: a * log1p(b),
     "fma": lambda a, b, c: a * b + c,
     "fmuladd": lambda a, b, c: a * b + c,
     "one_minus_square": lambda x: 1 - jnp.square(x),

@@ -87,12 +87,6 @@ def log_abs(x: Any) -> jax.Array:
     return jnp.log(jnp.abs(x))
 
 
-def times_log(factor: Any, x: Any) -> jax.Array:
-    """`factor * log(x)`, which is 0 when both are. At x = 0 it has no slope, so that no gradient is NaN."""
-    at_zero = jnp.where(factor == 0, 0, -math.inf * jnp.sign(lax.stop_gradient(factor)))
-    return jnp.where(x == 0, at_zero, factor * jnp.log(jnp.where(x == 0, 1, x)))
-
-
 def log_abs_or_zero(x: Any) -> jax.Array:
     """`log_abs` for a slope that may vanish inside the range. There it puts no NaN in a gradient."""
     return jnp.where(x == 0, -math.inf, log_abs(jnp.where(x == 0, 1, x)))

@@ -2,23 +2,28 @@
 
 from __future__ import annotations
 
+import dataclasses
 import functools
 import math
 from collections.abc import Callable
 from typing import Any
 
 import jax.numpy as jnp
+import numpy as np
+from jax import nn
 from jax.scipy import special
 
 from ppl._src.inversion.roots import Monotone, root
 from ppl._src.inversion.rules.exponential import outside_unit
-from ppl._src.inversion.rules.formula import Formula, log_abs, positive_only, times_log
-from ppl._src.inversion.rules.normal_tail import (
-    FAR,
+from ppl._src.inversion.rules.formula import Formula, log_abs, log_abs_or_zero, positive_only
+from ppl._src.special import saddle
+from ppl._src.special.incomplete import beta_tails, gamma_tails
+from ppl._src.special.logarithms import Pair, bounded_exp, log1p, log_sigmoid
+from ppl._src.special.normal import (
+    log_mills_slope,
     log_normal,
     log_normal_cdf,
     log_slope_of_log_normal_cdf,
-    mean_excess,
 )
 from ppl._src.staging.integrals import expn, minus_expn_slope
 
@@ -31,13 +36,12 @@ def _log_erf_slope(x: Any) -> Any:
 
 
 def _log_erfcx_slope(x: Any) -> Any:
-    """The plain form cancels for large x."""
-    root_2 = math.sqrt(2)
-    far = root_2 * x > FAR
-    z, near = jnp.where(far, root_2 * x, FAR), jnp.where(far, 0, x)
-    excess = mean_excess(z)
-    plain = jnp.log1p(-math.sqrt(math.pi) * near * special.erfcx(near))
-    return _LOG_ERF_SLOPE + jnp.where(far, jnp.log(excess) - jnp.log(z + excess), plain)
+    """The plain form cancels for a large x, and Mills's ratio overflows for a negative one."""
+    right, left = jnp.where(x > 0, x, 0), jnp.where(x > 0, 0, x)
+    plain = jnp.square(left) + jnp.log(
+        jnp.exp(-jnp.square(left)) - math.sqrt(math.pi) * left * special.erfc(left)
+    )
+    return _LOG_ERF_SLOPE + jnp.where(x > 0, log_mills_slope(math.sqrt(2) * right), plain)
 
 
 def _log_trigamma(x: Any) -> Any:
@@ -46,7 +50,7 @@ def _log_trigamma(x: Any) -> Any:
 
 
 def _log_i1_slope(x: Any) -> Any:
-    at_zero = x == 0
+    at_zero = jnp.abs(x) < 1e-9
     ratio = jnp.where(at_zero, 0.5, special.i1e(x) / jnp.where(at_zero, 1, x))
     return jnp.abs(x) + jnp.log(special.i0e(x) - ratio)
 
@@ -56,39 +60,75 @@ def _log_spence_slope(x: Any) -> Any:
     return jnp.where(x == 1, (1 - x) / 2, jnp.log(jnp.log(away) / (away - 1)))
 
 
-def _log_gamma_density(x: Any, a: Any) -> Any:
-    return times_log(a - 1, x) - x - special.gammaln(a)
-
-
-def _log_beta_density(x: Any, a: Any, b: Any) -> Any:
-    return times_log(a - 1, x) + times_log(b - 1, 1 - x) - special.betaln(a, b)
+def _unbounded_root(monotone: Monotone, y: Any, *known: Any) -> Any:
+    x = root(monotone, y, *known)
+    return jnp.where(jnp.abs(x) == jnp.finfo(x.dtype).max, x * 2, x)
 
 
 def _solved(
-    monotone: Monotone,
-    outside: Callable[..., Any] | None,
-    log_slope: Callable[..., Any],
-    **more: Any,
+    monotone: Monotone, outside: Callable[..., Any] | None, log_slope: Callable[..., Any], **more: Any
 ) -> Formula:
-    solve = functools.partial(root, monotone)
+    solve = functools.partial(_unbounded_root, monotone)
     return Formula("by bisection", "-log|f'(x)|", solve, lambda x, y, *c: -log_slope(x, *c), outside, **more)
 
 
-def _gamma_cdf(cdf: Callable[..., Any], increasing: bool) -> tuple[None, Formula]:
-    monotone = Monotone(lambda x, a: cdf(a, x), 0, INF, increasing)
-    return None, _solved(
-        monotone, outside_unit, _log_gamma_density, point=lambda a: a, fault=lambda a: a <= 0
+def _with_asymptote(formula: Formula, holds: Any, solve: Any, ildj: Any) -> Formula:
+    """Where `holds(y, *c)`, x and its term are these functions of y, even once x is out of range."""
+
+    own: Any = formula.ildj
+    return dataclasses.replace(
+        formula,
+        solve=lambda y, *c: jnp.where(
+            holds(y, *c), solve(y), formula.solve(jnp.where(holds(y, *c), 1, y), *c)
+        ),
+        ildj=lambda x, y, *c: jnp.where(holds(y, *c), ildj(y), own(jnp.where(holds(y, *c), 1, x), y, *c)),
     )
 
 
-def _gamma_quantile(cdf: Callable[..., Any]) -> tuple[None, Formula]:
-    ildj = lambda x, y, a: _log_gamma_density(y, a)
-    text = f"{cdf.__name__}(c, y)"
+def _distribution_function(
+    tails: Callable[..., Pair],
+    rising: bool,
+    ends: tuple[Any, Any],
+    log_density: Callable[..., Any],
+    **more: Any,
+) -> Formula:
+    """Solved for a u on the whole line, with `ends = (u -> x, x -> u)`, since x may round to an end.
+
+    `tails(u, *c)` and `log_density(u, *c)`, which is that of x, both take u.
+    """
+    monotone = Monotone(lambda u, *c: jnp.subtract(*tails(u, *c)), -INF, INF, True)
+    solve = lambda y, *c: root(monotone, (jnp.log(y) - log1p(-y)) * (1 if rising else -1), *c)
+    return Formula(
+        "by bisection",
+        "-log|f'(x)|",
+        lambda y, *c: ends[0](solve(y, *c)),
+        lambda x, y, *c: -log_density(solve(y, *c), *c),
+        outside_unit,
+        ildj_of_input=lambda x, *c: -log_density(ends[1](x), *c),
+        **more,
+    )
+
+
+def _gamma_cdf(rising: bool) -> tuple[None, Formula]:
+    tails = lambda u, a: gamma_tails(a, bounded_exp(u), u)
+    log_density = lambda u, a: sum(saddle.log_gamma_kernel(u, a)) - u
+    ends = jnp.exp, jnp.log
+    return None, _distribution_function(
+        tails, rising, ends, log_density, point=lambda a: a, fault=lambda a: a <= 0
+    )
+
+
+def _log_beta_density(u: Any, a: Any, b: Any) -> Any:
+    log_x, log_y = log_sigmoid(u), log_sigmoid(-u)
+    return saddle.log_beta_kernel(log_x, log_y, a, b) - log_x - log_y
+
+
+def _gamma_quantile(name: str, side: int) -> tuple[None, Formula]:
     return None, Formula(
-        text,
+        f"{name}(c, y)",
         "log gamma density(y)",
-        lambda y, a: cdf(a, y),
-        ildj,
+        lambda y, a: jnp.exp(gamma_tails(a, y, log_abs_or_zero(y))[side]),
+        lambda x, y, a: sum(saddle.log_gamma_density(y, a)),
         lambda y, a: y < 0,
         point=0.5,
         fault=lambda a: a <= 0,
@@ -139,7 +179,14 @@ FORMULAS: dict[str, tuple[Formula | None, ...]] = {
     "erfcx": (
         _solved(Monotone(lambda x: special.erfcx(x), -30, INF, False), lambda y: y <= 0, _log_erfcx_slope),
     ),
-    "digamma": (_solved(Monotone(special.digamma, 0, INF, True), None, _log_trigamma, branch=positive_only),),
+    "digamma": (
+        _with_asymptote(
+            _solved(Monotone(special.digamma, 0, INF, True), None, _log_trigamma, branch=positive_only),
+            lambda y: y > 18,
+            lambda y: bounded_exp(y) + 0.5,
+            lambda y: y,
+        ),
+    ),
     "i1": (_solved(Monotone(special.i1, -INF, INF, True), None, _log_i1_slope),),
     "spence": (
         _solved(
@@ -151,23 +198,29 @@ FORMULAS: dict[str, tuple[Formula | None, ...]] = {
     ),
     "expn": (
         None,
-        _solved(
-            Monotone(lambda x, n: expn(n, x), 0, 750, False),
-            lambda y, n: (y <= 0) | (y * (n - 1) > 1),
-            lambda x, n: jnp.log(minus_expn_slope(n, x)),
-            fault=lambda n: (n < 0) | (n % 1 != 0),
+        _with_asymptote(
+            _solved(
+                Monotone(lambda x, n: expn(n, x), 0, 750, False),
+                lambda y, n: (y <= 0) | (y * (n - 1) > 1),
+                lambda x, n: jnp.log(minus_expn_slope(n, x)),
+                fault=lambda n: (n < 0) | (n % 1 != 0),
+            ),
+            lambda y, n: (n == 1) & (y > 40),
+            lambda y: jnp.exp(-y - np.euler_gamma),
+            lambda y: -y - np.euler_gamma,
         ),
     ),
-    "igamma": _gamma_cdf(special.gammainc, True),
-    "igammac": _gamma_cdf(special.gammaincc, False),
-    "gammaincinv": _gamma_quantile(special.gammainc),
-    "gammainccinv": _gamma_quantile(special.gammaincc),
+    "igamma": _gamma_cdf(True),
+    "igammac": _gamma_cdf(False),
+    "gammaincinv": _gamma_quantile("gammainc", 0),
+    "gammainccinv": _gamma_quantile("gammaincc", 1),
     "regularized_incomplete_beta": (
         None,
         None,
-        _solved(
-            Monotone(lambda x, a, b: special.betainc(a, b, x), 0, 1, True),
-            outside_unit,
+        _distribution_function(
+            lambda u, a, b: beta_tails(a, b, log_sigmoid(u), log_sigmoid(-u)),
+            True,
+            (nn.sigmoid, lambda x: jnp.log(x) - log1p(-x)),
             _log_beta_density,
             point=lambda a, b: a / (a + b),
             fault=lambda a, b: (a <= 0) | (b <= 0),

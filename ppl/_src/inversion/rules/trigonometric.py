@@ -9,7 +9,6 @@ from typing import Any
 import jax.numpy as jnp
 
 from ppl._src.analysis.ranges import Interval
-from ppl._src.inversion.rules.arithmetic import LOG_2
 from ppl._src.inversion.rules.formula import (
     PRINCIPAL,
     Branch,
@@ -20,6 +19,7 @@ from ppl._src.inversion.rules.formula import (
     log_abs,
     log_abs_or_zero,
 )
+from ppl._src.special.logarithms import LOG_2, log1p
 
 PI = math.pi
 
@@ -33,7 +33,7 @@ def _log_abs_sinh(x: Any) -> Any:
 
 
 def _log_one_minus_square(y: Any) -> Any:
-    return jnp.log1p(-y) + jnp.log1p(y)
+    return log1p(-y) + log1p(y)
 
 
 def log_one_plus_square(y: Any) -> Any:
@@ -140,7 +140,7 @@ FORMULAS: dict[str, tuple[Formula | None, ...]] = {
         Formula(
             "arctanh y",
             "-log(1 - y ** 2)",
-            jnp.arctanh,
+            lambda y: (log1p(y) - log1p(-y)) / 2,
             lambda x, y: -_log_one_minus_square(y),
             lambda y: jnp.abs(y) >= 1,
             ildj_of_input=lambda x: 2 * _log_cosh(x),

@@ -10,28 +10,10 @@ from typing import Any
 import jax.numpy as jnp
 
 from ppl._src.density.law import ODD_FRACTION, Tails
-from ppl._src.inversion.rules.arithmetic import LOG_2
+from ppl._src.special.logarithms import Pair, log1p
 
 INF = math.inf
 Function = Callable[..., Any]
-Pair = tuple[Any, Any]  # the logs of the lower tail and of the upper
-
-
-def log_complement(log_p: Any) -> Any:
-    """log(1 - exp(log_p)), which is -inf with no slope where the chance is 1."""
-    certain, likely = log_p >= 0, log_p > -LOG_2
-    near, far = jnp.where(likely & ~certain, log_p, -1), jnp.where(likely, -1, log_p)
-    return jnp.where(certain, -INF, jnp.where(likely, jnp.log(-jnp.expm1(near)), jnp.log1p(-jnp.exp(far))))
-
-
-def from_one_tail(log_tail: Any, is_lower: Any) -> Pair:
-    rest = log_complement(log_tail)
-    return jnp.where(is_lower, log_tail, rest), jnp.where(is_lower, rest, log_tail)
-
-
-def from_smaller(lower: Any, upper: Any) -> Pair:
-    """For two forms that each keep their digits only while they are the smaller."""
-    return from_one_tail(jnp.where(lower < upper, lower, upper), lower < upper)
 
 
 def piecewise(
@@ -59,7 +41,7 @@ def symmetric(log_beyond: Function, distance: Function | None = None) -> Tails:
 
     def inside(x: Any, *p: Any) -> Pair:
         far = log_beyond(jnp.where(x < 0, -x, x), *p)
-        near = jnp.log1p(-jnp.exp(far))
+        near = log1p(-jnp.exp(far))
         return jnp.where(x < 0, far, near), jnp.where(x < 0, near, far)
 
     def inverse(lower: Any, upper: Any, *p: Any) -> Any:

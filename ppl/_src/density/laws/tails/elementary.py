@@ -9,19 +9,18 @@ import jax.numpy as jnp
 from jax.scipy.special import erf
 
 from ppl._src.density.law import ODD_FRACTION, Tails, safe_log
-from ppl._src.density.laws.tails.building import (
-    Function,
+from ppl._src.density.laws.tails.building import Function, on_positives, piecewise, symmetric
+from ppl._src.special.logarithms import (
+    LOG_2,
     Pair,
+    bounded_exp,
     from_one_tail,
     from_smaller,
+    log1p,
     log_complement,
-    on_positives,
-    piecewise,
-    symmetric,
+    log_sigmoid,
 )
-from ppl._src.inversion.rules.arithmetic import LOG_2
-from ppl._src.inversion.rules.exponential import bounded_exp, log_sigmoid
-from ppl._src.inversion.rules.normal_tail import log_normal_beyond, normal_distance
+from ppl._src.special.normal import log_normal_beyond, normal_distance
 
 _FAR = 20  # beyond this, the square of exp(-x) is lost to rounding
 
@@ -54,7 +53,7 @@ def _gumbel_quantile(lower: Any, upper: Any) -> Any:
 def _uniform(x: Any, low: Any, high: Any) -> Pair:
     is_lower = x - low < high - x
     near = jnp.where(is_lower, x - low, high - x)
-    far, rest = jnp.log(near) - jnp.log(high - low), jnp.log1p(-near / (high - low))
+    far, rest = jnp.log(near) - jnp.log(high - low), log1p(-near / (high - low))
     return jnp.where(is_lower, far, rest), jnp.where(is_lower, rest, far)
 
 

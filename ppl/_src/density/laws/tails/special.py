@@ -11,27 +11,26 @@ import numpy as np
 from jax.scipy.special import gammaln
 
 from ppl._src.density.law import between, safe_log
-from ppl._src.density.laws.saddle import log_beta
-from ppl._src.density.laws.tails.building import (
-    INF,
+from ppl._src.density.laws.tails.building import INF, on_positives, piecewise, symmetric
+from ppl._src.special.incomplete import beta_tails, gamma_tails
+from ppl._src.special.logarithms import (
+    LOG_2,
     Pair,
+    bounded_exp,
     from_one_tail,
     from_smaller,
+    log1p,
     log_complement,
-    on_positives,
-    piecewise,
-    symmetric,
+    log_sigmoid,
 )
-from ppl._src.density.laws.tails.incomplete import beta_tails, gamma_tails
-from ppl._src.inversion.rules.arithmetic import LOG_2
-from ppl._src.inversion.rules.exponential import bounded_exp, log_sigmoid
-from ppl._src.inversion.rules.normal_tail import (
+from ppl._src.special.normal import (
     log_mills_ratio,
     log_mills_slope,
     log_normal,
     log_normal_beyond,
     log_normal_cdf,
 )
+from ppl._src.special.saddle import log_beta
 
 
 def _mean_over(function: Callable[[Any], Any], width: Any) -> Any:
@@ -78,7 +77,7 @@ def _wald(x: Any, mean: Any) -> Pair:
     difference = jnp.where(
         narrow, by_quadrature, first + log_complement(jnp.where(narrow, -1, second - first))
     )
-    log_tail = log_normal(z) + jnp.where(is_lower, first + jnp.log1p(jnp.exp(second - first)), difference)
+    log_tail = log_normal(z) + jnp.where(is_lower, first + log1p(jnp.exp(second - first)), difference)
     return from_one_tail(jnp.where(overflows, -INF, log_tail), is_lower)
 
 
@@ -93,14 +92,14 @@ def _student_beyond(t: Any, df: Any) -> Any:
     central = t < float(jnp.finfo(t.dtype).eps) ** 0.25 * jnp.sqrt(jnp.minimum(df, 1))
     near, far = jnp.where(central, t, 0), jnp.where(central, 1, t)
     peak = jnp.exp(-log_beta(df / 2, jnp.full_like(df, 0.5)) - jnp.log(df) / 2)
-    taylor = jnp.log1p(-2 * peak * near * (1 - (1 + 1 / df) * near * near / 6))
+    taylor = log1p(-2 * peak * near * (1 - (1 + 1 / df) * near * near / 6))
     both_sides = jnp.where(central, taylor, _of_log_odds(df / 2, 0.5, jnp.log(df) - 2 * jnp.log(far))[0])
     return jnp.where(is_normal, log_normal_beyond(jnp.where(is_normal, t, 0)), both_sides - LOG_2)
 
 
 def _generalized_normal_beyond(t: Any, p: Any) -> Any:
     log_power = p * jnp.log(jnp.where(t == 0, 1, t))
-    at_zero = jnp.log1p(-jnp.where(t == 0, t, 0) * jnp.exp(-gammaln(1 + 1 / p)))
+    at_zero = log1p(-jnp.where(t == 0, t, 0) * jnp.exp(-gammaln(1 + 1 / p)))
     return jnp.where(t == 0, at_zero, gamma_tails(1 / p, bounded_exp(log_power), log_power)[1]) - LOG_2
 
 
@@ -118,7 +117,7 @@ CHI_SQUARE = on_positives(lambda x, df: gamma_tails(df / 2, x / 2, jnp.log(x) - 
 MAXWELL = on_positives(_maxwell)
 TWO_SIDED_MAXWELL = piecewise(_two_sided_maxwell)
 GENERALIZED_NORMAL = symmetric(_generalized_normal_beyond)
-BETA = piecewise(lambda x, a, b: beta_tails(a, b, jnp.log(x), jnp.log1p(-x)), lambda x, *p: (x <= 0, x >= 1))
+BETA = piecewise(lambda x, a, b: beta_tails(a, b, jnp.log(x), log1p(-x)), lambda x, *p: (x <= 0, x >= 1))
 FISHER = on_positives(lambda x, m, n: _of_log_odds(m / 2, n / 2, jnp.log(x) + jnp.log(m / n)))
 STUDENT = symmetric(_student_beyond)
 HALF_STUDENT = on_positives(lambda t, df: _of_log_odds(0.5, df / 2, 2 * jnp.log(t) - jnp.log(df)))

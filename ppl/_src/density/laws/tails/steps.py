@@ -9,23 +9,16 @@ import jax.numpy as jnp
 from jax import lax
 
 from ppl._src.density.law import Tails, safe_log, weighted
-from ppl._src.density.laws.tails.building import (
-    INF,
-    Function,
-    Pair,
-    from_one_tail,
-    from_smaller,
-    piecewise,
-)
-from ppl._src.density.laws.tails.incomplete import beta_tails, gamma_tails
-from ppl._src.inversion.rules.exponential import bounded_exp, log_sigmoid
+from ppl._src.density.laws.tails.building import INF, Function, piecewise
+from ppl._src.special.incomplete import beta_tails, gamma_tails
+from ppl._src.special.logarithms import Pair, bounded_exp, from_one_tail, from_smaller, log1p, log_sigmoid
 
 LogOdds = Callable[[Any], Pair]  # a parameter -> the logs of success's and failure's chances
 
 
 def from_probability(p: Any) -> Pair:
     p = jnp.where(p < 0, 0, jnp.where(p > 1, 1, p))  # as `uniform < p` treats it
-    return safe_log(p), jnp.where(p == 1, -INF, jnp.log1p(-jnp.where(p == 1, 0, p)))
+    return safe_log(p), jnp.where(p == 1, -INF, log1p(-jnp.where(p == 1, 0, p)))
 
 
 def from_logit(logit: Any) -> Pair:
@@ -58,7 +51,13 @@ def negative_binomial(odds: LogOdds) -> Tails:
 
 
 def geometric(odds: LogOdds) -> Tails:
-    return of_counts(lambda k, parameter: from_one_tail(weighted(k, odds(parameter)[1]), False), 1)
+    def at_count(k: Any, parameter: Any) -> Pair:
+        success, failure = odds(parameter)
+        lower, upper = from_one_tail(weighted(k, failure), False)
+        rare = success + jnp.log(k) < -40  # where `failure` may have underflowed
+        return jnp.where(rare, success + jnp.log(k), lower), upper
+
+    return of_counts(at_count, 1)
 
 
 POISSON = of_counts(lambda k, rate: gamma_tails(k + 1, rate, safe_log(rate))[::-1], 0)

@@ -19,15 +19,16 @@ from jax import lax
 from jax.custom_derivatives import SymbolicZero
 from jax.scipy.special import gammaln
 
-from ppl._src.density.laws import saddle
-from ppl._src.density.laws.tails.building import INF, Function, Pair, from_one_tail
-from ppl._src.samplers.elementary import polynomial
+from ppl._src.special import saddle
+from ppl._src.special.elementary import polynomial
+from ppl._src.special.logarithms import Pair, from_one_tail, log1p
 
+INF = math.inf
 # The first and last v of the trapezoidal rule in `s = exp(v - exp(-v))`, and its count of nodes.
 _RULES = {"float32": (-2.75, 3.5, 26), "float64": (-3.5, 4.125, 62)}
 
 
-def _elementwise(function: Function) -> Function:
+def _elementwise(function: Callable[..., Any]) -> Callable[..., Any]:
     """Takes slopes in forward mode, so that a gradient stores one array for each and none for each node."""
     wrapped = jax.custom_jvp(function)
 
@@ -61,7 +62,7 @@ def _log_integral(log_integrand: Callable[[Any], Any], slope: Any, root_of_curva
 def _log_series(a: Any, x: Any, bx: Any, terms: int) -> Any:
     """The log of `sum_n a / (a + n) prod_{k <= n} (k x - bx) / k`."""
     add = lambda rest, n: ((x - bx / n) * (a / (a + n) + rest), None)
-    return jnp.log1p(lax.scan(add, jnp.zeros_like(a + x + bx), np.arange(terms, 0, -1, dtype=a.dtype))[0])
+    return log1p(lax.scan(add, jnp.zeros_like(a + x + bx), np.arange(terms, 0, -1, dtype=a.dtype))[0])
 
 
 def _log_shortfall(r: Any) -> Any:

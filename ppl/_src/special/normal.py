@@ -9,7 +9,8 @@ import jax.numpy as jnp
 from jax import lax
 from jax.scipy import special
 
-LOG_ROOT_2_PI = math.log(2 * math.pi) / 2
+from ppl._src.special.logarithms import LOG_ROOT_2_PI, log1p
+
 FAR = 5.0  # from here on, this many terms of Laplace's continued fraction reach float64's precision
 _TERMS = 26
 
@@ -32,7 +33,7 @@ def _by_region(x: Any) -> tuple[Any, Any, Any]:
     distance, near = jnp.where(far, -x, FAR), jnp.where(far, 0, x)
     upper = near > 0
     tail = special.erfc(jnp.where(upper, near, -near) / math.sqrt(2)) / 2
-    log_cdf = jnp.where(upper, jnp.log1p(-tail), jnp.log(jnp.where(upper, 1, tail)))
+    log_cdf = jnp.where(upper, log1p(-tail), jnp.log(jnp.where(upper, 1, tail)))
     return far, jnp.log(distance + mean_excess(distance)), log_cdf
 
 
@@ -79,5 +80,5 @@ def log_mills_slope(z: Any) -> Any:
     far = z > FAR
     distance, near = jnp.where(far, z, FAR), jnp.where(far, 0, z)
     excess = mean_excess(distance)
-    plain = jnp.log1p(-near * jnp.exp(log_mills_ratio(near)))
+    plain = log1p(-near * jnp.exp(log_mills_ratio(near)))
     return jnp.where(far, jnp.log(excess) - jnp.log(distance + excess), plain)

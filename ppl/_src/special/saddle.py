@@ -14,10 +14,8 @@ import jax
 import jax.numpy as jnp
 from jax.scipy.special import gammaln
 
-from ppl._src.inversion.rules.exponential import bounded_exp
-from ppl._src.inversion.rules.formula import times_log
-from ppl._src.inversion.rules.normal_tail import LOG_ROOT_2_PI
-from ppl._src.samplers.elementary import polynomial
+from ppl._src.special.elementary import polynomial
+from ppl._src.special.logarithms import LOG_ROOT_2_PI, bounded_exp, times_log
 
 LARGE = 10  # from here on, Stirling's series reaches float64's precision
 _STIRLING = (1 / 12, -1 / 360, 1 / 1260, -1 / 1680, 1 / 1188, -691 / 360360, 1 / 156)
@@ -90,7 +88,9 @@ def log_gamma_kernel(log_x: Any, a: Any) -> tuple[Any, Any]:
     """log(x ** a exp(-x) / gamma(a)), as addends like those of `log_gamma_density`."""
     is_large = a >= LARGE
     centre = jnp.where(is_large, a, 1)
-    shape = jnp.where(is_large, -a * exp_excess(log_x - jnp.log(centre)), a * log_x - bounded_exp(log_x))
+    excess = exp_excess(log_x - jnp.log(centre))
+    deviance = jnp.where(excess == math.inf, math.inf, a * jnp.where(excess == math.inf, 0, excess))
+    shape = jnp.where(is_large, -deviance, a * log_x - bounded_exp(log_x))
     return shape, jnp.where(is_large, _log_peak(centre), -gammaln(a))
 
 
@@ -128,9 +128,8 @@ def poisson_deviance(count: Any, rate: Any) -> Any:
 
 def poisson_deviance_of_log(count: Any, log_rate: Any) -> Any:
     u = log_rate - jnp.log(jnp.maximum(count, 1))
-    rate = bounded_exp(u)
     excess = jnp.where(jnp.isinf(u), math.inf, exp_excess(jnp.where(jnp.isinf(u), 0, u)))
-    return jnp.where(count == 0, rate, jnp.maximum(count, 1) * excess)
+    return jnp.where(count == 0, bounded_exp(u), jnp.maximum(count, 1) * excess)
 
 
 def log_binomial_mass(successes: Any, failures: Any, log_p: Any, log_q: Any) -> Any:

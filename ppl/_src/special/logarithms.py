@@ -1,0 +1,60 @@
+"""Logarithms and exponentials that put no NaN in a gradient at the ends of their ranges."""
+
+from __future__ import annotations
+
+import math
+from typing import Any
+
+import jax
+import jax.numpy as jnp
+from jax import lax
+
+LOG_2 = math.log(2)
+LOG_ROOT_2_PI = math.log(2 * math.pi) / 2
+Pair = tuple[Any, Any]  # the logs of a lower tail and of the upper
+
+
+def log1p(x: Any) -> Any:
+    """XLA's own loses two digits of float64 near -0.41, so that stretch is doubled first."""
+    if jnp.result_type(x) != jnp.float64:
+        return jnp.log1p(x)
+    doubled = x < -0.29
+    return jnp.log1p(jnp.where(doubled & (x > -0.5), 2 * x + 1, x)) - jnp.where(
+        doubled & (x > -0.5), LOG_2, 0
+    )
+
+
+def times_log(factor: Any, x: Any) -> jax.Array:
+    """`factor * log(x)`, which is 0 when both are. At x = 0 it has no slope, so that no gradient is NaN."""
+    at_zero = jnp.where(factor == 0, 0, -math.inf * jnp.sign(lax.stop_gradient(factor)))
+    return jnp.where(x == 0, at_zero, factor * jnp.log(jnp.where(x == 0, 1, x)))
+
+
+def bounded_exp(x: Any) -> Any:
+    """`exp`, with no slope where it overflows."""
+    overflows = x >= math.log(jnp.finfo(jnp.result_type(x)).max)
+    return jnp.where(overflows, math.inf, jnp.exp(jnp.where(overflows, 0, x)))
+
+
+def log_sigmoid(t: Any) -> Any:
+    """Smooth at zero; and its slope reuses the one exponential, where that of `jax.nn` takes another."""
+    return jnp.where(t < 0, t, 0) - jnp.log1p(jnp.exp(jnp.where(t < 0, t, -t)))
+
+
+def log_complement(log_p: Any) -> Any:
+    """log(1 - exp(log_p)), which is -inf with no slope where the chance is 1."""
+    certain, likely = log_p >= 0, log_p > -1.25
+    near, far = jnp.where(likely & ~certain, log_p, -1), jnp.where(likely, -1, log_p)
+    return jnp.where(
+        certain, -math.inf, jnp.where(likely, jnp.log(-jnp.expm1(near)), jnp.log1p(-jnp.exp(far)))
+    )
+
+
+def from_one_tail(log_tail: Any, is_lower: Any) -> Pair:
+    rest = log_complement(log_tail)
+    return jnp.where(is_lower, log_tail, rest), jnp.where(is_lower, rest, log_tail)
+
+
+def from_smaller(lower: Any, upper: Any) -> Pair:
+    """For two forms that each keep their digits only while they are the smaller."""
+    return from_one_tail(jnp.where(lower < upper, lower, upper), lower < upper)
