@@ -196,7 +196,7 @@ def test_bad_input(sites, error, message):
         ppl.joint_log_prob(regression)(sites, X)
 
 
-@pytest.mark.parametrize("make", models.CASES.values(), ids=models.CASES)
+@pytest.mark.parametrize("make", models.MODELS.values(), ids=models.MODELS)
 def test_agreement_with_numpyro(make, optimised):
     case = make()
     ours, theirs = (jax.jit(jax.value_and_grad(f))(case.latents, case.data) for f in models.densities(case))
@@ -266,3 +266,37 @@ def test_a_constant_factor_keeps_float32():
     total = ppl.joint_log_prob(model)({"z": np.float32(1)})
     assert total.dtype == np.float32
     assert_allclose(total, norm(1) + 1.5, atol=1e-6)
+
+
+def weighed(x):
+    ppl.factor("f", -(x**2))
+    return jnp.sin(x)
+
+
+def in_a_loop(x):
+    return jax.lax.scan(lambda x, _: (weighed(x), None), x, length=2)[0]
+
+
+@pytest.mark.parametrize(
+    ("f", "steps"),
+    [
+        (jax.jit(weighed), 1),
+        (jax.checkpoint(weighed), 1),
+        (lambda x: jax.lax.cond(x > 0, weighed, weighed, x), 1),
+        (lambda x: jax.lax.map(jnp.sin, weighed(x)[None])[0], 1),
+        (in_a_loop, 2),
+        (jax.jit(jax.checkpoint(in_a_loop)), 2),
+    ],
+)
+def test_a_factor_counts_in_a_function_that_the_model_differentiates(f, steps):
+    joint = ppl.joint_log_prob(lambda key, x: jax.grad(f)(x))
+    expected = -np.array([[1, np.sin(1) ** 2], [2, np.sin(2)]])[:, :steps].sum(1)
+    np.testing.assert_allclose(jax.jit(jax.value_and_grad(joint, 1))({}, 1.0), expected)
+
+
+@pytest.mark.parametrize("outer", [lambda f: f, jax.jit, jax.checkpoint])
+@pytest.mark.parametrize("inner", [lambda f: f, jax.jit])
+def test_a_factor_that_grad_takes_out_of_its_loop_is_refused(outer, inner):
+    looped = outer(lambda x: jax.lax.map(lambda y: y * inner(weighed)(x), jnp.ones(3)).sum())
+    with pytest.raises(ValueError, match="moved it out of the loop"):
+        ppl.joint_log_prob(lambda key, x: jax.grad(looped)(x))({}, 1.0)

@@ -46,6 +46,12 @@ class Traced:
         return self.out_tree.unflatten(outputs), assembled(field.plots, reaped)
 
 
+def defined_at(f: Function, transformed: Function) -> Function:
+    """Lets a refusal name the model's definition."""
+    transformed.__wrapped__ = f  # type: ignore[attr-defined]
+    return transformed
+
+
 def _harvester(
     f: Function, tag: Hashable, allowlist: Names | None, blocklist: Names, exclusive: bool, unplanted: Fate
 ) -> Function:

@@ -14,6 +14,7 @@ from ppl._src.density.log_prob import log_prob
 from ppl._src.density.plates import summed_over
 from ppl._src.errors import NoDensityError, refusing_with
 from ppl._src.model.cultivate import taken_apart
+from ppl._src.model.harvest import defined_at
 from ppl._src.model.names import by_path, listing, nested
 from ppl._src.model.nesting import Path
 from ppl._src.model.sites import plate, site
@@ -88,8 +89,7 @@ def _scored(f: Function, model: Function, sites: Mapping[str, Any], per_site: bo
         structure = Structure(model)
         random, factors = structure.random(), structure.slots(FACTOR)
     sample = _given(structure, sites, random) + [jnp.zeros((), _factor_dtype(structure, s)) for s in factors]
-    sampler = _sampler(structure, random, factors)
-    sampler.__wrapped__ = f  # type: ignore[attr-defined]
+    sampler = defined_at(f, _sampler(structure, random, factors))
     scores = log_prob(sampler, reduce=not per_site)(sample)
     if not per_site:
         return scores

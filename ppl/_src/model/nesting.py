@@ -27,6 +27,7 @@ class Place:
     scopes: Path = ()
     plates: tuple[str, ...] = ()
     vmaps: int = 0
+    is_differentiated: bool = False
 
     def at(self, equation: JaxprEqn) -> Place:
         """The place of an equation whose jaxpr stands here."""
@@ -36,6 +37,7 @@ class Place:
             self.scopes + marked(NEST_PREFIX),
             self.plates + marked(PLATE_PREFIX),
             self.vmaps + transforms.count("vmap"),
+            self.is_differentiated or "jvp" in transforms,
         )
 
     def path_of(self, tag: JaxprEqn) -> Path:

@@ -15,7 +15,7 @@ from jax.extend.core import JaxprEqn
 from ppl._src.model.control import rebind
 from ppl._src.model.effects import handled
 from ppl._src.model.flow import Sources, flow, is_draw, union
-from ppl._src.model.harvest import Traced
+from ppl._src.model.harvest import Traced, defined_at
 from ppl._src.model.location_scale import location_scale_p, redrawn
 from ppl._src.model.names import as_names, error_at, paths_named, spelled
 from ppl._src.model.nesting import Path, Place, Trail, bodies_of
@@ -139,5 +139,4 @@ def noncentre(f: Function, names: str | Iterable[str]) -> Function:
 
         return handled(traced, None, lambda t: functools.partial(handle, t) if t in targets else None)[0]
 
-    noncentred.__wrapped__ = f  # type: ignore[attr-defined]
-    return noncentred
+    return defined_at(f, noncentred)

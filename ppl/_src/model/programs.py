@@ -5,8 +5,8 @@ from __future__ import annotations
 from collections.abc import Callable, Iterable, Mapping, Sequence
 from typing import Any
 
-from ppl._src.model.harvest import Traced, call_and_reap, reap
-from ppl._src.model.names import as_names, by_path, nested, paths_named
+from ppl._src.model.harvest import Traced, call_and_reap, defined_at, reap
+from ppl._src.model.names import as_names, by_path, nested, paths_named, spelled
 from ppl._src.model.nesting import Path
 from ppl._src.model.survey import Fate
 from ppl._src.model.tagging import FACTOR, SITE, Label
@@ -19,19 +19,13 @@ Names = str | Iterable[str]
 def joint_sample(f: Function) -> Function:
     """Returns the program that gives the dictionary of `f`'s sites in place of its output."""
     require_callable(f, "joint_sample")
-    return _defined_at(f, reap(f, tag=SITE))
+    return defined_at(f, reap(f, tag=SITE))
 
 
 def trace(f: Function) -> Function:
     """Returns the program that gives `(output, sites)`."""
     require_callable(f, "trace")
-    return _defined_at(f, call_and_reap(f, tag=SITE))
-
-
-def _defined_at(f: Function, transformed: Function) -> Function:
-    """Lets a refusal name the model's definition."""
-    transformed.__wrapped__ = f  # type: ignore[attr-defined]
-    return transformed
+    return defined_at(f, call_and_reap(f, tag=SITE))
 
 
 def _run(traced: Traced, values: Mapping[str, Any], wanted: Sequence[Path] = ()) -> tuple[Any, Any]:
@@ -52,7 +46,7 @@ def intervene(f: Function, /, **values: Any) -> Function:
     A site in a scope is given as `scope={"name": value}`, or under the keyword `"scope/name"`.
     """
     require_callable(f, "intervene")
-    return _defined_at(f, lambda *args, **kwargs: _run(Traced.of(lambda: f(*args, **kwargs)), values)[0])
+    return defined_at(f, lambda *args, **kwargs: _run(Traced.of(lambda: f(*args, **kwargs)), values)[0])
 
 
 def _split_off(names: Sequence[str], args: Sequence[Any]) -> tuple[Sequence[Any], dict[str, Any]]:
@@ -101,7 +95,7 @@ def graph_replace(f: Function, input_names: Names, output_names: Names) -> Funct
         results = []
         for name in outputs:
             members = paths_named([name], paths)
-            depth = next(n for n in range(len(members[0])) if "/".join(members[0][: n + 1]) == name)
+            depth = next(n for n in range(len(members[0])) if spelled(members[0][: n + 1]) == name)
             results.append(nested({path[depth:]: found[path] for path in members})[members[0][depth]])
         return results[0] if isinstance(output_names, str) else results
 
@@ -119,4 +113,4 @@ def block(f: Function, names: Names) -> Function:
         is_hidden = lambda label, path: label.tag in (SITE, FACTOR) and path in hidden
         return traced.run(lambda label, path: Fate.ERASE if is_hidden(label, path) else Fate.KEEP, {})[0]
 
-    return _defined_at(f, blocked)
+    return defined_at(f, blocked)

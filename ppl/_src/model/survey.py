@@ -11,11 +11,11 @@ import jax
 from jax.extend.core import JaxprEqn
 
 from ppl._src.errors import Location
-from ppl._src.model.branches import flattened_branches
 from ppl._src.model.control import manual_axes
+from ppl._src.model.displaced import flattened_branches, hoisted_from_loops
 from ppl._src.model.names import error_at, spelled
 from ppl._src.model.nesting import Path, Place, bodies_of, equations_of, holds_tags, inner_jaxprs
-from ppl._src.model.tagging import CONDITIONAL, STACKED, Label, sow_p
+from ppl._src.model.tagging import CONDITIONAL, FACTOR, STACKED, Label, sow_p
 from ppl._src.staging import compat
 from ppl._src.staging.source import frames, location_of
 
@@ -109,10 +109,13 @@ def _field(jaxpr: Any, choose: Choice, place: Place) -> Field:
     entries = {}
     tagged = list(filter(holds_tags, equations_of(jaxpr)))
     conditional = flattened_branches(equations_of(jaxpr)) if tagged else ()
+    hoisted = hoisted_from_loops(equations_of(jaxpr), place) if tagged else ()
     for equation in tagged:
         if entry := _entry(equation, choose, place.at(equation)):
             if equation in conditional:
                 _refuse_in_flattened_branch(entry.plots)
+            if equation in hoisted:
+                _refuse_hoisted_factor(entry.plots)
             entries[equation] = entry
             for slot, plot in entry.plots.items():
                 plots[slot] = _in_sequence(slot, plots[slot], plot) if slot in plots else plot
@@ -268,4 +271,15 @@ def _refuse_in_flattened_branch(plots: Plots) -> None:
                 "`vmap`, so every branch runs.",
                 plot.location,
                 remedy="Tag the result of the `cond`, or apply `vmap` outside the harvest.",
+            )
+
+
+def _refuse_hoisted_factor(plots: Plots) -> None:
+    for slot, plot in plots.items():
+        if plot.label.tag == FACTOR:
+            raise error_at(
+                f"The factor {spelled(slot.path)!r} is the same at every step of a `scan` that the model "
+                "differentiates, so JAX has moved it out of the loop.",
+                plot.location,
+                remedy="Add it once, outside the loop, times the number of steps.",
             )

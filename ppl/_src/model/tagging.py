@@ -73,6 +73,17 @@ sow_p = annotation("sow")  # operands: one leaf and, in the conditional mode, a 
 tie_p = annotation("tie_in")  # operands: a value, and those that it is made to depend on
 
 
+@dataclasses.dataclass(frozen=True)
+class FactorEffect(jax.debug.DebugEffect):
+    """Nothing reads a factor, so without an effect `grad` would prune it from a `jit`, `scan` or `cond`."""
+
+
+mlir.lowerable_effects.add_type(FactorEffect)  # `jax.export` looks for it there by name
+sow_p.def_effectful_abstract_eval(
+    lambda value, *_, label, **params: (value, {FactorEffect()} if label.tag == FACTOR else set())
+)
+
+
 def require_name(name: Any, what: str) -> None:
     if not isinstance(name, str):
         raise TypeError(f"Expected the {what} to be a string, but got {type(name).__name__}: {name!r:.80}")

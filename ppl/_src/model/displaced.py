@@ -1,8 +1,4 @@
-"""Finds the branches of each `cond` that `vmap` turned into a selection.
-
-With a mapped predicate, JAX inlines every branch, each after a comparison of the index with the branch's
-number, and then selects by the index. A tag in there would report a branch that was not taken.
-"""
+"""Finds equations that a transformation has moved out of the control flow in which they were written."""
 
 from __future__ import annotations
 
@@ -13,12 +9,18 @@ from typing import Any
 
 from jax.extend.core import JaxprEqn
 
+from ppl._src.model.nesting import Place
 from ppl._src.staging.source import JAX_FOLDER, frames
 
 _CONDITIONALS = os.path.join("control_flow", "conditionals.py")
 
 
 def flattened_branches(equations: Sequence[JaxprEqn]) -> set[JaxprEqn]:
+    """The branches of each `cond` that `vmap` turned into a selection.
+
+    JAX inlines every branch, each after a comparison of the index with the branch's number, and then selects
+    by the index. A tag in there would report a branch that was not taken.
+    """
     found: set[JaxprEqn] = set()
     for position, equation in enumerate(equations):
         if equation.primitive.name == "eq" and equation not in found and _is_made_by_cond(equation):
@@ -49,5 +51,19 @@ def _extent(comparison: JaxprEqn, rest: Sequence[JaxprEqn]) -> int:
 
 def _traced_function(equation: JaxprEqn) -> Any:
     """An equation's stack starts at the function whose trace it was made in."""
-    outermost = [frame for frame in frames(equation) if not frame.file.startswith(JAX_FOLDER)][-1:]
-    return [(f.file, f.function, f.function.endswith("<lambda>") and f.line) for f in outermost]
+    stack = equation.source_info.traceback
+    codes = reversed(stack.raw_frames()[0]) if stack else ()
+    return next((code for code in codes if not code.co_filename.startswith(JAX_FOLDER)), None)
+
+
+def hoisted_from_loops(equations: Sequence[JaxprEqn], place: Place) -> set[JaxprEqn]:
+    """What `grad` took out of a `scan` for being the same at every step. A factor there would count once.
+
+    Such equations stand just before their loop, and were traced in another function than it was.
+    """
+    found: set[JaxprEqn] = set()
+    for position, loop in enumerate(equations):
+        if loop.primitive.name == "scan" and place.at(loop).is_differentiated:
+            own, before = _traced_function(loop), (equations[i] for i in reversed(range(position)))
+            found.update(itertools.takewhile(lambda e, own=own: _traced_function(e) != own, before))
+    return found
