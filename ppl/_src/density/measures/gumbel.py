@@ -2,7 +2,7 @@
 
 The scale must be positive, and the same along the axis; for `argmin` it must be negative. Entries may be
 masked by `where` with an infinity. A Gumbel is minus the log of an exponential, so `-log(-log(uniform))` and
-`argmin(exponential / rate)` are covered too. Nothing else may read the noise, and no two entries may share it.
+`argmin(exponential / rate)` are covered too. Nothing else may read the noise, and no two entries share it.
 """
 
 from __future__ import annotations

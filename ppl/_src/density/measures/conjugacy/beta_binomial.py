@@ -1,10 +1,11 @@
-"""Binomial or Bernoulli draws whose chance is a hidden p ~ Beta(a, b), or 1 - p. A unit uniform is Beta(1, 1).
+"""Binomial or Bernoulli draws whose chance is a hidden p ~ Beta(a, b), or 1 - p.
 
 With S successes and F failures among all the draws that share one p:
 
     p(y) = prod(choose(n, y)) * B(a + S, b + F) / B(a, b).
 
 Nothing but the chances may read p, and no number of trials may depend on a draw that shares its p.
+A unit uniform counts as Beta(1, 1).
 """
 
 from __future__ import annotations

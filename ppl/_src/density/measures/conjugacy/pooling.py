@@ -49,7 +49,7 @@ def pooled_law(
     invalid: Callable[..., Any],
     groups_at: int = 1,
 ) -> Callable[[int], Law]:
-    """The law for each rank of array. `support` and `invalid` may flag elements; `log_density` gives a total."""
+    """The law for each rank of array. `support` flags elements; the other two answer for the whole."""
 
     def in_floats(function: Callable[..., Any]) -> Callable[..., Any]:
         def converted(x: Any, *p: Any) -> Any:

@@ -86,7 +86,7 @@ def powers(readers: Readers) -> Advance:
 def meetings(
     readers: Readers, hidden: Trail, others: Sequence[Trail], fits: Callable[[Power, Any], bool]
 ) -> list[tuple[Trail, Trail]]:
-    """Pairs of the gamma's trail and one of `others` that end in one product, if nothing else reads the gamma.
+    """Pairs of the gamma's trail and one of `others` that end in one product, if nothing else reads it.
 
     `fits` judges the forms of the two.
     """

@@ -29,7 +29,7 @@ from ppl._src.density.measures.conjugacy.powers import (
     set_to_one,
 )
 from ppl._src.density.measures.conjugacy.trails import Readers, Trail
-from ppl._src.inversion.rules.formula import times_log
+from ppl._src.special.logarithms import times_log
 from ppl._src.staging.program import Program
 
 

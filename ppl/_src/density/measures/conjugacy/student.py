@@ -25,7 +25,7 @@ from ppl._src.density.measures.conjugacy.editing import Edit, Part
 from ppl._src.density.measures.conjugacy.pooling import group_sums, log_gamma_mixture, pooled_law
 from ppl._src.density.measures.conjugacy.powers import Power, concentration, gammas, meetings, set_to_one
 from ppl._src.density.measures.conjugacy.trails import Readers, Trail, long_axes, only_moves
-from ppl._src.inversion.rules.normal_tail import LOG_ROOT_2_PI
+from ppl._src.special.logarithms import LOG_ROOT_2_PI
 from ppl._src.staging.markers import batched
 from ppl._src.staging.program import Program
 
