@@ -11,6 +11,11 @@ from jax import lax, random
 from scipy import stats
 
 import ppl
+from ppl._src.density.derive import Density
+from ppl._src.density.finding import density_of
+from ppl._src.density.log_prob import staged_sampler
+from ppl._src.density.measures.gaussian import integral, merged
+from ppl._src.staging.markers import draw_p
 
 GROUP = np.array([2, 0, 1, 2, 2, 0, 3, 2])
 OTHER = np.array([0, 1, 1, 0, 2, 2, 1, 0])
@@ -45,7 +50,7 @@ def flat(tree):
 def moments(model, s):
     run = lambda rows: flat(model(Table(rows), 0, s, GROUP, OTHER))
     rows = jnp.zeros((200, 16))
-    matrix = jax.jacrev(run)(rows).reshape(-1, rows.size)
+    matrix = jax.jacfwd(run)(rows).reshape(-1, rows.size)
     return run(rows), matrix @ matrix.T
 
 
@@ -56,8 +61,14 @@ def sample_like(sampler, *args):
 
 
 def law_names(sampler, *args):
-    explanation = ppl.explain(sampler, *args)
-    return " ".join(row.term for row in explanation.rows if row.operation.startswith("draw"))
+    names = []
+
+    def derive(y, *args):
+        density = density_of(staged_sampler(sampler, args, {})[0], jax.tree.leaves(y))
+        names.extend(draw.params["mark"].name for draw in density.draws)
+
+    jax.eval_shape(derive, sample_like(sampler, *args), *args)
+    return " ".join(names)
 
 
 MODELS = {}
@@ -170,20 +181,241 @@ def moving_average_that_reads_its_output(rng, key, s, *_):
     return lax.scan(step, (0.5, start), shocks)[1]
 
 
+@model("Kalman")
+def walks_with_common_effects(rng, key, s, _, other):
+    drift, effects, steps, errors = normals(rng, key, (), (3,), (4, 3), (4, 3))
+    return jnp.cumsum(s * steps + drift * X[:3] + effects[other[:4], None], 1) + errors + effects[other[:3]]
+
+
 @model("joint normal")
 def walk_at_traced_times(rng, key, s, group, _):
     steps, errors = normals(rng, key, (4,), (8,))
     return jnp.cumsum(1 + s * steps)[group] + errors
 
 
-def check(f, s=0.8):
-    sampler = functools.partial(f, random)
-    y = sample_like(sampler, s, GROUP, OTHER)
-    mean, covariance = jax.jit(functools.partial(moments, f))(s)
-    expected = stats.multivariate_normal.logpdf(flat(y), mean, covariance)
-    np.testing.assert_allclose(ppl.log_prob(sampler)(y, s, GROUP, OTHER), expected, rtol=1e-10)
+def dense_log_density(f, y, s):
+    return jax.scipy.stats.multivariate_normal.logpdf(flat(y), *moments(f, s))
 
 
 @pytest.mark.parametrize("name", MODELS)
 def test_matches_the_dense_normal(name):
-    check(MODELS[name][0])
+    f, law = MODELS[name]
+    sampler, args = functools.partial(f, random), (0.8, GROUP, OTHER)
+    y = sample_like(sampler, *args)
+    expected = stats.multivariate_normal.logpdf(flat(y), *jax.jit(functools.partial(moments, f))(0.8))
+    np.testing.assert_allclose(ppl.log_prob(sampler)(y, *args), expected, rtol=1e-10)
+    assert law in law_names(sampler, *args)
+
+
+@pytest.mark.parametrize("f", [rows_share_loadings, crossed_and_nested, noise_inside_the_body])
+def test_gradients_under_vmap(f):
+    sampler, scales = functools.partial(f, random), jnp.array([0.0, 1.7])
+    y = sample_like(sampler, 0.8, GROUP, OTHER)
+    slopes = lambda density: jax.jit(jax.vmap(jax.grad(density, (0, 1)), (None, 0)))(y, scales)
+    derived = slopes(lambda y, s: ppl.log_prob(sampler)(y, s, GROUP, OTHER))
+    np.testing.assert_allclose(
+        flat(derived), flat(slopes(functools.partial(dense_log_density, f))), atol=1e-9
+    )
+
+
+def test_static_groups_can_be_eliminated_too(monkeypatch):
+    monkeypatch.setattr(integral, "_CHEAP", 0)
+    static = lambda rng, key, s, *_: crossed_and_nested(rng, key, s, GROUP, OTHER)
+    sampler = functools.partial(static, random)
+    assert "random-effects" in law_names(sampler, 0.8)
+    np.testing.assert_allclose(
+        ppl.log_prob(sampler)(X, 0.8), jax.jit(dense_log_density, static_argnums=0)(static, X, 0.8)
+    )
+
+
+def local_level(key, step_size, noise, spread, length=6):
+    start, shocks, errors = normals(random, key, (), (length,), (length,))
+    return lax.scan(lambda x, shock: (x + step_size * shock,) * 2, spread * start, shocks)[1] + noise * errors
+
+
+def local_level_density(y, step_size, noise, spread):
+    """By first differences, in which a wide start touches one entry alone."""
+    steps = np.diff(np.eye(len(y)), axis=0, prepend=0)
+    covariance = step_size**2 * np.eye(len(y)) + noise**2 * steps @ steps.T
+    covariance[0, 0] += spread**2
+    factor = np.linalg.cholesky(covariance)
+    return stats.norm.logpdf(np.linalg.solve(factor, steps @ y)).sum() - np.log(np.diag(factor)).sum()
+
+
+def test_float32_with_a_diffuse_start_or_extreme_scales(float32):
+    density = ppl.log_prob(local_level)
+    for unit, *scales in [
+        (1, 0.3, 0.5, 1e5),
+        (1, 0.3, 1e-6, 1),
+        (1, 0.3, 0, 0),
+        (1e-15, 1, 2, 3),
+        (1e15, 1, 2, 3),
+    ]:
+        y, scales = np.float32(unit * X[:6]), [float(unit * scale) for scale in scales]
+        found = density(y, *scales)
+        assert found.dtype == jnp.float32
+        np.testing.assert_allclose(found, local_level_density(y.astype(float), *scales), rtol=1e-5)
+
+
+@pytest.mark.parametrize(("width", "spread"), [(1, 1e4), (2, 1e4), (9, 1.0)])
+def test_float32_vector_state_with_a_diffuse_start(width, spread):
+    def trend(start, shocks, errors):
+        step = lambda x, shock: (jnp.stack([x[0] + x[1], x[1]]) + 0.3 * shock, x[0])
+        return lax.scan(step, spread * start, shocks)[1][:, None] + errors
+
+    shapes = (2,), (5, 2), (5, width)
+    y = np.cos(np.arange(5.0 * width)).reshape(5, width)
+    parts = jax.jit(jax.jacfwd(trend, (0, 1, 2)))(*map(np.zeros, shapes))
+    factor = np.linalg.qr(np.concatenate([np.reshape(part, (y.size, -1)) for part in parts], 1).T, "r").T
+    expected = stats.norm.logpdf(np.linalg.solve(factor, y.ravel())).sum() - np.linalg.slogdet(factor)[1]
+    with jax.enable_x64(False):
+        found = ppl.log_prob(lambda key: trend(*normals(random, key, *shapes)))(y.astype(np.float32))
+    np.testing.assert_allclose(found, expected, rtol=1e-4)
+
+
+def test_nonlinear_steps_after_the_observation():
+    def sampler(key):
+        def step(carry, key):
+            shock, error = normals(random, key, (), ())
+            level = carry[0] + 0.3 * shock
+            y = jnp.exp(level + jnp.sin(carry[1]) + 0.5 * error)
+            return (level, y), y
+
+        return lax.scan(step, (0.0, 0.0), random.split(key, 6))[1]
+
+    y = np.exp(X[:6])
+    expected = local_level_density(X[:6] - np.sin([0, *y[:-1]]), 0.3, 0.5, 0) - X[:6].sum()
+    np.testing.assert_allclose(ppl.log_prob(sampler)(y), expected)
+    assert ppl.log_prob(sampler)(y - 1) == -np.inf
+
+
+def test_objects_in_a_loop():
+    normal = pytest.importorskip("numpyro.distributions").Normal
+
+    def sampler(key):
+        def step(level, key):
+            a, b = random.split(key)
+            level = ppl.rv(normal(level, 0.3))(a)
+            return level, ppl.rv(normal(level, 0.5))(b)
+
+        return lax.scan(step, 0.0, random.split(key, 6))[1]
+
+    np.testing.assert_allclose(ppl.log_prob(sampler)(X[:6]), local_level_density(X[:6], 0.3, 0.5, 0))
+
+
+def test_a_recovered_draw_is_a_coefficient_and_rows_keep_their_terms():
+    def sampler(key):
+        log_scale, effects, noise = normals(random, key, (), (2, 1), (2, 4))
+        return log_scale, jnp.exp(log_scale) * effects + noise
+
+    y = X.reshape(2, 4)
+    first, rows = ppl.log_prob(sampler, reduce=False)((0.4, y))
+    np.testing.assert_allclose(first, stats.norm.logpdf(0.4))
+    np.testing.assert_allclose(rows.sum(1), stats.multivariate_normal.logpdf(y, cov=np.exp(0.8) + np.eye(4)))
+
+
+def two_by_three(key, s):
+    return jnp.array([[0.1, 0.7, s], [0.3, 2.1, 0.9]]) @ random.normal(key, (3,))
+
+
+def noiseless_trend(key, s):
+    start, errors = normals(random, key, (2,), (4,))
+    return lax.scan(lambda x, _: (LOADINGS[:2] @ x, x[0]), start, length=4)[1] + (s - 0.3) * errors
+
+
+@pytest.mark.parametrize(
+    "sampler", [two_by_three, noiseless_trend, lambda key, s: local_level(key, s - 0.3, 0, 0.7)]
+)
+def test_singular_at_run_time_is_nan(sampler):
+    y, density = sample_like(sampler, 0.3), ppl.log_prob(sampler)
+    assert np.isnan(density(y, 0.3))
+    assert np.isfinite(density(y, 0.4))
+    assert np.isnan(density(y * np.nan, 0.4))
+
+
+@pytest.mark.parametrize(
+    "f",
+    [
+        lambda a, b: a[0] + b[0] + X[:3],
+        lambda a, b: LOADINGS @ (a + b)[:2],
+        lambda a, b: jnp.cumsum(a)[np.array([0, 1, 2, 2, 1])] + b.sum(),
+        lambda a, b: jnp.tanh(a[0]) + a[0] + b,
+        lambda a, b: a[0] * b + a,
+        lambda a, b: lax.scan(lambda x, e: (jnp.sin(x) + e[0], x + e[1]), 0.0, (a, b))[1],
+        lambda a, b: (a + b, 2 * (a + b)),
+    ],
+)
+def test_refuses_what_is_singular_or_not_affine(f):
+    sampler = lambda key: f(*normals(random, key, (3,), (3,)))
+    with pytest.raises(ppl.NoDensityError, match="test_gaussian.py"):
+        ppl.log_prob(sampler)(sample_like(sampler))
+
+
+def test_refuses_a_dense_covariance_past_the_limit():
+    sampler = lambda key: jnp.diff(random.normal(key, (5001,)))
+    with pytest.raises(ppl.NoDensityError, match=r"(?s)5000-by-5000.*4096.*test_gaussian.py"):
+        ppl.log_prob(sampler)(np.zeros(5000))
+
+
+def test_a_plate_member_does_not_integrate_a_shared_draw():
+    def member(key):
+        a, b = random.split(key)
+        return random.normal(a) + ppl.plate(random.normal, "members")(b)
+
+    with pytest.raises(ppl.NoDensityError):
+        jax.vmap(ppl.log_prob(member), axis_name="members")(X)
+
+
+def sizes_in(jaxpr):
+    """Of every array that is made, at any depth."""
+    for equation in jaxpr.eqns:
+        yield from (var.aval.size for var in equation.outvars)
+        for body in equation.params.values():
+            yield from sizes_in(body) if hasattr(body, "eqns") else ()
+
+
+@pytest.mark.parametrize("kind", ["traced groups", "static groups", "factors", "loop", "panel"])
+def test_large_models_build_nothing_square(kind):
+    def sizes(count):
+        static = np.arange(count) ** 2 % 101
+
+        def sampler(key, group):
+            effects, factors, noise, drift = normals(random, key, (101,), (count // 4, 2), (count,), ())
+            if kind == "loop":
+                return local_level(key, 0.3, 0.5, 1.0, count)
+            if kind == "panel":
+                return jnp.cumsum(drift + factors, 1) + noise[::2].reshape(-1, 2)
+            if kind == "factors":
+                return (factors @ LOADINGS.T).ravel() + noise
+            return effects[static if kind == "static groups" else group] + noise
+
+        y = sample_like(sampler, static)
+        return list(sizes_in(jax.make_jaxpr(ppl.log_prob(sampler))(y, static)))
+
+    small, large = sizes(10_000), sizes(40_000)
+    assert len(small) == len(large)
+    assert max(large) <= 4 * 40_000
+
+
+def test_merged_leaves_one_plain_draw_for_each_sum():
+    def sampler(key, s):
+        shared, a, b, c = normals(random, key, (), (3,), (3,), (4, 3))
+        return shared, jnp.exp(shared + s * a - b + c.mean(0))
+
+    program = merged(staged_sampler(sampler, (0.5,), {})[0])
+    draws = [
+        (e.params["mark"].name, e.outvars[0].aval.shape) for e in program.equations if e.primitive is draw_p
+    ]
+    assert sorted(draws) == [("normal", ()), ("normal", (3,))]
+    assert merged(program) is program
+    found = jax.jit(lambda *sample: Density(program, sample).total())(0.2, np.exp(X[:3]))
+    expected = stats.norm.logpdf(0.2) + (stats.norm.logpdf(X[:3], 0.2, np.sqrt(1.5)) - X[:3]).sum()
+    np.testing.assert_allclose(found, expected)
+
+
+@pytest.mark.parametrize(
+    "f", [lambda a, b: (a + b, a), lambda a, b: a[0] + b, lambda a, b: a * b + 1, lambda a, b: jnp.diff(a)]
+)
+def test_merged_spares_draws_that_are_shared(f):
+    program = staged_sampler(lambda key: f(*normals(random, key, (3,), (3,))), (), {})[0]
+    assert merged(program) is program

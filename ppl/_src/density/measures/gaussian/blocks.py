@@ -20,7 +20,7 @@ from ppl._src.density.measures.gaussian.factors import applied, factorised, plus
 from ppl._src.density.measures.gaussian.indexing import places, table_of, width_of
 from ppl._src.density.measures.gaussian.limits import fits, require_room
 from ppl._src.density.measures.gaussian.system import Groups, Plan, System
-from ppl._src.inversion.rules.normal_tail import LOG_ROOT_2_PI
+from ppl._src.special.logarithms import LOG_ROOT_2_PI
 
 
 class Blocks:

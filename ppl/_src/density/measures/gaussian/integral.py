@@ -27,7 +27,7 @@ from ppl._src.density.measures.gaussian.system import Plan, System
 from ppl._src.density.plates import Plates
 from ppl._src.errors import Refusal
 from ppl._src.inversion.derivation import Derivation
-from ppl._src.inversion.rules.normal_tail import LOG_ROOT_2_PI
+from ppl._src.special.logarithms import LOG_ROOT_2_PI
 from ppl._src.staging.compat import varying_axes, varying_type
 from ppl._src.staging.flatten import Builder
 from ppl._src.staging.graph import Graph

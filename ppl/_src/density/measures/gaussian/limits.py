@@ -8,6 +8,7 @@ from ppl._src.errors import Refusal
 
 MAX_SIDE = 4096  # of a matrix that is factorised
 MAX_ENTRIES = 2**27  # of any one array
+MAX_COMMON = 256  # draws that are common to several series, each of which costs a pass of the filter
 
 
 def fits(*shape: int, side: int = 0) -> bool:

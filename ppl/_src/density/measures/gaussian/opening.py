@@ -49,7 +49,7 @@ def standardised(draw: JaxprEqn) -> Program | None:
         coloured = batched(_coloured, tuple((0, *axes[1:]) for axes in draw.params["in_axes"]))
         builder.alias(result, builder.call(coloured, [z, *draw.invars[1:]], where)[0], where)
         return builder.program(draw.invars, draw.outvars)
-    if law.takes_floats or law.discrete or law.support.manifold or law.atoms or law.refusal:
+    if law.takes_floats or law.discrete or law.support.manifold:
         return None
     sampler = trace(
         batched(draw.params["mark"].function, draw.params["in_axes"]), *(v.aval for v in draw.invars)
