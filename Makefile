@@ -5,7 +5,7 @@ BIN := $(VENV)/bin
 # Packages are installed uncompiled, which is quicker, so Python must be free to cache what it imports.
 unexport PYTHONDONTWRITEBYTECODE
 
-.PHONY: bench demo test lint notebooks check-notebooks
+.PHONY: bench demo docs test lint notebooks check-notebooks
 
 demo: $(VENV)/installed
 	$(BIN)/python examples/demo.py
@@ -16,6 +16,10 @@ test: $(VENV)/installed
 # ARGS="--data FOLDER" adds the posteriors; ARGS=flows runs one group and keeps the other figures.
 bench: $(VENV)/installed
 	$(BIN)/python -m benchmarks $(ARGS)
+
+# Builds the manual as site/index.html. Any warning, such as a broken link, fails the build.
+docs: $(VENV)/installed-docs
+	$(BIN)/mkdocs build
 
 lint: $(VENV)/installed
 	$(BIN)/ruff check .
@@ -29,8 +33,8 @@ notebooks: $(VENV)/installed-notebooks
 check-notebooks: $(VENV)/installed-notebooks
 	$(BIN)/python notebooks/run.py $(ARGS)
 
-$(VENV)/installed-notebooks: $(VENV)/installed
-	$(BIN)/python -m pip install --quiet --no-compile --editable ".[notebooks]"
+$(VENV)/installed-%: $(VENV)/installed
+	$(BIN)/python -m pip install --quiet --no-compile --editable ".[$*]"
 	touch $@
 
 $(VENV)/installed: setup.cfg

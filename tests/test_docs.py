@@ -9,11 +9,11 @@ import sys
 import pytest
 
 ROOT = pathlib.Path(__file__).parent.parent
-PAGES = [ROOT / "README.md", *sorted((ROOT / "docs").glob("*.md"))]
+PAGES = [*sorted(ROOT.glob("*.md")), *sorted((ROOT / "docs").glob("*.md"))]
 
 
-def examples(page):
-    return re.findall(r"^```python\n(.*?)^```", page.read_text(), re.MULTILINE | re.DOTALL)
+def examples(page, language="python"):
+    return re.findall(rf"^```{language}\n(.*?)^```", page.read_text(), re.MULTILINE | re.DOTALL)
 
 
 @pytest.mark.parametrize("page", list(filter(examples, PAGES)), ids=lambda page: page.name)
@@ -25,6 +25,18 @@ def test_examples_run(page, tmp_path, monkeypatch, float32):
     else:
         monkeypatch.chdir(tmp_path)
         runpy.run_path(str(script))
+
+
+def test_the_refusals_shown_are_those_raised(tmp_path, capsys):
+    page, script = ROOT / "docs" / "refusals.md", tmp_path / "model.py"
+    script.write_text("\n".join(examples(page)))
+    runpy.run_path(str(script))
+    assert capsys.readouterr().out == "".join(examples(page, "text"))
+
+
+def test_the_toy_is_short_and_stands_alone():
+    code = "".join(examples(ROOT / "docs" / "toy.md"))
+    assert code.count("\n") < 100 and "ppl" not in code
 
 
 @pytest.mark.parametrize("name", ["operations.md", "api.md"])
