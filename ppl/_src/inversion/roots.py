@@ -12,6 +12,8 @@ import jax.numpy as jnp
 from jax import lax
 from jax.custom_derivatives import SymbolicZero
 
+from ppl._src.analysis.owners import SHORTCUT
+
 
 class Monotone(NamedTuple):
     """An elementwise `function(x, *known)` that is strictly monotone in x between `low` and `high`."""
@@ -31,49 +33,54 @@ def _flip_negatives(bits: jax.Array) -> jax.Array:
     return jnp.where(bits < 0, bits ^ jnp.iinfo(bits.dtype).max, bits)
 
 
-def _search(monotone: Monotone, y: jax.Array, known: tuple[jax.Array, ...]) -> jax.Array:
+def search(monotone: Monotone, y: jax.Array, known: tuple[jax.Array, ...]) -> jax.Array:
     """Each step halves the number of floats left in a bracket, or is a step of Newton's that stays in it."""
     limits = jnp.finfo(y.dtype)
     integer = jnp.dtype(f"int{limits.bits}")
     as_float = lambda rank: lax.bitcast_convert_type(_flip_negatives(rank), y.dtype)
     as_rank = lambda x: _flip_negatives(lax.bitcast_convert_type(x, integer))
-    middle_of = lambda low, high: (low & high) + ((low ^ high) >> 1)
 
     def narrow(state: tuple[Any, ...]) -> tuple[Any, ...]:
-        count, low, high, at = state
-        x = as_float(at)
-        value = monotone.function(x, *known)
+        # The value comes from the step before, or XLA might round it differently for each end of the bracket.
+        count, low, high, at, value, correction = state
+        is_short = value < y if monotone.increasing else value > y
         # A NaN is an overflow towards one end, so the root lies towards zero from it.
-        go_up = jnp.where(jnp.isnan(value), at < 0, value < y if monotone.increasing else value > y)
+        go_up = jnp.where(jnp.isnan(value), at < 0, is_short) | (count == 0)
         low, high = jnp.where(go_up, at, low), jnp.where(go_up, high, at)
-        following = middle_of(low, high)
+        following = (low & high) + ((low ^ high) >> 1)
         if monotone.by_newton:
-            low = jnp.where((value == y) & jnp.isfinite(y), high - 1, low)
-            guess = as_rank((x - (value - y) / monotone.slope(x, *known)).astype(y.dtype))
+            low = jnp.where((value == y) & jnp.isfinite(y), at - 1, low)
+            guess = as_rank(as_float(at) - correction)
             guess = jnp.where(guess != at, guess, jnp.where(go_up, at + 1, at - 1))
             # Only within a few powers of two; and halving takes over in the end, which bounds the steps.
             is_near = ((high >> 1) - (low >> 1) < 2 ** (limits.nmant + 1)) & (count < limits.bits // 2)
             following = jnp.where(is_near & (low < guess) & (guess < high), guess, following)
             following = jnp.where(low + 1 < high, following, high)
-        return count + 1, low, high, following
+        x = as_float(following)
+        value = monotone.function(x, *known).astype(y.dtype)
+        if monotone.by_newton:
+            correction = ((value - y) / monotone.slope(x, *known)).astype(y.dtype)
+        return count + 1, low, high, following, value, correction
 
     finite = lambda end: min(max(end, float(limits.min)), float(limits.max))
     low, high = (as_rank(jnp.full_like(y, finite(end))) for end in (monotone.low, monotone.high))
     # Halving alone takes a known number of steps, so devices that share the array need not confer.
-    is_open = lambda state: (state[1] + 1 < state[2]).any() if monotone.by_newton else state[0] < limits.bits
-    return as_float(lax.while_loop(is_open, narrow, (0, low, high, middle_of(low, high)))[2])
+    is_open = lambda state: (state[1] + 1 < state[2]).any() if monotone.by_newton else state[0] <= limits.bits
+    unknown = jnp.full_like(y, jnp.nan)
+    with jax.named_scope(SHORTCUT):
+        return as_float(lax.while_loop(is_open, narrow, (0, low, high, low, unknown, unknown))[2])
 
 
 def first_float(holds: Callable[[jax.Array], jax.Array], like: jax.Array) -> jax.Array:
     """For each element, the least finite float from which a condition holds, or else the greatest."""
     step = Monotone(lambda x: holds(x).astype(like.dtype), -math.inf, math.inf, increasing=True)
-    return _search(step, jnp.ones_like(like), ())
+    return search(step, jnp.ones_like(like), ())
 
 
 @functools.partial(jax.custom_jvp, nondiff_argnums=(0,))
 def root(monotone: Monotone, y: jax.Array, *known: jax.Array) -> jax.Array:
     """An x at which the function is y; or else, to the last bit, the x at which it passes y."""
-    x = _search(monotone, y, known)
+    x = search(monotone, y, known)
     value = monotone.function(x, *known)
     overflows = (
         jnp.isinf(value) & jnp.isfinite(y) & (monotone.low < x) & (x < monotone.high)

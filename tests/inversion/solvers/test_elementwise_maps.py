@@ -256,3 +256,11 @@ def test_a_nearly_flat_piece_is_no_rival_to_its_neighbour(float32):
 def test_roots_that_defeat_plain_newton(f):
     x = np.array([-1e30, -7.0, 0, 2.5, 3 - 1e-9, 3, 3.001, 3.7, 600])
     np.testing.assert_allclose(run(lambda y: ppl.inverse(ppl.monotone(f))(y), f(x)), x, 1e-12, 1e-12)
+
+
+@pytest.mark.parametrize("dtype", [np.float32, np.float64])
+def test_a_fused_multiply_add_does_not_lose_the_bracket(dtype, optimised):
+    f = lambda x: jnp.arctan(50 * (x - 3)) + 1e-3 * x
+    x = np.random.default_rng(0).uniform(-1000, 1000, 20_000).astype(dtype)
+    found = jax.jit(lambda x: ppl.inverse(f)(f(x)))(x)
+    np.testing.assert_allclose(found, x, 0, 2e4 * np.finfo(dtype).eps)  # a few ulps of y, over the slope
