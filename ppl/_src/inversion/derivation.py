@@ -164,9 +164,9 @@ class Derivation:
             self._checked[equation] = {var for var in equation.invars if self.cells[var].settled is ALL}
         self._rounds[equation] += 1
 
-    def expand(self, equation: JaxprEqn, replacement: Callable[..., Any] | Any) -> None:
-        """Carries on with the equations of an equivalent function or jaxpr in the equation's place."""
-        part = rewrite(equation, replacement)
+    def expand(self, equation: JaxprEqn, replacement: Any, operands: Sequence[Var] = ()) -> None:
+        """Puts an equivalent function or jaxpr in the equation's place; it may take earlier operands."""
+        part = rewrite(equation.replace(invars=list(operands)) if operands else equation, replacement)
         self._expanded.add(equation)
         self.uses.remove(equation)
         self.graph.extend(part.equations, part.constants)
@@ -273,7 +273,8 @@ class Derivation:
         if equation.primitive.name not in ELEMENTWISE:
             return False
         gaps = [masks.without(outputs[0].given, cell.known) for cell in inputs]
-        is_tangled = any(masks.both(*pair) is not NONE for pair in itertools.combinations(gaps, 2))
+        pairs = () if self.layout(equation) else itertools.combinations(gaps, 2)  # a constant mask picks one
+        is_tangled = any(masks.both(*pair) is not NONE for pair in pairs)
         if is_tangled and outputs[0].aval.size > _SMALL and self._deferred.setdefault(equation, True):
             return True
         if self._rounds[equation] < max(MAX_ROUNDS, len(self.program.equations)):

@@ -146,3 +146,27 @@ def test_refusals():
 
     with pytest.raises(ppl.NoDensityError, match="polar"):
         ppl.log_prob(any_radius)((1.0, 1.0))
+
+
+@pytest.mark.parametrize("scale", [1.0, -2.0])
+def test_masked_layers_compute_each_exponential_once_and_keep_derivative_rules(scale):
+    halved = jax.custom_jvp(lambda x: x)
+    halved.defjvps(lambda tangent, *_: tangent / 2)
+    layers = [np.arange(4) % 2 == layer % 2 for layer in range(3)]
+
+    def flow(x, weight):
+        for mask in layers:
+            hidden = halved(weight * (mask * x).sum())
+            x = scale * mask * x + ~mask * (x * jnp.exp(hidden) + hidden)
+        return x
+
+    def by_hand(y, weight):
+        for mask in layers[::-1]:
+            hidden = halved(weight * (mask * y / scale).sum())
+            y = jnp.where(mask, y / scale, (y - hidden) / jnp.exp(hidden))
+        return y
+
+    y, derived = np.array([0.3, -0.8, 1.1, 0.4]), lambda y, weight: ppl.inverse(flow)(y, weight=weight)
+    both = lambda f: run(lambda weight: jax.jvp(lambda w: f(y, w), (weight,), (1.0,)), 0.2)
+    assert_close(both(derived), both(by_hand))
+    assert jax.jit(derived).lower(y, 0.2).compile().as_text().count(" exponential(") == len(layers)

@@ -74,10 +74,13 @@ def _knots(diagonal: Diagonal, plan: _Plan, leaves: Sequence[Any]) -> Any:
     followed = [
         axes.followed(region.equations, graph, {diagonal.x: a}) or {} for a, n in enumerate(shape) if n > 1
     ]
-    knots, seen = [], set()
+    knots, seen, numbers = [], set(), set[float]()
     for equation, leaf, mirrored in plan.tests:
         result = equation.outvars[0]
-        if (leaf, mirrored) not in seen:
+        if graph.is_static(leaf) and leaf.aval.size == 1:  # bounds repeat, and each knot costs a piece
+            number = graph.static(leaf).item()
+            numbers |= {number, -number, 0.0} if mirrored else {number}
+        elif (leaf, mirrored) not in seen:
             seen.add((leaf, mirrored))
             own = [found[result] for found in followed]
             order = [*(axis for axis in range(result.aval.ndim) if axis not in own), *own]
@@ -85,6 +88,7 @@ def _knots(diagonal: Diagonal, plan: _Plan, leaves: Sequence[Any]) -> Any:
                 jnp.broadcast_to(values[leaf], result.aval.shape).transpose(order).reshape(-1, *shape)
             )
             knots += [-knots[-1], jnp.zeros_like(knots[-1][:1])] if mirrored else []
+    knots += [jnp.full((1, *shape), number, diagonal.x.aval.dtype) for number in sorted(numbers)]
     if sum(map(len, knots)) > 2 * lookups.MAX_KNOTS:
         raise _NotASpline
     return jnp.concatenate(knots)
@@ -216,7 +220,9 @@ def _invert(diagonal: Diagonal, plan: _Plan) -> tuple[Any, Any, Any]:
     # A loop, since XLA would fuse a `vmap` into the reductions below, which it does not vectorise.
     middles, least, greatest, exists, directions = lax.map(lambda ends: survey(*ends), (lows, highs))
 
-    distance = jnp.where(exists, jnp.maximum(least - fixed_y, fixed_y - greatest), jnp.inf)  # negative inside
+    # Another, or XLA would compute y afresh for each piece. It is negative inside a piece.
+    beyond = lambda low, high, exists: jnp.where(exists, jnp.maximum(low - fixed_y, fixed_y - high), jnp.inf)
+    distance = lax.map(lambda piece: beyond(*piece), (least, greatest, exists))
     nearest = distance.min(0)
     middle = jnp.where(distance == nearest, middles, -jnp.inf).max(0)
     least, greatest = jnp.where(exists, least, jnp.inf), jnp.where(exists, greatest, -jnp.inf)

@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 import functools
-from typing import Any
+from typing import Any, NamedTuple
 
 import jax.numpy as jnp
 import numpy as np
@@ -12,30 +12,63 @@ from jax.extend.core import JaxprEqn
 from ppl._src.analysis import masks
 from ppl._src.inversion.derivation import Derivation
 from ppl._src.inversion.solvers.regions import is_elementwise, square_region
+from ppl._src.staging.compat import vary_like
 from ppl._src.staging.primitives import CUSTOM_CALLS, body_of
+
+
+class _Masked(NamedTuple):
+    """The product of a variable and a constant that has zeros."""
+
+    equation: JaxprEqn
+    factor: np.ndarray
+    index: int  # of the variable among the operands
+
+    def product(self, x: Any) -> Any:
+        """Meaningless at the zeros."""
+        factor = np.where(self.factor == 0, 1, self.factor)
+        return x if (factor == 1).all() else x * factor
+
+
+def _masked(derivation: Derivation, step: JaxprEqn) -> _Masked | None:
+    if step.primitive.name != "mul" or derivation.cells[step.outvars[0]].given is not masks.NONE:
+        return None
+    static = [i for i, var in enumerate(step.invars) if derivation.graph.is_static(var)]
+    if len(static) != 1 or (factor := derivation.graph.static(step.invars[static[0]])).all():
+        return None
+    return _Masked(step, factor, 1 - static[0])
 
 
 def select_by_zeros(derivation: Derivation, equation: JaxprEqn) -> bool:
     """`mask * x`, for a constant with zeros, is known at those zeros whatever x is: it is a `where`."""
-    progress, graph = False, derivation.graph
-    for step in derivation.newly_reached(equation):
-        static = [i for i, var in enumerate(step.invars) if graph.is_static(var)]
-        if (
-            step.primitive.name != "mul"
-            or len(static) != 1
-            or derivation.cells[step.outvars[0]].given is not masks.NONE
-        ):
-            continue
-        if not (factor := graph.static(step.invars[static[0]])).all():
-            derivation.expand(step, functools.partial(_selected, factor, 1 - static[0], step.outvars[0].aval))
-            progress = True
-    return progress
+    steps = derivation.newly_reached(equation)
+    products = {step.outvars[0]: masked for step in steps if (masked := _masked(derivation, step))}
+    for step in (*steps, equation):
+        if step.primitive.name == "add" and all(var in products for var in step.invars):
+            _blend(derivation, step, *(products[var] for var in step.invars))
+    for result, masked in products.items():
+        is_dead = not derivation.uses.count[result]
+        derivation.expand(masked.equation, functools.partial(_selected, masked, is_dead))
+    return bool(products)
 
 
-def _selected(factor: np.ndarray, index: int, aval: Any, *operands: Any) -> Any:
-    kept, factor = factor != 0, np.where(factor == 0, 1, factor)
-    product = operands[index] if (factor == 1).all() else operands[index] * factor
-    return jnp.broadcast_to(jnp.where(kept, product, 0), aval.shape).astype(aval.dtype)
+def _as_result_of(equation: JaxprEqn, value: Any) -> Any:
+    aval = equation.outvars[0].aval
+    return vary_like(jnp.broadcast_to(value, aval.shape).astype(aval.dtype), aval)
+
+
+def _selected(masked: _Masked, is_dead: bool, *operands: Any) -> Any:
+    value = 0 if is_dead else jnp.where(masked.factor != 0, masked.product(operands[masked.index]), 0)
+    return _as_result_of(masked.equation, value)
+
+
+def _blend(derivation: Derivation, equation: JaxprEqn, first: _Masked, second: _Masked) -> None:
+    """`mask * a + (1 - mask) * b` is one `where`. XLA would repeat the sum's many in every later layer."""
+    if ((first.factor == 0) == (second.factor == 0)).any():
+        return
+    choose = lambda a, b: _as_result_of(
+        equation, jnp.where(first.factor != 0, first.product(a), second.product(b))
+    )
+    derivation.expand(equation, choose, [masked.equation.invars[masked.index] for masked in (first, second)])
 
 
 def open_calls(derivation: Derivation, equation: JaxprEqn) -> bool:
