@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import argparse
+import contextlib
 import dataclasses
 import functools
 import itertools
@@ -64,9 +65,20 @@ def _parts(item: Any) -> Iterable[Any]:
         return item
     if isinstance(item, type):
         return vars(item).values() if _is_users_class(item) else ()
-    if isinstance(item, types.SimpleNamespace | argparse.Namespace) or _is_users_class(type(item)):
-        return *getattr(item, "__dict__", {}).values(), *type(item).__mro__
-    return ()
+    kind = type(item)
+    is_updated_in_place = kind.__module__.startswith("flax.nnx.")
+    if isinstance(item, types.SimpleNamespace | argparse.Namespace) or is_updated_in_place:
+        return _attributes(item)
+    return (*_attributes(item), *kind.__mro__) if _is_users_class(kind) else ()
+
+
+def _attributes(item: Any) -> Iterator[Any]:
+    yield from getattr(item, "__dict__", {}).values()
+    for kind in type(item).__mro__:
+        for slot in vars(kind).values() if vars(kind).get("__slots__") else ():
+            if isinstance(slot, types.MemberDescriptorType):
+                with contextlib.suppress(AttributeError):  # not assigned yet
+                    yield slot.__get__(item)
 
 
 def _is_users_class(kind: type) -> bool:
