@@ -50,7 +50,7 @@ def flat(tree):
 def moments(model, s):
     run = lambda rows: flat(model(Table(rows), 0, s, GROUP, OTHER))
     rows = jnp.zeros((200, 16))
-    matrix = jax.jacfwd(run)(rows).reshape(-1, rows.size)
+    matrix = jax.jacrev(run)(rows).reshape(-1, rows.size)
     return run(rows), matrix @ matrix.T
 
 
@@ -289,6 +289,27 @@ def test_nonlinear_steps_after_the_observation():
     assert ppl.log_prob(sampler)(y - 1) == -np.inf
 
 
+def test_a_step_whose_shocks_all_vanish_has_a_gradient():
+    def walk(rng, key, s, *_):
+        shocks, errors = normals(rng, key, (3, 2), (3,))
+        return jnp.cumsum((s * np.arange(3)[:, None] * shocks).sum(1)) + errors
+
+    found = jax.grad(ppl.log_prob(functools.partial(walk, random)), 1)(X[:3], 0.8)
+    expected = lambda s: stats.multivariate_normal.logpdf(
+        X[:3], cov=np.eye(3) + s * s * np.minimum.outer(*[[0, 2, 10]] * 2)
+    )
+    np.testing.assert_allclose(found, (expected(0.80001) - expected(0.79999)) / 2e-5, rtol=1e-7)
+
+
+def test_a_hidden_label_may_set_the_coefficients():
+    def sampler(key):
+        a, b = random.split(key)
+        return local_level(b, jnp.where(random.bernoulli(a, 0.3), 2.0, 0.1), 0.5, 1.0)
+
+    each = [np.log(p) + local_level_density(X[:6], size, 0.5, 1) for p, size in [(0.3, 2), (0.7, 0.1)]]
+    np.testing.assert_allclose(ppl.log_prob(sampler)(X[:6]), np.logaddexp(*each))
+
+
 def test_objects_in_a_loop():
     normal = pytest.importorskip("numpyro.distributions").Normal
 
@@ -347,7 +368,7 @@ def test_singular_at_run_time_is_nan(sampler):
 )
 def test_refuses_what_is_singular_or_not_affine(f):
     sampler = lambda key: f(*normals(random, key, (3,), (3,)))
-    with pytest.raises(ppl.NoDensityError, match="test_gaussian.py"):
+    with pytest.raises(ppl.NoDensityError, match=r"test_gaussian\.py"):
         ppl.log_prob(sampler)(sample_like(sampler))
 
 

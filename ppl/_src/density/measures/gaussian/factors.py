@@ -23,8 +23,8 @@ def times(a: Any, b: Any) -> Any:
 
 
 def applied(matrices: Any, vectors: Any) -> Any:
-    if len(matrices) == 1 and matrices.shape[-1] > _UNROLLED:
-        return times(vectors, matrices[0].mT)
+    if len(matrices) == 1 and max(vectors.shape) > _UNROLLED:
+        return jnp.matmul(vectors, matrices[0].T, precision=lax.Precision.HIGHEST)
     return times(matrices, vectors[..., None])[..., 0]
 
 

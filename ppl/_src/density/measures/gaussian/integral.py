@@ -150,7 +150,9 @@ def _deviations(system: System) -> list[Any] | None:
         # The squares of very small or large weights would leave the range of a float.
         unit = functools.reduce(jnp.maximum, (jnp.abs(lax.stop_gradient(w)).max(-1) for w in weights))
         unit = jnp.where(unit > 0, unit, 1)
-        deviation = unit * jnp.sqrt(sum(jnp.square(w / unit[..., None]).sum(-1) for w in weights))
+        squares = sum(jnp.square(w / unit[..., None]).sum(-1) for w in weights)
+        # Other noise may yet be added, and then a zero here must not put NaN in the gradient.
+        deviation = jnp.where(squares == 0, 0, unit * jnp.sqrt(jnp.where(squares == 0, 1, squares)))
         found.append((deviation.reshape(()) if deviation.size == 1 else deviation).astype(var.aval.dtype))
     return found
 

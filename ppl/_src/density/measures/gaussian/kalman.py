@@ -43,22 +43,23 @@ class Step(NamedTuple):
 
 
 def log_density(y: Any, start: Any, spread: Any, steps: Step) -> Any:
-    """For y[series, step, observation]. The first state is `start + spread @ e`."""
+    """For y[series, step, observation]. The first state is `start + spread @ e`; None is zero."""
     count, length, width = y.shape
-    size = spread.shape[1]
+    size = steps.transition.shape[-1]
     kinds = max(len(array) for array in (spread, *steps[:4], steps.gaps) if array is not None)
     mean = jnp.broadcast_to(jnp.zeros((), y.dtype) if start is None else start, (count, size))
-    spread = jnp.broadcast_to(spread, (kinds, *spread.shape[1:]))
+    covariance = jnp.zeros((kinds, size, size), y.dtype)
+    spread = None if spread is None else jnp.broadcast_to(spread, (kinds, *spread.shape[1:]))
     by_time = jax.tree.map(lambda array: array.swapaxes(0, 1), (y, steps))
     filtered = _in_scalars if size == width == 1 else _in_matrices
-    return -0.5 * filtered(mean, spread, *by_time) - length * width * LOG_ROOT_2_PI
+    return -0.5 * filtered(mean, covariance, spread, *by_time) - length * width * LOG_ROOT_2_PI
 
 
 def _scan(advance: Callable[..., Any], state: Any, inputs: Any) -> Any:
     """Stacks what `advance(*state, *inputs)` emits. An input of length one is the same at every step."""
     arrays, structure = jax.tree.flatten(inputs)
-    for array in (*arrays, *state):
-        state = tuple(vary_like(part, jax.typeof(array)) for part in state)
+    for array in jax.tree.leaves((arrays, state)):
+        state = jax.tree.map(functools.partial(vary_like, aval=jax.typeof(array)), state)
     fixed = [array[0] if len(array) == 1 else None for array in arrays]
 
     # A gradient keeps only each step's state: storing the rest is slower than computing it again.
@@ -70,7 +71,7 @@ def _scan(advance: Callable[..., Any], state: Any, inputs: Any) -> Any:
     return lax.scan(step, state, scanned, max(map(len, arrays)))[1]
 
 
-def _in_scalars(mean: Any, spread: Any, y: Any, steps: Step) -> Any:
+def _in_scalars(mean: Any, variance: Any, spread: Any, y: Any, steps: Step) -> Any:
     """With one state and one observation, all that needs the noise's weights is done before the loop:
 
     P <- (|A D - C B|^2 P + |B - r D|^2 |D|^2) / S,   where r = B.D / |D|^2.
@@ -96,7 +97,8 @@ def _in_scalars(mean: Any, spread: Any, y: Any, steps: Step) -> Any:
         following = (a - gain * c) * mean + (gain * y if drift is None else gain * y + drift)
         return (following, (kept * variance + fresh) / total), (mean, variance)
 
-    means, variances = _scan(advance, (series(mean), series(dot(spread, spread)[..., 0])), inputs)
+    variance = variance if spread is None else dot(spread, spread)
+    means, variances = _scan(advance, (series(mean), series(variance[..., 0])), inputs)
     y, _, c, own = inputs[:4]
     totals = c * c * variances + own
     return (
@@ -109,14 +111,13 @@ def _difference(x: Any, y: Any) -> Any:
     return jnp.where(jnp.abs(x - y) <= 4 * jnp.finfo(x.dtype).eps * jnp.abs(x), 0, x - y)
 
 
-def _in_matrices(mean: Any, spread: Any, y: Any, steps: Step) -> Any:
+def _in_matrices(mean: Any, covariance: Any, spread: Any, y: Any, steps: Step) -> Any:
     """Works on the rows [C; A] and [D; B] together. Each absent observation gets a draw of its own."""
     width, error = y.shape[-1], steps.error
     if steps.gaps is not None:
         error = _joined([error, steps.gaps[..., None] * jnp.eye(width, dtype=y.dtype)], -1)
     shock = jnp.pad(steps.shock, [(0, 0)] * 3 + [(0, error.shape[-1] - steps.shock.shape[-1])])
     inputs = y, _joined([steps.reading, steps.transition], -2), _joined([error, shock], -2), steps.drift
-    covariance = jnp.zeros_like(spread, shape=(*spread.shape[:2], spread.shape[1]))
     squares, pivots, sizes = _scan(_advance, (mean, covariance, spread), inputs)
     logs = jnp.log(pivots.ravel()).reshape(pivots.shape)  # XLA vectorises along the last axis only
     is_lost = _is_singular(
@@ -134,14 +135,14 @@ def _advance(mean: Any, covariance: Any, spread: Any, y: Any, rows: Any, noise: 
     """Takes each observation's share out of the rows below it. Those that are left give the next state."""
     width = y.shape[-1]
     chunk = 1 if width <= _ONE_BY_ONE else width
-    means, start = applied(rows, mean), times(rows, spread)
+    means, start = applied(rows, mean), rows[..., :0] if spread is None else times(rows, spread)
     # A factor loses half as many digits as the variance that it stands for.
     weight = float(jnp.finfo(y.dtype).eps) ** 0.5 if chunk == 1 else 1
     sizes = (times(rows, covariance) * rows).sum(-1) + (noise**2).sum(-1) + weight * (start**2).sum(-1)
     squares, pivots = 0, []
     for first in range(0, width, chunk):
-        pairs = (times(rows, covariance), rows), (start, start), (noise, noise)
-        joint = sum(times(left, right[:, :chunk].mT) for left, right in pairs)
+        pairs = (times(rows, covariance), rows), (noise, noise), (start, start)
+        joint = sum(times(left, right[:, :chunk].mT) for left, right in pairs if left.size)
         variance, cross = joint[:, :chunk], joint[:, chunk:]
         surprise = y[:, first : first + chunk] - means[:, :chunk]
         if chunk == 1:
@@ -154,7 +155,7 @@ def _advance(mean: Any, covariance: Any, spread: Any, y: Any, rows: Any, noise: 
         means = means[:, chunk:] + applied(gain, surprise)
         rows, start, noise = (each[:, chunk:] - times(gain, each[:, :chunk]) for each in (rows, start, noise))
     covariance = times(times(rows, covariance), rows.mT) + times(noise, noise.mT)
-    state = means if drift is None else means + drift, covariance, start
+    state = means if drift is None else means + drift, covariance, None if spread is None else start
     return state, (squares, jnp.concatenate(pivots, -1), lax.stop_gradient(sizes[:, :width]))
 
 

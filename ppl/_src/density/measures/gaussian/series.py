@@ -4,7 +4,7 @@ The system's rows are the observations, then the first and the following states 
 applies if every row reads states of a single step, once the chains are shifted to line up. A draw that one
 step reads is that step's noise; one that several read, such as a hidden slope, joins the state. A few
 draws that are common to many series are integrated around the filter instead. Steps may have any number of
-observations, or none. Where the filter does not apply, the states are solved for, and the covariance is dense.
+observations, or none. Where no filter applies, the states are solved for, and the covariance is dense.
 """
 
 from __future__ import annotations
@@ -181,8 +181,9 @@ class Series:
             system.offsets(following),
             jnp.asarray(compact(table < 0, spare=1), system.dtype) if (table < 0).any() else None,
         )
-        spread = by_draws(first, layout.initial)
-        spread += np.eye(*spread.shape[1:], -layout.moving, system.dtype)
+        spread = None
+        if width := width_of(layout.initial):
+            spread = by_draws(first, layout.initial) + np.eye(size, width, -layout.moving, system.dtype)
         parameters = system.offsets(first), spread, step
         if not (width := width_of(layout.common)):
             return Plan("Kalman-filtered normal", table, kalman.log_density, parameters)
