@@ -6,6 +6,7 @@ exclude_docs: |
   *.py
   __pycache__/
 hooks: [docs/hooks.py]
+extra_css: [site.css]
 
 theme:
   name: material
@@ -30,7 +31,7 @@ plugins:
             show_source: false
 
 markdown_extensions:
-  - pymdownx.highlight
+  - pymdownx.highlight: {pygments_lang_class: true}
   - pymdownx.superfences
   - toc: {permalink: true, toc_depth: 3}
 

@@ -6,7 +6,18 @@ import runpy
 import subprocess
 import sys
 
+import jax
+import jax.numpy as jnp
+import numpy as np
 import pytest
+
+import ppl
+from ppl._src.density import rewriting
+from ppl._src.density.measures.derived import unsampled
+from ppl._src.inversion import invert
+from ppl._src.inversion.rules import elementwise
+from ppl._src.staging.markers import draw_p
+from tests.inversion.oracles import assert_close, check_inverse, run
 
 ROOT = pathlib.Path(__file__).parent.parent
 PAGES = [*sorted(ROOT.glob("*.md")), *sorted((ROOT / "docs").glob("*.md"))]
@@ -32,6 +43,19 @@ def test_the_refusals_shown_are_those_raised(tmp_path, capsys):
     script.write_text("\n".join(examples(page)))
     runpy.run_path(str(script))
     assert capsys.readouterr().out == "".join(examples(page, "text"))
+
+
+def test_what_contributors_are_shown_works_in_place_of_the_librarys_own(monkeypatch):
+    shown = {}
+    exec("\n".join(examples(ROOT / "CONTRIBUTING.md")), shown)
+    monkeypatch.setitem(elementwise.FORMULAS, "exp", (shown["EXP"],))
+    monkeypatch.setattr(invert, "SOLVERS", [shown["solve"]])
+    check_inverse(lambda x: jnp.exp(x * jnp.abs(x)), np.array([-0.7, 1.2]))
+
+    monkeypatch.setitem(rewriting._CONSTRUCTS, "floor", [shown["floored"]])
+    draw = lambda key: draw_p.bind(key, mark=unsampled(shown["EXPONENTIAL"], jax.typeof(0.0)), in_axes=())[0]
+    found = run(ppl.log_prob(lambda key: jnp.floor(draw(key) / 2)), 3.0)
+    assert_close(found, np.log(np.exp(-6) - np.exp(-8)))
 
 
 def test_the_toy_is_short_and_stands_alone():
