@@ -188,6 +188,11 @@ CASES = {
         LABELS,
         lambda a: by_urn(a * ALPHA, GROUP, np.eye(3)[LABELS]),
     ),
+    "races": (
+        lambda j, k, a: (jnp.log(random.dirichlet(j, a * ALPHA[0])) + random.gumbel(k, (4, 3))).argmax(1),
+        LABELS,
+        lambda a: by_urn(a * ALPHA, ONE, np.eye(3)[LABELS]),
+    ),
     "choices": (
         lambda j, k, a: random.choice(k, 3, (4,), p=random.dirichlet(j, a * ALPHA[0])),
         LABELS,

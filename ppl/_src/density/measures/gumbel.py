@@ -55,27 +55,27 @@ def arg_max(program: Program) -> Program | None:
 
 
 def _as_categorical(readers: Readers, trail: Trail, race: JaxprEqn) -> Program | None:
-    (axis,), (winner,) = race.params["axes"], race.outvars
+    (axis,), (winner,), shape = race.params["axes"], race.outvars, trail.end.aval.shape
     edit, sign = Edit(readers.program, race), 1 if race.primitive.name == "argmax" else -1
-    set_to_one(edit, trail)
-    # With g set to one the entries are the offsets, or else the factors of g**exponent.
-    slope = -trail.form.exponent * sign
-    if trail.form.is_log:
-        scale = _scale(readers, edit, trail, axis)
-        if scale is None:
-            return None
-        must_be_positive = edit.call(lambda scale: slope * scale, scale)
-        logits = edit.call(lambda x, scale: _divided(sign * x, scale), trail.end, must_be_positive)
+    set_to_one(edit, trail)  # which leaves the offsets, or else the factors of g**exponent
+    slope, factor = -trail.form.exponent * sign, None
+    if not trail.form.is_log:
+        factor = edit.call(lambda c: c if slope > 0 else -c, trail.end)
+        logits = edit.call(lambda c: safe_log(c) / -trail.form.exponent, factor)
+    elif slope == sign == 1 and [step.primitive.name for step in trail.steps] == ["add"]:
+        # The program's own logits, so that a `log` of weights, or of a Dirichlet, stays in sight.
+        (own,) = (var for var in trail.steps[0].invars if var is not trail.start)
+        logits = edit.call(lambda x: jnp.broadcast_to(x, shape), own)
+    elif scale := _scale(readers, edit, trail, axis):
+        factor = edit.call(lambda scale: slope * scale, scale)
+        logits = edit.call(lambda x, scale: _divided(sign * x, scale), trail.end, factor)
     else:
-        must_be_positive = edit.call(lambda c: c if slope > 0 else -c, trail.end)
-        logits = edit.call(lambda c: safe_log(c) / -trail.form.exponent, must_be_positive)
-    law = categorical(axis - trail.end.aval.ndim, trail.end.aval.shape[axis])
+        return None
+    law = categorical(axis - len(shape), shape[axis])
     edit.define(winner, edit.draw(law, [trail.draw], [logits], winner.aval))
     program = edit.done()
     graph = Graph(program)
-    return (
-        None if graph.is_static(must_be_positive) and (graph.static(must_be_positive) < 0).any() else program
-    )
+    return None if factor and graph.is_static(factor) and (graph.static(factor) < 0).any() else program
 
 
 def _divided(offset: Any, scale: Any) -> Any:
