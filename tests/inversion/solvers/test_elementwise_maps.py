@@ -264,3 +264,16 @@ def test_a_fused_multiply_add_does_not_lose_the_bracket(dtype, optimised):
     x = np.random.default_rng(0).uniform(-1000, 1000, 20_000).astype(dtype)
     found = jax.jit(lambda x: ppl.inverse(f)(f(x)))(x)
     np.testing.assert_allclose(found, x, 0, 2e4 * np.finfo(dtype).eps)  # a few ulps of y, over the slope
+
+
+@pytest.mark.parametrize(
+    "f",
+    [
+        lambda x, a: jnp.minimum(x, a),
+        lambda x, a: jnp.where(x > a, x, 0),
+        lambda x, a: jnp.where(x < 0, x, jnp.where(x < a, 2 * x, 2 * a)),
+    ],
+)
+def test_a_flat_piece_with_a_traced_bound_is_refused(f):
+    with pytest.raises(ppl.NonInvertibleError, match="flat"):
+        ppl.inverse(f)(V, a=1.0)

@@ -67,6 +67,25 @@ def _plan(region: Region) -> _Plan:
     return _Plan(smooth, tests)
 
 
+def _has_flat_piece(region: Region, plan: _Plan) -> bool:
+    """Whether a bound or a constant case decides the output, as in `minimum(x, limit)`: that is no spline."""
+    waiting = {(region.outputs[0], False)}
+    while waiting:
+        var, is_case = waiting.pop()
+        if var in region.inputs:
+            continue
+        equation = region.derivation.graph.producer[var]
+        name, moving = equation.primitive.name, plan.smooth.intersection(equation.invars)
+        if name in ("select_n", "max", "min"):
+            if not plan.smooth.issuperset(equation.invars[name == "select_n" :]):
+                return True
+            waiting |= {(operand, True) for operand in moving}
+        # Further inside a case, a bound may only guard the values that the case does not take.
+        elif len(moving) == 1 and not is_case:
+            waiting.add((*moving, False))
+    return False
+
+
 def _knots(diagonal: Diagonal, plan: _Plan, leaves: Sequence[Any]) -> Any:
     """Every value at which some choice may change, as an array [knots, *x.shape]."""
     region, shape = diagonal.region, diagonal.x.aval.shape
@@ -255,10 +274,10 @@ def solve(derivation: Derivation, equation: JaxprEqn) -> bool:
         return sum(lookups.write_out_search(derivation, step) for step in searches) > 0
     try:
         plan = _plan(region)
-        is_fixed = all(map(is_elementwise, region.equations)) and all(
-            map(derivation.graph.is_static, region.leaves)
+        is_judged = all(map(is_elementwise, region.equations)) and (  # by `pieces`
+            all(map(derivation.graph.is_static, region.leaves)) or _has_flat_piece(region, plan)
         )
-        diagonal = Diagonal.of(region) if plan.tests and not is_fixed else None  # `pieces` has judged those
+        diagonal = Diagonal.of(region) if plan.tests and not is_judged else None
         if (
             diagonal is None
             or region.outputs[0].aval.shape != diagonal.x.aval.shape
