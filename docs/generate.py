@@ -1,6 +1,7 @@
 """Writes the pages that follow from the code: `python docs/generate.py`. A test holds them up to date."""
 
 import inspect
+import json
 import pathlib
 from collections.abc import Iterable, Iterator
 from typing import Any
@@ -10,6 +11,7 @@ from ppl._src.density.samplers import SAMPLERS
 from ppl._src.inversion.rules import RULES, arithmetic, calls, casts, cumulative, elementwise, moves, products
 
 NOTE = "<!-- Written by docs/generate.py. -->"
+WORST = json.loads((pathlib.Path(__file__).parent.parent / "benchmarks/accuracy/worst.json").read_text())
 
 FAMILIES = {
     elementwise.invert_composition: "Inverted as the composition that defines them",
@@ -23,11 +25,32 @@ FAMILIES = {
     products.invert_linear_solve: "If it is a solve by LU",
     calls.open_call: "Opened, if the inverse passes through them",
 }
+METHOD = """\
+`python -m benchmarks.accuracy` compares each rule and law with mpmath, on XLA's CPU backend. Its grids run from
+the least normal float to the greatest, and to within a few floats of each end of a range. Laws take shapes
+from 1e-6 to 1e7 and counts up to 1e7; the inverted gamma and beta CDFs take shapes up to 900.
+
+Each figure is the worst error on the grid, rounded up, in units of `eps * (|f| + sum |a * df/da|)`, where `a` runs
+over the arguments that are not integers. So 1 is what rounding the arguments and the result would cause by itself.
+For a log density or a log-Jacobian, `|f|` counts as at least 1. The largest figures belong to log tails within
+1e-100 of zero, which are exponentials of the other tail's log."""
 BRANCHES = {"sin": "[-π/2, π/2]", "cos": "[0, π]", "tan": "(-π/2, π/2)"}
 
 
 def code(names: Iterable[str]) -> str:
     return ", ".join(f"`{name}`" for name in sorted(names))
+
+
+def errors(row: str, *outputs: str) -> list[str]:
+    return [" / ".join(map(str, WORST.get(row, {}).get(output, []))) for output in outputs]
+
+
+def law_rows() -> Iterator[str]:
+    for row in (row for row in WORST if row.startswith("law ")):
+        name, comma, variant = row.removeprefix("law ").partition(",")
+        yield (
+            "| " + " | ".join([f"`{name}`{comma}{variant}", *errors(row, "density", "lower", "upper")]) + " |"
+        )
 
 
 def formula_rows() -> Iterator[str]:
@@ -37,6 +60,7 @@ def formula_rows() -> Iterator[str]:
             place = "" if len(set(formulas)) == 1 else f", operand {formulas.index(formula)}"
             branch = BRANCHES.get(name, "x ≥ 0") if formula.branch else ""
             cells = [f"`{name}`{place}", f"`{formula.inverse_text}`", f"`{formula.ildj_text}`", branch]
+            cells += errors(name + place, "x", "log-Jacobian")
             yield "| " + " | ".join(cell.replace("|", r"\|") for cell in cells) + " |"
 
 
@@ -45,8 +69,10 @@ def operations() -> Iterator[str]:
     yield "Any primitive may run forward on known values. These can also be undone, where the installed JAX"
     yield "has them. Functions built from them, such as `softplus` and `selu`, follow. For combinations, see"
     yield from ["the [solvers](solvers.md).", "", "## Elementwise", ""]
-    yield from ["x is the unknown operand, y the result, and c the known operands.", ""]
-    yield from ["| operation | x | log-Jacobian | principal branch |", "|---|---|---|---|", *formula_rows()]
+    yield from ["x is the unknown operand, y the result, and c the known operands."]
+    yield from ["The [errors](#accuracy) are for float32 / float64.", ""]
+    yield "| operation | x | log-Jacobian | principal branch | error of x | error of log-Jacobian |"
+    yield from ["|---|---|---|---|---|---|", *formula_rows()]
     yield from ["", "## Others", ""]
     for rule, description in FAMILIES.items():
         yield f"- {description}: {code(name for name, its in RULES.items() if its is rule)}."
@@ -55,6 +81,9 @@ def operations() -> Iterator[str]:
         yield f"- `{module}`: {code(name.split('.')[-1] for name in SAMPLERS if name.startswith(module))}."
     composite = ["lognormal", "pareto", "rademacher", "rayleigh", "weibull_min"]
     yield f"- Through the draws that they are made of: {code(composite)}."
+    yield from ["", "The [errors](#accuracy) of their laws, for float32 / float64:", ""]
+    yield from ["| law | log density | log P(X ≤ x) | log P(X > x) |", "|---|---|---|---|", *law_rows()]
+    yield from ["", "## Accuracy", "", *METHOD.splitlines()]
 
 
 def parameters(function: Any) -> str:

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import math
+from collections.abc import Callable
 from typing import Any
 
 import jax
@@ -30,10 +31,21 @@ def times_log(factor: Any, x: Any) -> jax.Array:
     return jnp.where(x == 0, at_zero, factor * jnp.log(jnp.where(x == 0, 1, x)))
 
 
-def bounded_exp(x: Any) -> Any:
-    """`exp`, with no slope where it overflows."""
-    overflows = x >= math.log(jnp.finfo(jnp.result_type(x)).max)
-    return jnp.where(overflows, math.inf, jnp.exp(jnp.where(overflows, 0, x)))
+def flat_past_overflow(
+    function: Callable[[Any], Any], slope: Callable[[Any, Any], Any]
+) -> Callable[[Any], Any]:
+    """The function, with the derivative `slope(x, value)` until it overflows, and none after that."""
+    flattened = jax.custom_jvp(function)
+
+    def jvp(dx: Any, value: Any, x: Any) -> Any:
+        overflows = jnp.isinf(value)
+        return dx * jnp.where(overflows, 0, slope(jnp.where(overflows, 0, x), value))
+
+    flattened.defjvps(jvp)
+    return flattened
+
+
+bounded_exp = flat_past_overflow(lambda x: jnp.exp(x), lambda x, value: value)
 
 
 def log_sigmoid(t: Any) -> Any:

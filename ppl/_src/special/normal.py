@@ -2,29 +2,39 @@
 
 from __future__ import annotations
 
+import functools
 import math
 from typing import Any
 
 import jax.numpy as jnp
+import numpy as np
 from jax import lax
 from jax.scipy import special
 
+from ppl._src.special.elementary import polynomial
 from ppl._src.special.logarithms import LOG_ROOT_2_PI, log1p
 
-FAR = 5.0  # from here on, this many terms of Laplace's continued fraction reach float64's precision
-_TERMS = 26
+FAR = 5.0  # from here on, a few terms of Laplace's continued fraction reach full precision
 
 
 def log_normal(x: Any) -> Any:
     return -jnp.square(x) / 2 - LOG_ROOT_2_PI
 
 
+@functools.cache
+def _convergent(terms: int) -> tuple[list[float], list[float]]:
+    """The fraction `1 / (1 + 2 w / (1 + 3 w / ...))` as a ratio of polynomials in w."""
+    top, bottom = np.polynomial.Polynomial(1), np.polynomial.Polynomial(1)
+    for n in range(terms, 1, -1):
+        top, bottom = bottom, bottom + np.polynomial.Polynomial([0, n]) * top
+    return top.coef.tolist(), bottom.coef.tolist()
+
+
 def mean_excess(x: Any) -> Any:
     """E[Z - x | Z > x] for x >= FAR. The hazard rate is x plus this."""
-    fraction = jnp.zeros_like(x)
-    for n in range(_TERMS, 0, -1):
-        fraction = n / (x + fraction)
-    return fraction
+    inverse = 1 / x
+    top, bottom = _convergent(26 if inverse.dtype == jnp.float64 else 10)
+    return inverse * polynomial(inverse * inverse, top) / polynomial(inverse * inverse, bottom)
 
 
 def _by_region(x: Any) -> tuple[Any, Any, Any]:

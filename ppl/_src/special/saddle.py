@@ -54,15 +54,15 @@ def log_rising(b: Any, a: Any) -> Any:
 
 
 @jax.custom_jvp
-def _log_quotient(x: Any, m: Any) -> Any:
-    """log(x / m) for m >= 1, without the quotient's rounding near 1 or its underflow."""
+def _log_quotient(x: Any, m: Any, difference: Any) -> Any:
+    """log(x / m), which does not underflow, and near 0 takes its digits from the `difference` x - m."""
     q = x / m
     underflows = q < jnp.finfo(q.dtype).tiny
-    lost = jnp.where(jnp.abs(q - 1) < 0.5, ((x - m) / m - (q - 1)) * (2 - q), 0)
+    lost = jnp.where(jnp.abs(q - 1) < 0.5, (difference / m - (q - 1)) * (2 - q), 0)
     return jnp.log(jnp.where(underflows, x, q)) + jnp.where(underflows, -jnp.log(m), lost)
 
 
-_log_quotient.defjvps(lambda dx, _, x, m: dx / x + 0 * m, lambda dm, _, x, m: 0 * x - dm / m)
+_log_quotient.defjvps(lambda dx, _, x, m, d: dx / x + 0 * m, lambda dm, _, x, m, d: 0 * x - dm / m, None)
 
 
 def exp_excess(u: Any) -> Any:
@@ -74,14 +74,29 @@ def exp_excess(u: Any) -> Any:
     return jnp.where(near, series, bounded_exp(u) - 1 - u)
 
 
+def _log_over_centre(x: Any, a: Any) -> Any:
+    x, centre = jnp.where(x == 0, 1, x), jnp.where(a >= LARGE, a, 1)
+    return _log_quotient(x, centre, x - centre)
+
+
+@jax.custom_jvp
+def _gamma_shape(x: Any, a: Any) -> Any:
+    power = jnp.where(x == 0, times_log(a - 1, 0.0), (a - 1) * _log_over_centre(x, a))
+    return power - (x - jnp.where(a >= LARGE, a, 0))
+
+
+# In closed form, since autodiff would store an array for each `where`. At x = 0 the power has no slope.
+_gamma_shape.defjvps(
+    lambda dx, _, x, a: dx * (jnp.where(x == 0, -1, a - 1 - x) / jnp.where(x == 0, 1, x)),
+    lambda da, _, x, a: da * (_log_over_centre(x, a) + 1 / jnp.where(a >= LARGE, a, jnp.inf)),
+)
+
+
 def log_gamma_density(x: Any, a: Any) -> tuple[Any, Any]:
     """As two addends, of which the second does not depend on x."""
     is_large = a >= LARGE
     centre = jnp.where(is_large, a, 1)
-    power = (a - 1) * _log_quotient(jnp.where(x == 0, 1, x), centre)
-    power = jnp.where(x == 0, times_log(a - 1, 0.0), power)
-    constant = _log_peak(centre) - jnp.log(centre)
-    return power - (x - jnp.where(is_large, a, 0)), jnp.where(is_large, constant, -gammaln(a))
+    return _gamma_shape(x, a), jnp.where(is_large, _log_peak(centre) - jnp.log(centre), -gammaln(a))
 
 
 def log_gamma_kernel(log_x: Any, a: Any) -> tuple[Any, Any]:
@@ -94,8 +109,48 @@ def log_gamma_kernel(log_x: Any, a: Any) -> tuple[Any, Any]:
     return shape, jnp.where(is_large, _log_peak(centre), -gammaln(a))
 
 
-def both_large(a: Any, b: Any) -> Any:
+def _both_large(a: Any, b: Any) -> Any:
     return (a >= LARGE) & (b >= LARGE)
+
+
+def _logs_over_centres(x: Any, a: Any, b: Any) -> tuple[Any, Any]:
+    """Of x and of 1 - x, over their means if both shapes are large. The log of zero counts as 0."""
+    is_large = _both_large(a, b)
+    p, q = (jnp.where(is_large, shape / (a + b), 1) for shape in (a, b))
+    offset = jnp.where(p < q, x - p, q - (1 - x))
+    log_x = _log_quotient(jnp.where(x == 0, 1, x), p, jnp.where(is_large, offset, x - 1))
+    log_y = _log_quotient(jnp.where(x == 1, 1, 1 - x), q, jnp.where(is_large, -offset, -x))
+    return jnp.where(x == 0, 0, log_x), jnp.where(x == 1, 0, log_y)
+
+
+@jax.custom_jvp
+def _beta_shape(x: Any, a: Any, b: Any) -> Any:
+    log_x, log_y = _logs_over_centres(x, a, b)
+    at_an_end = jnp.where(x == 0, times_log(a - 1, 0.0), jnp.where(x == 1, times_log(b - 1, 0.0), 0))
+    return (a - 1) * log_x + (b - 1) * log_y + at_an_end
+
+
+def _power_slope(x: Any, a: Any) -> Any:
+    return jnp.where(x == 0, 0, a - 1) / jnp.where(x == 0, 1, x)
+
+
+def _centre_slope(a: Any, b: Any) -> Any:
+    return jnp.where(_both_large(a, b), 1 / a - 2 / (a + b), 0)
+
+
+_beta_shape.defjvps(
+    lambda dx, _, x, a, b: dx * (_power_slope(x, a) - _power_slope(1 - x, b)),
+    lambda da, _, x, a, b: da * (_logs_over_centres(x, a, b)[0] + _centre_slope(a, b)),
+    lambda db, _, x, a, b: db * (_logs_over_centres(x, a, b)[1] + _centre_slope(b, a)),
+)
+
+
+def log_beta_density(x: Any, a: Any, b: Any) -> tuple[Any, Any]:
+    """As addends like those of `log_gamma_density`."""
+    is_large = _both_large(a, b)
+    m, n = jnp.where(is_large, a, LARGE), jnp.where(is_large, b, LARGE)
+    peak = _log_peak(m) + _log_peak(n) - _log_peak(m + n) + jnp.log(m / n + n / m + 2)
+    return _beta_shape(x, a, b), jnp.where(is_large, peak, -log_beta(a, b))
 
 
 def _two_deviances(log_x: Any, log_y: Any, a: Any, b: Any) -> Any:
@@ -104,7 +159,7 @@ def _two_deviances(log_x: Any, log_y: Any, a: Any, b: Any) -> Any:
 
 def log_beta_kernel(log_x: Any, log_y: Any, a: Any, b: Any) -> Any:
     """log(x ** a y ** b / beta(a, b)), where x + y = 1 and neither is zero."""
-    is_large = both_large(a, b)
+    is_large = _both_large(a, b)
     m, n = jnp.where(is_large, a, LARGE), jnp.where(is_large, b, LARGE)
     saddle = (_log_peak(m) + _log_peak(n) - _log_peak(m + n)) - _two_deviances(log_x, log_y, m, n)
     return jnp.where(is_large, saddle, a * log_x + b * log_y - log_beta(a, b))
@@ -122,7 +177,8 @@ def log_poisson_peak(count: Any) -> Any:
 def poisson_deviance(count: Any, rate: Any) -> Any:
     """How far the log mass falls short of `log_poisson_peak`."""
     is_edge = (rate == 0) | (rate == math.inf)
-    gain = count * _log_quotient(jnp.where(is_edge, 1, rate), jnp.maximum(count, 1))
+    inner, centre = jnp.where(is_edge, 1, rate), jnp.maximum(count, 1)
+    gain = count * _log_quotient(inner, centre, inner - centre)
     return jnp.where(is_edge & (count > 0), math.inf, (rate - count) - gain)
 
 

@@ -13,10 +13,10 @@ from ppl._src.analysis.ranges import UNIT
 from ppl._src.density.law import Law, Support, between, positive, safe_log
 from ppl._src.density.laws.tails import elementary, special
 from ppl._src.inversion.rules.trigonometric import log_one_plus_square
-from ppl._src.special.logarithms import LOG_2, LOG_ROOT_2_PI, bounded_exp, log1p, log_sigmoid, times_log
+from ppl._src.special.logarithms import LOG_2, LOG_ROOT_2_PI, bounded_exp, log_sigmoid, times_log
 from ppl._src.special.saddle import (
-    both_large,
     log_beta,
+    log_beta_density,
     log_beta_kernel,
     log_gamma_density,
     log_gamma_kernel,
@@ -32,16 +32,6 @@ def _not_positive(*parameters: Any) -> Any:
 
 def _normal(x: Any) -> tuple[Any, ...]:
     return -0.5 * jnp.square(x), -LOG_ROOT_2_PI
-
-
-def _beta(x: Any, a: Any, b: Any) -> Any:
-    """An end is in the support only where the shape on its side is at most 1."""
-    is_end = (x == 0) | (x == 1)
-    inner = jnp.where(is_end, 0.5, x)
-    log_x, log_y = jnp.log(inner), log1p(-inner)
-    at_end = times_log(jnp.where(x == 0, a, b) - 1, 0.0) + jnp.where(x == 0, (1 - b) * x, (a - 1) * (x - 1))
-    plain = jnp.where(is_end, at_end, (a - 1) * log_x + (b - 1) * log_y) - log_beta(a, b)
-    return jnp.where(both_large(a, b), log_beta_kernel(log_x, log_y, a, b) - log_x - log_y, plain)
 
 
 def _student(x: Any, df: Any) -> tuple[Any, ...]:
@@ -128,7 +118,7 @@ WALD = Law(
     tails=special.WALD,
 )
 
-BETA = Law("beta", _beta, _UNIT_INTERVAL, _not_positive, tails=special.BETA)
+BETA = Law("beta", log_beta_density, _UNIT_INTERVAL, _not_positive, tails=special.BETA)
 UNIFORM = Law(
     "uniform",
     lambda x, low, high: -jnp.log(high - low),

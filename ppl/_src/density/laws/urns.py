@@ -114,6 +114,7 @@ def urn(name: str, contents: Contents, replace: bool, rank: int, labels: int | N
         lambda x, *p: items_of(*p)[-1] if replace else items_of(*p)[: x.size].reshape(x.shape),
         lambda first, *_: first if labels is None else Interval(0, labels - 1, True),
         lambda x, *p: _nearest(x, items_of(*p)),
+        holds_items=labels is None,
     )
     return Law(
         name,

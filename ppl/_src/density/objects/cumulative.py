@@ -12,6 +12,7 @@ import jax.numpy as jnp
 
 from ppl._src.density.law import ODD_FRACTION, Tails
 from ppl._src.density.laws.tails.building import INF, Function, piecewise
+from ppl._src.density.logspace import log_sum
 from ppl._src.special.logarithms import Pair, from_smaller
 
 
@@ -109,8 +110,7 @@ def mixed(log_weights: Any, parts: Sequence[Cumulative], is_stacked: bool) -> Cu
         def total(side: str) -> Any:
             each = [getattr(tails, side)(x[..., None] if is_stacked else x, *own) for tails, own in bound]
             terms = log_weights + (each[0] if is_stacked else jnp.stack(jnp.broadcast_arrays(*each), -1))
-            is_empty = (terms == -INF).all(-1)
-            return jnp.where(is_empty, -INF, jax.nn.logsumexp(jnp.where(is_empty[..., None], 0, terms), -1))
+            return log_sum(terms, -1)
 
         return from_smaller(total("lower"), total("upper"))
 

@@ -11,9 +11,11 @@ import jax.numpy as jnp
 from jax import nn
 
 from ppl._src.inversion.rules.formula import Formula
-from ppl._src.special.logarithms import LOG_2, log1p, log_complement
+from ppl._src.special.logarithms import LOG_2, bounded_exp, flat_past_overflow, log1p, log_complement
 
 _LOG_LOG_2 = math.log(LOG_2)
+_EXPM1 = flat_past_overflow(lambda y: jnp.expm1(y), lambda y, x: jnp.exp(y))
+_EXP2 = flat_past_overflow(lambda y: jnp.exp2(y), lambda y, x: x * LOG_2)
 
 
 def _not_positive(y: Any, *_: Any) -> Any:
@@ -68,9 +70,9 @@ FORMULAS: dict[str, tuple[Formula | None, ...]] = {
         Formula("log2 y", "-log(y log 2)", jnp.log2, lambda x, y: -x * LOG_2 - _LOG_LOG_2, _not_positive),
     ),
     "expm1": (Formula("log1p y", "-log1p y", log1p, lambda x, y: -x, lambda y: y <= -1),),
-    "log": (Formula("exp y", "y", jnp.exp, lambda x, y: y),),
-    "log2": (Formula("2 ** y", "y log 2 + log log 2", jnp.exp2, lambda x, y: y * LOG_2 + _LOG_LOG_2),),
-    "log1p": (Formula("expm1 y", "y", jnp.expm1, lambda x, y: y),),
+    "log": (Formula("exp y", "y", bounded_exp, lambda x, y: y),),
+    "log2": (Formula("2 ** y", "y log 2 + log log 2", _EXP2, lambda x, y: y * LOG_2 + _LOG_LOG_2),),
+    "log1p": (Formula("expm1 y", "y", _EXPM1, lambda x, y: y),),
     "logaddexp": (LOGADDEXP, LOGADDEXP),
     "log1mexp": (
         Formula(

@@ -130,6 +130,9 @@ def apply(
         point = formula.point(*known) if callable(formula.point) else formula.point
         y = overwritten(unusable, _forward(use, jnp.asarray(point, y.dtype), known), y)
         exact = exact if exact is None else jnp.where(unusable, point, exact)
+    dtype = y.dtype
+    if dtype.itemsize < 4:  # special functions have no half-precision forms
+        y, known, exact = jax.tree.map(lambda array: array.astype(jnp.float32), (y, known, exact))
     x = formula.solve(y, *known) if exact is None else exact
 
     added = []
@@ -140,9 +143,11 @@ def apply(
     if formula.scale_power and use.takes_log_of_scale:
         added.append(formula.scale_power * log_abs(known[0]))
     x = _on_branch(use.branch, x)
+    if dtype != y.dtype:
+        x, *added = (jnp.asarray(array).astype(dtype) for array in (x, *added))
     if fault is not None:
         x = overwritten(fault, jnp.nan, x)
-        added.append(jnp.where(fault, jnp.nan, jnp.zeros((), y.dtype)))
+        added.append(jnp.where(fault, jnp.nan, jnp.zeros((), dtype)))
     return x, plus(terms, *added), any_of([outside, beyond])
 
 

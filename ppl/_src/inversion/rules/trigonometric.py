@@ -19,9 +19,11 @@ from ppl._src.inversion.rules.formula import (
     log_abs,
     log_abs_or_zero,
 )
-from ppl._src.special.logarithms import LOG_2, log1p
+from ppl._src.special.logarithms import LOG_2, flat_past_overflow, log1p
 
 PI = math.pi
+_SINH = flat_past_overflow(lambda y: jnp.sinh(y), lambda y, x: jnp.cosh(y))
+_COSH = flat_past_overflow(lambda y: jnp.cosh(y), lambda y, x: jnp.sinh(y))
 
 
 def _log_cosh(x: Any) -> Any:
@@ -146,9 +148,9 @@ FORMULAS: dict[str, tuple[Formula | None, ...]] = {
             ildj_of_input=lambda x: 2 * _log_cosh(x),
         ),
     ),
-    "asinh": (Formula("sinh y", "log cosh y", jnp.sinh, lambda x, y: _log_cosh(y)),),
+    "asinh": (Formula("sinh y", "log cosh y", _SINH, lambda x, y: _log_cosh(y)),),
     "acosh": (
-        Formula("cosh y", "log sinh y", jnp.cosh, lambda x, y: _log_abs_sinh(y), lambda y: y < 0, point=2.0),
+        Formula("cosh y", "log sinh y", _COSH, lambda x, y: _log_abs_sinh(y), lambda y: y < 0, point=2.0),
     ),
     "atanh": (Formula("tanh y", "-2 log cosh y", jnp.tanh, lambda x, y: -2 * _log_cosh(y), point=0.5),),
 }

@@ -1,0 +1,1 @@
+"""Every elementwise rule and every law against mpmath: `python -m benchmarks.accuracy [NAME...]`."""

@@ -1,0 +1,5 @@
+"""A law's name begins with "law", since `logistic` is both a law and a rule."""
+
+from benchmarks.accuracy import laws, rules
+
+CASES = rules.CASES | {f"law {name}": case for name, case in laws.CASES.items()}

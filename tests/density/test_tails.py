@@ -1,0 +1,122 @@
+"""The tails' derivatives and edges. Their values are in the sweep of tests/test_accuracy.py."""
+
+import jax
+import jax.numpy as jnp
+import mpmath as mp
+import numpy as np
+import pytest
+from jax import random
+
+from benchmarks.accuracy.laws import CASES
+from ppl._src.analysis.ranges import REALS, Interval
+from ppl._src.density.laws import continuous, discrete
+from ppl._src.staging.markers import draw_p
+from ppl._src.staging.stage import program_of
+from tests.inversion.oracles import assert_close, run
+
+INF = np.inf
+# Each branch of the two incomplete ratios: the series, and the quadrature on either side of the mode.
+ROWS = {
+    "gamma": [(0.3, 0.02), (1e-20, 3), (2, 6), (900, 2.5), (1e4, 1e4)],
+    "beta": [(0.1, 0.03, 2), (0.97, 4, 0.5), (0.2, 12, 30), (0.9, 300, 900)],
+}
+
+
+@pytest.mark.parametrize("output", [0, 2], ids=["density", "upper tail"])
+@pytest.mark.parametrize("name", ROWS)
+def test_first_and_second_derivatives_in_every_argument(name, output):
+    case, rows = CASES[name], np.array(ROWS[name])
+    count, law = rows.shape[1], getattr(continuous, name.upper())
+    gradient = jax.grad(lambda row: law.tails.upper(*row) if output else sum(law.log_density(*row)))
+    direction = lambda row: row / np.arange(1, count + 1)
+    found = run(jax.vmap(lambda row: jax.jvp(gradient, (row,), (direction(row),))), rows)
+    with mp.workdps(60):
+        for row, first, second in zip(rows, *found):
+
+            def moved(i, s, t, row=row):
+                at = [
+                    mp.mpf(v) * (1 + s * (j == i)) + t * mp.mpf(d)
+                    for j, (v, d) in enumerate(zip(row, direction(row)))
+                ]
+                return case.exact(*at)[output] / row[i]
+
+            h = mp.mpf("1e-12")
+            slope = lambda i, t: (moved(i, h, t) - moved(i, -h, t)) / (2 * h)
+            np.testing.assert_allclose(first, [float(slope(i, 0)) for i in range(count)], 1e-11)
+            bends = [float((slope(i, h) - slope(i, -h)) / (2 * h)) for i in range(count)]
+            np.testing.assert_allclose(second, bends, 1e-9, 1e-13)
+
+
+# law: (parameters, a point with no mass at or below it, a point with none above)
+EDGES = {
+    continuous.NORMAL: ((), -INF, INF),
+    continuous.CAUCHY: ((), -INF, INF),
+    continuous.GUMBEL: ((), -800, INF),
+    continuous.EXPONENTIAL: ((), 0, INF),
+    continuous.UNIFORM: ((-1, 2), -1, 2),
+    continuous.TRIANGULAR: ((0, 0, 2), 0, 2),
+    continuous.TRUNCATED_NORMAL: ((-1, INF), -1, INF),
+    continuous.LOG_GAMMA: ((0.5,), -INF, 800),
+    continuous.WALD: ((2,), 0, INF),
+    discrete.BERNOULLI: ((0.3,), -0.5, 1),
+    discrete.GEOMETRIC: ((1,), 0.5, 1),
+    discrete.BINOMIAL: ((4, 0), -1, 0),
+}
+
+
+@pytest.mark.parametrize("law", EDGES, ids=lambda law: law.name)
+def test_ends_and_nan_with_no_nan_in_a_gradient(law):
+    parameters, below, above = EDGES[law]
+    x = np.float32([-INF, below - 1, below, above, above + 1, INF, np.nan])
+
+    def evaluated(x, p):
+        both, pull_back = jax.vjp(
+            lambda x, p: jnp.stack([law.tails.lower(x, *p), law.tails.upper(x, *p)]), x, p
+        )
+        return both, pull_back(jnp.ones_like(both))
+
+    both, (by_x, by_p) = run(jax.vmap(evaluated, (0, None)), x, np.float32(parameters))
+    assert both.dtype == np.float32
+    assert_close(both, np.array([[-INF, 0]] * 3 + [[0, -INF]] * 3 + [[np.nan] * 2]))
+    assert not np.isnan(by_x[:-1]).any() and not np.isnan(by_p[:-1]).any()
+
+
+def test_slopes_where_a_log_of_the_argument_would_lose_them():
+    at_centre = lambda x: continuous.STUDENT.tails.lower(x, 1.0)
+    with_no_rate = lambda rate: discrete.POISSON.tails.lower(jnp.zeros(()), rate)
+    slopes = run(lambda zero: [jax.jvp(f, (zero,), (zero + 1,))[1] for f in (at_centre, with_no_rate)], 0.0)
+    assert_close(slopes, [2 / np.pi, -1.0])
+
+
+@pytest.mark.parametrize("name", ["NORMAL", "CAUCHY", "LAPLACE", "LOGISTIC", "GUMBEL"])
+def test_inverses_hold_in_both_far_tails(name):
+    tails, x = getattr(continuous, name).tails, np.array([-INF, -600, -11, -0.7, 0.3, 2, 40, 1e16, INF])
+    back = run(lambda x: tails.inverse(tails.lower(x), tails.upper(x)), x)
+    np.testing.assert_allclose(back, x, 1e-13)
+
+
+WEIGHTS = np.array([0.5, 0, 0.2, 0.3])
+# name: (program, its last label)
+LABELS = {
+    "categorical": (lambda k: random.categorical(k, np.zeros((5, 2)), 0), 4),
+    "categorical without replacement": (lambda k: random.categorical(k, WEIGHTS, replace=False), 3),
+    "choice": (lambda k: random.choice(k, 4, p=WEIGHTS), 3),
+}
+
+
+def law_of(f):
+    program, _ = program_of(f, jax.typeof(random.key(0)))
+    return next(e for e in program.equations if e.primitive is draw_p).params["mark"].meaning
+
+
+@pytest.mark.parametrize("name", LABELS)
+def test_labels_have_tight_bounds(name):
+    f, last = LABELS[name]
+    assert law_of(f).bounds(REALS) == Interval(0, last, True)
+
+
+def test_tails_of_items_that_repeat_and_are_out_of_order():
+    items, x = np.array([2.5, 9, -1, 2.5]), np.array([-2, -1, 0, 2.5, 9, np.nan])
+    tails = law_of(lambda k: random.choice(k, items, p=WEIGHTS)).tails
+    found = run(lambda x: jnp.exp(tails.lower(x, jnp.array(items), jnp.array(WEIGHTS))), x)
+    assert_close(found, np.array([0, 0.2, 0.2, 1, 1, np.nan]))
