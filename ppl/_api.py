@@ -1,11 +1,14 @@
 """Where each public name comes from. These load together, since the modules register rules and laws."""
 
 # ruff: noqa: F401
+from ppl._src.density.distribution import log_cdf, log_survival, quantile
 from ppl._src.density.explain import explain
+from ppl._src.density.labels.probabilities import label_probabilities
 from ppl._src.density.log_prob import log_prob
 from ppl._src.density.objects.bijector import bijector
 from ppl._src.density.objects.registry import register_distribution
 from ppl._src.density.objects.to_tfp import as_bijector, as_distribution
+from ppl._src.density.truncation import truncate
 from ppl._src.engine.cell import Cell
 from ppl._src.engine.propagate import propagate
 from ppl._src.errors import NoDensityError, NonInvertibleError

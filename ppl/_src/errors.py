@@ -9,6 +9,7 @@ import os
 import sys
 from collections.abc import Iterator
 
+SAMPLE_IT = "Return the hidden draw too, or name it with `ppl.site`, so that inference can sample it."
 WRAP_OBJECT = "Draw with `ppl.random_variable(distribution)(key)` in place of its `sample` method."
 
 

@@ -88,3 +88,11 @@ def larger(a: Interval, b: Interval) -> Interval:
 
 def smaller(a: Interval, b: Interval) -> Interval:
     return negated(larger(negated(a), negated(b)))
+
+
+def remainder(x: Interval, divisor: Interval) -> Interval:
+    whole = x.whole and divisor.whole
+    if divisor.low <= 0 <= divisor.high:  # for integers, a divisor of zero gives x itself
+        return hull(x, point(0))._replace(whole=whole)
+    most = magnitude(divisor).high - whole
+    return Interval(max(min(x.low, 0), -most), min(max(x.high, 0), most), whole)

@@ -27,6 +27,7 @@ from ppl._src.analysis.intervals import (
     power,
     product,
     reciprocal,
+    remainder,
     smaller,
     spanning,
     total,
@@ -107,6 +108,7 @@ _ARITHMETIC: dict[str, Callable[..., Interval]] = {
     "neg": negated,
     "mul": product,
     "div": lambda a, b: product(a, reciprocal(b)),
+    "rem": remainder,
     "abs": magnitude,
     "square": lambda x: power(x, Interval(2, 2, True)),
     "pow": power,
@@ -168,7 +170,11 @@ def _propagate(equation: JaxprEqn, operands: Sequence[Interval]) -> Sequence[Int
         return [params["mark"].meaning.bounds(*operands[1:])]
     if equation.primitive is lookup_p:
         is_interp = params["mark"].name == "interp"
-        return [hull(*operands[2:])._replace(whole=False) if is_interp else POSITIVE]
+        return [
+            hull(*operands[2:])._replace(whole=False)
+            if is_interp
+            else Interval(0, _table_size(equation), True)
+        ]
     if name in IDENTITIES:
         return operands
     if name in _ARITHMETIC:
@@ -202,6 +208,12 @@ def _propagate(equation: JaxprEqn, operands: Sequence[Interval]) -> Sequence[Int
     return [REALS] * len(equation.outvars)
 
 
+def _table_size(search: JaxprEqn) -> float:
+    return (
+        INF if any(axes[0] is not None for axes in search.params["in_axes"]) else search.invars[0].aval.size
+    )
+
+
 def _fill_is_nan(equation: JaxprEqn) -> bool:
     """Whether a gather that runs out of bounds adds no number of its own."""
     fill = equation.params.get("fill_value")
@@ -216,12 +228,15 @@ def output_intervals(program: Program, inputs: Sequence[Interval]) -> list[Inter
 def loop_intervals(loop: Loop, operands: Sequence[Interval]) -> tuple[list[Interval], list[Interval]]:
     """Intervals that hold at every step: for the body's inputs, and for the loop's outputs."""
     consts, carry, xs = loop.split_inputs(operands)
-    while True:
+    for turn in itertools.count():
         following, ys = loop.split_outputs(output_intervals(loop.body, [*consts, *carry, *xs]))
-        widened = [_widened(old, hull(old, new)) for old, new in zip(carry, following)]
+        hulls = [hull(old, new) for old, new in zip(carry, following)]
+        # A label's range is all there after one step.
+        widened = [new if new.whole and not turn else _widened(old, new) for old, new in zip(carry, hulls)]
         if widened == carry:
-            return [*consts, *carry, *xs], [*carry, *ys]
+            break
         carry = widened
+    return [*consts, *carry, *xs], [*carry, *ys]
 
 
 def _widened(old: Interval, new: Interval) -> Interval:

@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import dataclasses
 import functools
-from collections.abc import Mapping, Sequence
+from collections.abc import Callable, Mapping, Sequence
 from typing import Any
 
 import jax
@@ -17,9 +17,10 @@ from ppl._src.analysis.keys import Lineage
 from ppl._src.analysis.masks import NONE
 from ppl._src.density import lattice, samplers  # noqa: F401  (importing `samplers` registers them)
 from ppl._src.density.diagnosis import require_density
-from ppl._src.density.draws import Score, confine, has_infinity, is_float, law_of, score
+from ppl._src.density.draws import Score, confine, has_infinity, is_float, is_mass, law_of, score
 from ppl._src.density.gate import gated
 from ppl._src.density.law import ODD_FRACTION
+from ppl._src.density.measures.scope import is_elementwise
 from ppl._src.density.plates import Plates, summed_over
 from ppl._src.density.rewriting import with_plain_draws
 from ppl._src.errors import Refusal
@@ -43,20 +44,33 @@ from ppl._src.staging.graph import Graph
 from ppl._src.staging.program import Program
 from ppl._src.staging.source import location_of
 
+# A variable in the same plates, some terms, and flags for those that are masses if only some may be.
+Share = tuple[Var, Any, Any]
+
 
 class Density:
     """The density of a program whose one input is its key, at one sample."""
 
     def __init__(
-        self, program: Program, sample: Sequence[jax.Array], signs: Mapping[Var, int] | None = None
+        self,
+        program: Program,
+        sample: Sequence[jax.Array],
+        signs: Mapping[Var, int] | None = None,
+        is_plain: bool = False,
     ) -> None:
-        """`signs` picks one preimage at each fold; by default a fold becomes a draw that sums over both."""
-        self._source, self._sample, self._signs = program, sample, signs
-        self.program = program = with_plain_draws(program, Density, folds=signs is None)
-        self._lineage = Lineage(program, Graph(program), program.inputs[0])
+        """`signs` picks one preimage at each fold; by default a fold becomes a draw that sums over both.
+
+        `is_plain` says that the program has been rewritten already.
+        """
+        self._sample, self._signs = sample, signs
+        self.program = program = program if is_plain else with_plain_draws(program, Density, signs is None)
+        graph = Graph(program)
+        self._lineage = Lineage(program, graph, program.inputs[0])
         self.draws = self._lineage.draws
         self._plates = Plates(program)
         atoms = lattice.made_of_atoms(program, self.draws)
+        makers = ((var, graph.maker(var, ["draw"])) for var in program.outputs)
+        atoms |= {var for var, draw in makers if draw and law_of(draw).atoms}
         self._outputs = [
             _admitted(var, y, var in atoms) for var, y in zip(program.outputs, sample, strict=True)
         ]
@@ -81,7 +95,12 @@ class Density:
         mode = Mode(False, track_stand_ins=seeds is not None, signs=self._signs or {}, discrete=discrete)
         derivation = Derivation(self.program, rule_with_draws, mode, solvers=SOLVERS)
         for index, (var, (value, terms, outside)) in enumerate(zip(self.program.outputs, self._outputs)):
-            derivation.observe(var, value, terms if seeds is None else plus(terms, seeds[index]), outside)
+            derivation.observe(
+                var,
+                value,
+                terms if seeds is None or seeds[index] is None else plus(terms, seeds[index]),
+                outside,
+            )
         derivation.run()
         return derivation
 
@@ -94,33 +113,39 @@ class Density:
         """Why the derivation gives no density, if it gives none."""
         try:
             self._require_density(self.derivation)
+            self._scores  # noqa: B018  (a derived law may refuse only once it is scored)
         except Refusal as refusal:
             return refusal
         return None
+
+    @functools.cached_property
+    def _scores(self) -> dict[JaxprEqn, Score]:
+        return {draw: score(self.derivation, draw) for draw in self._scored(self.derivation)}
 
     def total(self) -> jax.Array:
         derivation = self.derivation
         if self.refusal:
             raise self.refusal
         if self._unguarded_flags(derivation) is None:
-            return self._total(derivation)
-        traced = [var for var, value in self._source.constants.items() if isinstance(value, jax.core.Tracer)]
-        fixed = dataclasses.replace(self._source, constants=self._source.constants | dict.fromkeys(traced))
+            return self._total()
+        traced = [var for var, value in self.program.constants.items() if isinstance(value, jax.core.Tracer)]
+        fixed = dataclasses.replace(self.program, constants=self.program.constants | dict.fromkeys(traced))
         signs = self._signs
 
         def from_arrays(*arrays: Any) -> jax.Array:
             program = dataclasses.replace(fixed, constants=fixed.constants | dict(zip(traced, arrays)))
             with numpy_promotion():
-                density = Density(program, arrays[len(traced) :], signs)
-                return density._total(density.started())
+                density = Density(program, arrays[len(traced) :], signs, is_plain=True)
+                return density._total()
 
-        return gated(from_arrays)(*(self._source.constants[var] for var in traced), *self._sample)
+        return gated(from_arrays)(*(self.program.constants[var] for var in traced), *self._sample)
 
-    def _total(self, derivation: Derivation) -> jax.Array:
+    def _total(self) -> jax.Array:
+        derivation = self.derivation
         if self._needs_lattice_check(derivation):
             total = self._plates.total(zip(self.program.outputs, map(jnp.sum, self.per_element())))
         else:
-            shares = [(draw.outvars[0], score(derivation, draw).total()) for draw in self._scored(derivation)]
+            shares = [(draw.outvars[0], each.total()) for draw, each in self._scores.items()]
             reals = ((var, y) for var, y in zip(self.program.outputs, self._reals) if y is not None)
             shares += [(var, jnp.where(has_infinity(y), -jnp.inf, 0.0)) for var, y in reals]
             excused = self._is_impossible(derivation)
@@ -138,43 +163,83 @@ class Density:
         return any_of(jnp.any(flag) for flag in flags if flag is not None)
 
     def _is_impossible(self, derivation: Derivation) -> Flags:
-        return blamed(self._unguarded_flags(derivation), [*self._sample, *self._source.constants.values()])
+        return blamed(self._unguarded_flags(derivation), [*self._sample, *self.program.constants.values()])
 
     def per_element(self) -> list[jax.Array]:
-        """A term for each output element.
+        """A term for each output element."""
+        return [terms for _, terms, _ in self.output_shares()]
+
+    def shares(self) -> list[Share]:
+        """Terms that add up to the total, at the least cost."""
+        derivation = self.derivation
+        if self._needs_lattice_check(derivation):
+            return self.output_shares()
+        shares = [
+            (d.outvars[0], each.per_element(), _masses(derivation, d)) for d, each in self._scores.items()
+        ]
+        reals = ((var, y) for var, y in zip(self.program.outputs, self._reals) if y is not None)
+        shares += [(var, jnp.where(has_infinity(y), -jnp.inf, 0.0), None) for var, y in reals]
+        return [*shares, (self.program.inputs[0], self._key_fault(derivation), None)]
+
+    def key_of(self, var: Var) -> Var:
+        """A draw's key, or any other variable itself."""
+        return next((draw.invars[0] for draw in self.draws if var in draw.outvars), var)
+
+    def output_shares(self) -> list[Share]:
+        """For each output.
 
         Each output element's terms travel to the one element of a draw that it reveals. So the transpose
         of that journey, which autodiff finds, takes the draws' scores back to the outputs.
         """
 
-        def journey(seeds: list[jax.Array]) -> tuple[list[jax.Array], Any]:
+        def journey(seeds: list[Any]) -> tuple[list[jax.Array], Any]:
             derivation = self.started(seeds)
             self._require_density(derivation)
             draws = self._scored(derivation)
             cells = [derivation.cells[draw.outvars[0]] for draw in draws]
             arrived = [jnp.broadcast_to(collapsed(c.terms), c.aval.shape).astype(self.dtype) for c in cells]
             scores: list[Score] = [score(derivation, draw) for draw in draws]
-            checks = None
+            checks = masses = None
             if self._needs_lattice_check(derivation):
-                is_mass = [masks.select(s.mask, law_of(d).discrete, False) for d, s in zip(draws, scores)]
+                discrete = [masks.select(s.mask, law_of(d).discrete, False) for d, s in zip(draws, scores)]
                 sample = [value for value, _, _ in self._outputs]
-                checks = is_mass, lattice.misses(derivation, self.draws, sample, self._eps)
+                checks = discrete, lattice.misses(derivation, self.draws, sample, self._eps)
+            if any(law_of(draw).atoms for draw in draws):
+                found = ((s.mask, _masses(derivation, draw)) for draw, s in zip(draws, scores))
+                masses = [False if flags is None else flags & mask for mask, flags in found]
             excused = self._is_impossible(derivation)
             shares = [excusing(each.per_element(), excused) for each in scores]
-            return arrived, (shares, checks, self._key_fault(derivation))
+            return arrived, (shares, checks, masses, self._key_fault(derivation))
 
-        outputs = zip(self.program.outputs, self._outputs)
-        seeds = [vary_like(jnp.zeros_like(value, self.dtype), var.aval) for var, (value, _, _) in outputs]
-        arrived, pull_back, (scores, checks, fault) = jax.vjp(journey, seeds, has_aux=True)
-        to_outputs = lambda arrays: pull_back(
-            [lax.full_like(like, 0) + jnp.asarray(a, like.dtype) for a, like in zip(arrays, arrived)]
-        )[0]
+        to_outputs: Callable[[Any], Any] = lambda arrays: [jnp.asarray(a, self.dtype) for a in arrays]
+        if self._is_elementwise():
+            scores, checks, masses, fault = journey([None])[1]
+        else:
+            outputs = zip(self.program.outputs, self._outputs)
+            seeds = [vary_like(jnp.zeros_like(value, self.dtype), var.aval) for var, (value, _, _) in outputs]
+            arrived, pull_back, (scores, checks, masses, fault) = jax.vjp(journey, seeds, has_aux=True)
+            to_outputs = lambda arrays: pull_back(
+                [lax.full_like(like, 0) + jnp.asarray(a, like.dtype) for a, like in zip(arrays, arrived)]
+            )[0]
         terms = [term + fault for term in to_outputs(scores)]
         off = [None if y is None else jnp.isinf(y) for y in self._reals]
         if checks is not None:
             triples = zip(off, to_outputs(checks[0]), checks[1])
-            off = [any_of([infinite, (is_mass > 0) & missed]) for infinite, is_mass, missed in triples]
-        return [per_element((term,), flags, term.shape) for term, flags in zip(terms, off)]
+            off = [any_of([infinite, (discrete > 0) & missed]) for infinite, discrete, missed in triples]
+        flags = [None] * len(terms) if masses is None else [each > 0 for each in to_outputs(masses)]
+        terms = [per_element((term,), outside, term.shape) for term, outside in zip(terms, off)]
+        return list(zip(self.program.outputs, terms, flags))
+
+    def _is_elementwise(self) -> bool:
+        """Whether one draw's elements stay in their places on the way to one output."""
+        if len(self.draws) != 1 or len(self.program.outputs) != 1:
+            return False
+        (var,) = self.draws[0].outvars
+        after = self.program.descendants([var])
+        steps = (e for e in self.program.equations if not after.isdisjoint(e.invars))
+        return var.aval.size > 0 and all(
+            is_elementwise(e) and e.outvars[0].aval.shape == var.aval.shape for e in steps
+        )
 
     def _require_density(self, derivation: Derivation) -> None:
         require_density(derivation, self.draws)
@@ -201,6 +266,16 @@ class Density:
 
         collides = self._lineage.collides(value_of)
         return 0.0 if collides is None else summed_over(self._plates.axes, jnp.where(collides, jnp.nan, 0.0))
+
+
+def require_independent_keys(program: Program) -> None:
+    """Refuses a key that is used twice."""
+    plain = with_plain_draws(program, Density)
+    Lineage(plain, Graph(plain), plain.inputs[0])
+
+
+def _masses(derivation: Derivation, draw: JaxprEqn) -> Any:
+    return is_mass(derivation, draw) if law_of(draw).atoms else None
 
 
 def _admitted(var: Var, y: jax.Array, is_of_atoms: bool) -> tuple[jax.Array, Terms, Flags]:

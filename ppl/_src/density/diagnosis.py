@@ -9,9 +9,9 @@ from jax.extend.core import JaxprEqn, Var
 
 from ppl._src import samplers
 from ppl._src.analysis import masks
-from ppl._src.analysis.masks import NONE
+from ppl._src.analysis.masks import ALL, NONE
 from ppl._src.density.draws import law_of, whole_events
-from ppl._src.errors import WRAP_OBJECT, Refusal
+from ppl._src.errors import SAMPLE_IT, WRAP_OBJECT, Refusal
 from ppl._src.inversion.derivation import Derivation
 from ppl._src.inversion.diagnosis import Cause, Stall, find_stall
 from ppl._src.staging.markers import draw_p
@@ -30,8 +30,13 @@ def require_density(derivation: Derivation, draws: Sequence[JaxprEqn]) -> None:
         raise _reworded(derivation, draws, stall)
     for draw in draws:
         y, law = derivation.cells[draw.outvars[0]], law_of(draw)
+        if law.holds_a_flag and y.given is not ALL:
+            reason = "a flag is returned for elements of a censored value that are not"
+            raise Refusal(reason, location_of(draw), remedy="Return the same elements of both.")
         if y.given is NONE:
             continue
+        if law.refusal:
+            raise law.refusal
         if unknown := [var for var in draw.invars[1:] if not derivation.cells[var].top()]:
             subject = f"a parameter of `{law.name}`"
             raise _behind(derivation, draws, unknown, subject, draw) or Refusal(
@@ -42,6 +47,9 @@ def require_density(derivation: Derivation, draws: Sequence[JaxprEqn]) -> None:
                 f"the elements of a `{law.name}` draw are not independent, and only some of them are returned"
             )
             raise Refusal(reason, location_of(draw), remedy="Return all of them.")
+        if law.atoms and not y.only_moved:
+            reason = f"`{law.name}` has atoms, and is mixed with other elements or read twice before it is returned"
+            raise Refusal(reason, location_of(draw), remedy="Return it as it is, or after elementwise steps.")
         if law.support.manifold and not law.discrete and not y.only_moved:
             reason = f"a `{law.name}` draw has a density only in its own convention, which no map of it keeps"
             remedy = f"Return the draw as it is, or rearranged. {law.support.remedy}"
@@ -88,9 +96,7 @@ def _behind(
         f" cannot be recovered from the sample ({names})",
         location_of(at),
         *map(location_of, hidden[:3]),
-        remedy=WRAP_OBJECT
-        if is_inside_an_object(at)
-        else "Return the hidden draw too, and score them jointly.",
+        remedy=WRAP_OBJECT if is_inside_an_object(at) else SAMPLE_IT,
     )
 
 

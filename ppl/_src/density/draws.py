@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-import functools
 from collections.abc import Sequence
 from typing import Any, NamedTuple
 
@@ -14,7 +13,7 @@ from jax.extend.core import JaxprEqn, Var
 
 from ppl._src.analysis import masks
 from ppl._src.analysis.masks import ALL, NONE, Mask
-from ppl._src.density.law import Law, nearest_integer
+from ppl._src.density.law import Atom, Law, nearest_integer
 from ppl._src.inversion.derivation import Derivation
 from ppl._src.inversion.forward import Cells
 from ppl._src.inversion.terms import (
@@ -28,6 +27,7 @@ from ppl._src.inversion.terms import (
     spread,
     total,
 )
+from ppl._src.staging.caching import traced_once
 from ppl._src.staging.graph import Graph
 from ppl._src.staging.markers import Batching, batched
 from ppl._src.staging.program import attributed_to
@@ -57,14 +57,46 @@ def _in_working_precision(law: Law, x: Any, parameters: Sequence[Any]) -> list[A
     return [array.astype(dtype) for array in (x, *parameters)]
 
 
-def _for_each_call(function: Any, in_axes: Batching, x: Any, parameters: Sequence[Any]) -> Any:
+def for_each_call(function: Any, in_axes: Batching, x: Any, parameters: Sequence[Any]) -> Any:
     """The draw's result takes the place of its key, and is mapped over its leading axes."""
     return batched(function, tuple((0, *axes[1:]) for axes in in_axes))(x, *parameters)
 
 
-@functools.partial(jax.jit, static_argnums=(0, 1, 2), inline=True)
+def at_atom(x: Any, atoms: Sequence[Atom], eps: float = 0.0) -> tuple[Any, Any]:
+    """Whether x is one of the atoms but for rounding, and x with that rounding undone."""
+    found, snapped = jnp.zeros(jnp.shape(x), bool), x
+    for place, size, present in atoms:
+        tolerance = ULPS * max(eps, float(jnp.finfo(jnp.result_type(place)).eps)) * size
+        hit = present & ((x == place) | (jnp.abs(x - place) < tolerance))
+        found, snapped = found | hit, jnp.where(hit, place, snapped)
+    return found, snapped
+
+
+def tails_of(draw: JaxprEqn, x: Any, parameters: Sequence[Any], strict: bool) -> tuple[Any, Any]:
+    """Both log tails at a float x. If `strict`, an atom at x counts in the upper."""
+    law = law_of(draw)
+
+    def of_one_call(x: Any, *parameters: Any) -> tuple[Any, Any]:
+        assert law.tails
+        if law.tails.both:
+            return law.tails.both(x, strict, *parameters)
+        typed = [p.astype(x.dtype) if law.takes_floats else p for p in parameters]
+        x = jnp.ceil(x) - 1 if strict else x
+        return law.tails.lower(x, *typed), law.tails.upper(x, *typed)
+
+    lower, upper = for_each_call(of_one_call, draw.params["in_axes"], x, parameters)
+    return jnp.broadcast_to(lower, x.shape).astype(x.dtype), jnp.broadcast_to(upper, x.shape).astype(x.dtype)
+
+
+@traced_once(1, 2, 6)
 def _confined(
-    law: Law, in_axes: Batching, eps: float | None, x: Any, parameters: Sequence[Any], mask: Any
+    law: Law,
+    in_axes: Batching,
+    eps: float | None,
+    x: Any,
+    parameters: Sequence[Any],
+    mask: Any,
+    checks_support: bool = True,
 ) -> Any:
     """x with stand-ins, and its flags. An `eps` also flags values that lie between atoms."""
 
@@ -75,13 +107,15 @@ def _confined(
             snapped = jnp.where(jnp.isnan(x), working, support.snap(working, *parameters))
             flags |= jnp.abs(working - snapped) > (jnp.inf if eps is None else ULPS * eps * jnp.abs(snapped))
             x, working = snapped.astype(x.dtype), snapped
-        if support.outside:
+        if law.atoms and eps:
+            x = working = at_atom(x, law.atoms(working, *parameters), eps)[1].astype(x.dtype)
+        if support.outside and checks_support:
             outside = support.outside(working, *parameters) & ~jnp.isnan(x).any(_event_axes(law))
             flags |= jnp.expand_dims(outside, _event_axes(law))
         flags = jnp.broadcast_to(flags.any(_event_axes(law), keepdims=True), x.shape)
         return jnp.zeros_like(x) + jnp.asarray(support.point(working, *parameters), x.dtype), (x, flags)
 
-    point, (x, flags) = _for_each_call(confine, in_axes, x, parameters)
+    point, (x, flags) = for_each_call(confine, in_axes, x, parameters)
     flags = flags if mask is None else flags & mask
     return overwritten(flags if mask is None else flags | ~mask, point, x), flags
 
@@ -90,7 +124,7 @@ def ordinary_value(draw: JaxprEqn, parameters: Sequence[Any]) -> Any:
     """A possible result of the draw."""
     aval = draw.outvars[0].aval
     x = jnp.ones(aval.shape, aval.dtype)
-    return _confined(law_of(draw), draw.params["in_axes"], None, x, parameters, np.False_)[0]
+    return _confined(law_of(draw), draw.params["in_axes"], None, x, parameters, np.False_, False)[0]
 
 
 def _event_axes(law: Law) -> tuple[int, ...]:
@@ -105,18 +139,18 @@ def confine(derivation: Derivation, draw: JaxprEqn, inputs: Cells, outputs: Cell
         return
     value, flags = y.value, None
     is_filled = law.support.fills is not None and law.support.fills == var.aval.dtype
-    if (law.support.outside or law.discrete) and not is_filled:
+    own_eps = float(jnp.finfo(var.aval.dtype).eps) if is_float(var.aval) else None
+    is_unread = y.only_moved and not derivation.is_read_forward(var) and not derivation.unguarded
+    checks_support = law.support.outside is not None and not (law.support.is_implicit and is_unread)
+    is_coarser = law.atoms is not None and own_eps is not None and eps > own_eps
+    if (checks_support or is_coarser or law.discrete) and not is_filled:
         parameters = [cell.value for cell in inputs[1:]]
         exactness = None
-        if y.only_moved and is_float(
-            var.aval
-        ):  # an integer is exact in any dtype, but other atoms are rounded
-            exactness = (
-                0.0 if law.support.snap is nearest_integer else max(eps, float(jnp.finfo(var.aval.dtype).eps))
-            )
-        value, flags = _confined(
-            law, draw.params["in_axes"], exactness, value, parameters, None if mask is ALL else mask
-        )
+        if y.only_moved and own_eps and (is_coarser or not law.atoms):
+            # An integer is exact in any dtype, but other atoms are rounded.
+            exactness = 0.0 if law.support.snap is nearest_integer else max(eps, own_eps)
+        in_axes, part = draw.params["in_axes"], None if mask is ALL else mask
+        value, flags = _confined(law, in_axes, exactness, value, parameters, part, checks_support)
     derivation.settle(var, mask, value, any_of([flags, y.outside]))
 
 
@@ -151,7 +185,7 @@ class Score(NamedTuple):
         )
 
 
-@functools.partial(jax.jit, static_argnums=(0, 1), inline=True)
+@traced_once(1)
 def _log_density(law: Law, in_axes: Batching, x: Any, parameters: Sequence[Any]) -> Terms:
     def terms_of(x: Any, *parameters: Any) -> Terms:
         working, *parameters = _in_working_precision(law, x, parameters)  # type: ignore[assignment]
@@ -165,7 +199,7 @@ def _log_density(law: Law, in_axes: Batching, x: Any, parameters: Sequence[Any])
         padded = (jnp.reshape(a, (1,) * (rank - np.ndim(a)) + np.shape(a)) for a in addends)
         return plus((), *(spread(addend, x.shape) for addend in padded))
 
-    return _for_each_call(terms_of, in_axes, x, parameters)
+    return for_each_call(terms_of, in_axes, x, parameters)
 
 
 def link_of(graph: Graph, parameter: Var, name: str) -> JaxprEqn | None:
@@ -210,3 +244,20 @@ def score(derivation: Derivation, draw: JaxprEqn) -> Score:
             outside = any_of([outside, *flags])
         terms = plus(jacobian, *_log_density(law, in_axes, x, values))
         return Score(x.shape, y.given, terms, outside, x if may_overflow else None)
+
+
+def is_mass(derivation: Derivation, draw: JaxprEqn) -> Any:
+    """Which elements of a scored draw with `atoms` lie at one."""
+    law, x = law_of(draw), derivation.cells[draw.outvars[0]].value
+    parameters = [derivation.cells[var].value for var in draw.invars[1:]]
+    hits = lambda x, *p: at_atom(x, law.atoms(x, *p))[0]  # type: ignore[misc]
+    return for_each_call(hits, draw.params["in_axes"], x, parameters)
+
+
+def log_mass(derivation: Derivation, draw: JaxprEqn, x: Any) -> Any:
+    """For each element of a value that is assumed for a hidden draw of whole numbers."""
+    law, parameters = _linked(derivation, law_of(draw), list(draw.invars[1:]))
+    values, in_axes = [derivation.cells[var].value for var in parameters], draw.params["in_axes"]
+    with attributed_to(draw):
+        x, flags = _confined(law, in_axes, None, x, values, None, not law.support.is_implicit)
+        return per_element(_log_density(law, in_axes, x, values), flags, x.shape)

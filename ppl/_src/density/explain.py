@@ -8,12 +8,17 @@ from collections.abc import Callable, Sequence
 from typing import Any, NamedTuple
 
 import jax
+import jax.numpy as jnp
 from jax.extend.core import JaxprEqn
 
 from ppl._src.density.derive import Density
-from ppl._src.density.diagnosis import require_density
 from ppl._src.density.draws import law_of
+from ppl._src.density.finding import attempt, likeliest
+from ppl._src.density.labels.hidden import HOLDER, Hidden
+from ppl._src.density.labels.label import Label
+from ppl._src.density.labels.summed import Summed
 from ppl._src.density.log_prob import staged_sampler
+from ppl._src.density.rewriting import Record
 from ppl._src.errors import NoDensityError, NonInvertibleError, Refusal
 from ppl._src.inversion import invert
 from ppl._src.inversion.api import numpy_promotion, staged_for_inversion, types_of
@@ -102,14 +107,39 @@ def _draw_rows(derivation: Derivation, draws: Sequence[JaxprEqn]) -> list[Row]:
         found = f"{derivation.given_count([var])} of {var.aval.size} recovered"
         return _row(draw, f"draw{list(var.aval.shape) or ''}", found, f"{law.name} {term}")
 
-    return list(map(row, draws))
+    return [row(draw) for draw in draws if law_of(draw) is not HOLDER]
+
+
+def _label_rows(hidden: Hidden) -> list[Row]:
+    def row(label: Label, kind: str, term: str) -> Row:
+        return _row(
+            label.equation,
+            f"{kind}{list(label.var.aval.shape) or ''}",
+            f"{label.count} values summed out",
+            term,
+        )
+
+    states = (state.before for chain in hidden.chains for state in chain.states)
+    rows = [row(label, "hidden", f"{law_of(label.equation).name} log mass") for label in hidden.drawn]
+    return rows + [row(state, "state", "by the forward algorithm") for state in states]
 
 
 def _explain_density(program: Program, rows: list[Row], *sample: Any) -> None:
-    density = Density(program, sample)
-    derivation = density.started()
-    rows += _rows_of(derivation.steps) + _draw_rows(derivation, density.draws)
-    require_density(derivation, density.draws)
+    record = Record()
+    found = density = attempt(program, sample, record)
+    rows += [
+        _row(equation, name_of(equation), "rewritten", text) for equation, text in dict.fromkeys(record.steps)
+    ]
+    if isinstance(found, Summed):
+        rows += _label_rows(found.hidden)
+        first = lambda label: jnp.broadcast_to(label.values[0], label.var.aval.shape)
+        density = found.hidden.assuming({label.var: first(label) for label in found.hidden.labels}, sample)
+    assert isinstance(density, Density)
+    rows += _rows_of(density.derivation.steps) + _draw_rows(density.derivation, density.draws)
+    if density.refusal:
+        raise likeliest(density.refusal, record)
+    if isinstance(found, Summed):
+        found.total()
 
 
 def _explain_inverse(program: Program, rows: list[Row], *outputs: Any) -> None:

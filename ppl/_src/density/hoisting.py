@@ -58,13 +58,13 @@ def hoisted(equation: JaxprEqn, loop: Loop) -> Program:
     invariants = dataclasses.replace(loop.body.computing(fixed), inputs=tuple(consts))
     outside = dict(zip(fixed, builder.call(invariants, equation.invars[: len(consts)], where)))
     outside |= zip(xs, loop.split_inputs(equation.invars)[2])
-    stacked_noise = [Var(_stacked(var.aval, loop.length)) for var in noise]
+    stacked_noise = [Var(stacked_type(var.aval, loop.length)) for var in noise]
     outside |= zip(noise, stacked_noise)
 
     # A link such as `exp` is applied after the loop, where scoring can see it.
     links = {e.outvars[0]: e for draw in draws for e in _links(graph, draw) if e.outvars[0] not in outside}
     computed = list(dict.fromkeys(var for draw in draws for var in draw.invars[1:] if var not in outside))
-    outside |= {var: Var(_stacked(var.aval, loop.length)) for var in computed}
+    outside |= {var: Var(stacked_type(var.aval, loop.length)) for var in computed}
     for draw, key, result in zip(draws, keys, stacked_noise):
         axes = (0, *(0 if var in varying else None for var in draw.invars[1:]))
         params = draw.params | {"in_axes": (axes, *draw.params["in_axes"])}
@@ -81,7 +81,7 @@ def hoisted(equation: JaxprEqn, loop: Loop) -> Program:
     return builder.program(equation.invars, equation.outvars)
 
 
-def _stacked(aval: Any, length: int) -> Any:
+def stacked_type(aval: Any, length: int) -> Any:
     spec = aval.sharding.spec
     sharding = aval.sharding.update(spec=spec.update(partitions=(None, *spec.partitions)))
     return aval.update(shape=(length, *aval.shape), sharding=sharding)

@@ -7,13 +7,14 @@ as each later step magnifies it.
 
 from __future__ import annotations
 
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Mapping, Sequence
 from typing import Any
 
 import jax
 import jax.numpy as jnp
 from jax.extend.core import JaxprEqn, Var
 
+from ppl._src.analysis.narrow import bind_elementwise
 from ppl._src.density.draws import ULPS, law_of
 from ppl._src.inversion.derivation import Derivation
 from ppl._src.inversion.rules.elementwise import FORMULAS, formulas_for
@@ -23,7 +24,7 @@ from ppl._src.staging.program import Program, bind
 
 _SIZES: dict[str, Callable[..., Any]] = {
     **dict.fromkeys(["add", "add_any", "sub"], jnp.add),
-    **dict.fromkeys(["neg", "convert_element_type"], lambda size: size),
+    **dict.fromkeys(["neg", "convert_element_type", "copy"], lambda size: size),
     "mul": jnp.multiply,
 }
 
@@ -37,10 +38,26 @@ def made_of_atoms(program: Program, draws: Sequence[JaxprEqn]) -> set[Var]:
     return found
 
 
+def size_after(equation: JaxprEqn, value_of: Callable[[Var], Any], sizes: Mapping[Var, Any]) -> Any:
+    """For an elementwise step: its result's rounding error, in units of the dtype's epsilon."""
+    name, (result,) = equation.primitive.name, equation.outvars
+    size_of = lambda var: sizes[var] if var in sizes else jnp.abs(value_of(var))
+    if name in _SIZES:
+        return _SIZES[name](*map(size_of, equation.invars)).astype(result.aval.dtype)
+    operands, size = [value_of(var) for var in equation.invars], jnp.abs(value_of(result))
+    if name == "div" and equation.invars[1] not in sizes:
+        return size_of(equation.invars[0]) / jnp.abs(operands[1])
+    for index, (var, formula) in enumerate(zip(equation.invars, formulas_for(equation))):
+        if formula and var in sizes and equation.primitive not in FORMULAS:  # a user's may lack a JVP
+            size += _magnified(equation, operands, index, sizes[var])
+    return size
+
+
 def _magnified(equation: JaxprEqn, operands: list[Any], index: int, size: Any) -> Any:
     operands, size = jax.lax.stop_gradient((operands, size))
-    step = lambda x: bind(equation, [*operands[:index], x, *operands[index + 1 :]])[0]
-    change = jnp.abs(jax.jvp(step, [operands[index]], [size])[1])
+    step = lambda x: bind_elementwise(equation, [*operands[:index], x, *operands[index + 1 :]])
+    x, size = jnp.broadcast_arrays(operands[index], size)
+    change = jnp.abs(jax.jvp(step, [x], [size])[1])
     return jnp.where(jnp.isfinite(change), change, 0)
 
 
@@ -65,20 +82,12 @@ def misses(derivation: Derivation, draws: Sequence[JaxprEqn], sample: Sequence[A
         name, result = equation.primitive.name, equation.outvars[0]
         if not is_float(result):
             continue
-        if name in _SIZES:
-            sizes[result] = _SIZES[name](*map(size_of, equation.invars)).astype(result.aval.dtype)
-        elif name == "div":
-            sizes[result] = size_of(equation.invars[0]) / jnp.abs(value_of(equation.invars[1]))
-        elif name == "cumsum" or derivation.layout(equation):
+        if name == "cumsum" or derivation.layout(equation):
             sizes[result] = bind(
                 equation, [(size_of if is_float(v) else value_of)(v) for v in equation.invars]
             )[0]
-        elif formulas := formulas_for(equation):
-            operands = [value_of(var) for var in equation.invars]
-            sizes[result] = jnp.abs(values[result])
-            for index, (var, formula) in enumerate(zip(equation.invars, formulas)):
-                if formula and var in sizes and equation.primitive not in FORMULAS:  # a user's may lack a JVP
-                    sizes[result] += _magnified(equation, operands, index, sizes[var])
+        elif name in _SIZES or formulas_for(equation):
+            sizes[result] = size_after(equation, value_of, sizes)
 
     def missed(var: Var, y: Any) -> Any:
         if not is_float(var):

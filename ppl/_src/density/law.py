@@ -5,11 +5,13 @@ from __future__ import annotations
 import dataclasses
 import math
 from collections.abc import Callable, Mapping
-from typing import Any
+from typing import Any, NamedTuple
 
 import jax.numpy as jnp
 
 from ppl._src.analysis.ranges import REALS, Interval
+from ppl._src.errors import Refusal
+from ppl._src.staging.markers import Mark
 
 # Stand-ins avoid round numbers, at which later code such as `log(s) * z` is the likeliest to be singular.
 ODD_FRACTION = 0.5831
@@ -44,6 +46,16 @@ class Support:
     from_reals: FromReals | None = None  # for inference; None for a discrete law, or where no map is known
     ends: Callable[..., Any] | None = None  # (*p) -> (low, high), for an interval that the parameters set
     remedy: str = ""  # more advice for one who maps a draw that counts as on a manifold
+    holds_items: bool = False  # every value is an element of the first parameter
+    is_implicit: bool = False  # `outside` only asks the density, which takes any x; so it may be skipped
+
+
+class Atom(NamedTuple):
+    """A point that has mass, for each element."""
+
+    place: Any
+    size: Any  # of the numbers that were rounded in computing the place
+    present: Any
 
 
 @dataclasses.dataclass(frozen=True, eq=False)
@@ -57,6 +69,8 @@ class Tails:
     upper: Callable[..., Any]  # (x, *p) -> log P(X > x)
     # (lower, upper, *p) -> the least x that has at least this lower tail. Without it, that is searched for.
     inverse: Callable[..., Any] | None = None
+    # (x, strict, *p) -> both tails; if `strict`, an atom at x counts in the upper. Integer laws need none.
+    both: Callable[..., Any] | None = None
 
 
 @dataclasses.dataclass(frozen=True, eq=False)
@@ -75,8 +89,11 @@ class Law:
     links: Mapping[tuple[int, str], Law] = dataclasses.field(default_factory=dict)
     takes_floats: bool = True  # else x and the parameters keep their own dtypes
     tails: Tails | None = None
-    # (x, *p) -> where `log_density` is a mass; only for a law that has both atoms and a density.
-    is_atom: Callable[..., Any] | None = None
+    # (x, *p) -> the `Atom`s that x may be one of, for a law that has atoms but lies on no lattice.
+    atoms: Callable[..., list[Atom]] | None = None
+    holds_a_flag: bool = False  # its density includes the mass of a flag, so all its elements must be scored
+    refusal: Refusal | None = None  # why it cannot be scored as it stands
+    depth: int = 0  # of the derived laws within it
 
     @property
     def discrete(self) -> bool:
@@ -84,6 +101,11 @@ class Law:
 
     def bounds(self, *parameters: Interval) -> Interval:
         return self.support.bounds(*parameters)
+
+
+# A draw that always gives zero, and whose log density there is its parameter. So the engine computes a
+# weight as it does any parameter: from stand-ins where the sample is impossible.
+WEIGHT = Mark("factor", lambda key, weight: [jnp.zeros_like(weight)], Law("factor", lambda x, weight: weight))
 
 
 def positive(vanishes_at_zero: Callable[..., Any] = lambda *p: False) -> Support:

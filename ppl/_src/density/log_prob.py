@@ -8,7 +8,7 @@ from typing import Any
 import jax
 import jax.numpy as jnp
 
-from ppl._src.density.marginal import density_of
+from ppl._src.density.finding import density_of
 from ppl._src.density.objects import draw_from, is_distribution
 from ppl._src.density.plates import Plates
 from ppl._src.errors import NoDensityError, Refusal, refusing_with
@@ -90,6 +90,12 @@ def _not_a_key(error: Exception) -> TypeError:
     return failure
 
 
+def as_sampler(f: Any, caller: str) -> Function:
+    f = draw_from(f) if is_distribution(f) else f
+    require_callable(f, caller)
+    return f
+
+
 def log_prob(f: Any, *, reduce: bool = True) -> Function:
     """Returns the exact log density of what `f(key, *args, **kwargs)` returns.
 
@@ -104,9 +110,7 @@ def log_prob(f: Any, *, reduce: bool = True) -> Function:
     Raises:
       NoDensityError: when the result is first called, if no density can be derived.
     """
-    if is_distribution(f):
-        f = draw_from(f)
-    require_callable(f, "log_prob")
+    f = as_sampler(f, "log_prob")
 
     @derived_once
     def log_prob(sample: Any, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:

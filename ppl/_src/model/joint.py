@@ -9,7 +9,7 @@ from typing import Any
 import jax
 import jax.numpy as jnp
 
-from ppl._src.density.law import Law
+from ppl._src.density.law import WEIGHT
 from ppl._src.density.log_prob import log_prob
 from ppl._src.density.plates import summed_over
 from ppl._src.errors import NoDensityError, refusing_with
@@ -23,7 +23,7 @@ from ppl._src.model.survey import Slot
 from ppl._src.model.tagging import FACTOR, SITE
 from ppl._src.staging import compat
 from ppl._src.staging.arguments import as_arguments, as_data, derived_once
-from ppl._src.staging.markers import Mark, draw_p
+from ppl._src.staging.markers import draw_p
 from ppl._src.staging.primitives import is_key
 from ppl._src.staging.program import attributed_to
 from ppl._src.staging.source import location_of_definition
@@ -33,17 +33,11 @@ Function = Callable[..., Any]
 
 _OUTPUT = "<output>"  # the site that `trace_log_prob` makes of the model's output
 
-# A factor is scored as a draw that always gives zero, and whose log density there is the factor's weight.
-# So the engine computes the weight as it does any parameter: from stand-ins where the sample is impossible.
-_FACTOR = Mark(
-    "factor", lambda key, weight: [jnp.zeros_like(weight)], Law("factor", lambda x, weight: weight)
-)
-
 
 def factor_draw(key: Any, weight: Any) -> Any:
     key = key if is_key(key) else jax.random.wrap_key_data(key)
     total = compat.vary_like(jnp.sum(weight), jax.typeof(key))
-    return draw_p.bind(key, total, mark=_FACTOR, in_axes=())[0]
+    return draw_p.bind(key, total, mark=WEIGHT, in_axes=())[0]
 
 
 def _factor_dtype(structure: Structure, slot: Slot) -> Any:

@@ -1,103 +1,115 @@
 """A map that sends x and -x to one value: p(y) = the sum of the densities of both preimages.
 
 Applies to `abs`, even powers, `cosh`, `hypot`, and `pow` with an exponent that may turn out to be even,
-when the operand may have either sign. The operand must be an elementwise function of one continuous draw
-of its own shape, and nothing else may read that draw or the steps between.
+when the operand may have either sign. The operand must be an elementwise function of a draw that nothing
+else reads.
 """
 
 from __future__ import annotations
 
-import collections
 import dataclasses
 from typing import Any
 
 import jax.numpy as jnp
-from jax.extend.core import JaxprEqn, Var
+from jax import lax
+from jax.extend.core import JaxprEqn
 
-from ppl._src.analysis.ranges import Ranges
-from ppl._src.density.draws import law_of
-from ppl._src.density.measures.derived import Deriver, derived_draw, given_parameters, ordinary_output
+from ppl._src.density.draws import at_atom
+from ppl._src.density.law import Atom
+from ppl._src.density.logspace import Pair, certain, completed, either, log_add, log_between
+from ppl._src.density.measures.chains import Chain
+from ppl._src.density.measures.maps import Map
+from ppl._src.density.measures.measure import Measure, Values
+from ppl._src.density.measures.scope import Scope
 from ppl._src.inversion.rules.elementwise import branch_of, formulas_for
-from ppl._src.staging.graph import Graph
-from ppl._src.staging.markers import draw_p
-from ppl._src.staging.primitives import ELEMENTWISE, IDENTITIES
-from ppl._src.staging.program import Program
+from ppl._src.inversion.rules.formula import Formula
 
-MAX_NESTED = 6  # each fold doubles the work; past this many the next is refused
-_FOLDS = {"abs", "square", "integer_pow", "pow", "cosh", "hypot"}
+FOLDS = ("abs", "square", "integer_pow", "pow", "cosh", "hypot")
 
 
-def summed(program: Program, derive: Deriver) -> Program:
-    if not any(equation.primitive.name in _FOLDS for equation in program.equations):
-        return program
-    graph = Graph(program)
-    ranges = Ranges(graph)
-    uses = collections.Counter([*program.outputs, *(var for e in program.equations for var in e.invars)])
-    chains: dict[Var, tuple[JaxprEqn, ...]] = {}  # the steps from a draw, the last first, as a linked list
-    nesting: collections.Counter[Var] = collections.Counter()
-    replaced: dict[JaxprEqn, JaxprEqn | None] = {}
-    for equation in program.equations:
-        result, name = equation.outvars[0], equation.primitive.name
-        if equation.primitive is draw_p:
-            law = law_of(equation)
-            if not (law.discrete or law.event_rank or law.support.manifold or graph.is_static(result)):
-                chains[result] = (equation,)
-            continue
-        is_chained = lambda var, result=result: (
-            var in chains and uses[var] == 1 and var.aval.shape == result.aval.shape
-        )
-        index = next((i for i, var in enumerate(equation.invars) if is_chained(var)), None)
-        if index is None or not (name in ELEMENTWISE or name in IDENTITIES):
-            continue
-        operand = equation.invars[index]
-        chains[result], nesting[result] = (equation, chains[operand]), nesting[operand]  # type: ignore[assignment]
-        formula = formulas_for(equation)[index] if name in _FOLDS else None
-        if (
-            formula
-            and formula.mirror
-            and nesting[operand] < MAX_NESTED
-            and not branch_of(ranges, equation, index, formula)
-        ):
-            steps = _unlinked(chains[result])
-            replaced |= dict.fromkeys(steps)
-            draw = replaced[equation] = _folded(steps, graph, ranges, derive)
-            chains[result], nesting[result] = (draw,), nesting[operand] + 1
-    equations = (_latest(equation, replaced) for equation in program.equations)
-    return dataclasses.replace(program, equations=tuple(filter(None, equations)))
+@dataclasses.dataclass(frozen=True, eq=False)
+class Folded(Measure):
+    """The one part is the fold's operand, and `whole` goes on through the fold."""
 
+    whole: Chain
+    fold: Map
+    formula: Formula
 
-def _latest(equation: JaxprEqn | None, replaced: dict[JaxprEqn, JaxprEqn | None]) -> JaxprEqn | None:
-    while equation in replaced:
-        equation = replaced[equation]
-    return equation
+    @property
+    def own_parameters(self) -> Any:
+        return self.whole.parameters
 
+    def _own(self, at: Values) -> Values:
+        return {var: at[var] for var in self.parameters}
 
-def _unlinked(chain: Any) -> list[JaxprEqn]:
-    steps = []
-    while chain:
-        steps.append(chain[0])
-        chain = chain[1] if len(chain) > 1 else None
-    return steps[::-1]
+    def ordinary(self, at: Values) -> Any:
+        return self.whole.ordinary(at)
 
+    def _mirrors(self, at: Values) -> Any:
+        known = {**self.fold.constants, **at}
+        others = [known[var] for var in self.fold.steps[0].invars if var is not self.fold.source]
+        return self.formula.mirror(*others)  # type: ignore[misc]
 
-def _folded(steps: list[JaxprEqn], graph: Graph, ranges: Ranges, derive: Deriver) -> JaxprEqn:
-    key, result = steps[0].invars[0], steps[-1].outvars[0]
-    inner = {key, *(step.outvars[0] for step in steps)}
-    leaves = list(dict.fromkeys(var for step in steps for var in step.invars if var not in inner))
-    parameters = [var for var in leaves if not graph.is_static(var)]
-    constants = {var: graph.static(var) for var in leaves if graph.is_static(var)}
-    program = Program((key, *parameters), tuple(steps), (result,), constants)
+    def scored(self, y: Any, at: Values) -> Any:
+        (part,) = self.parts
+        if not part.has_atoms:
+            return log_add(*(self.whole.scored(y, at, {self.fold.result: sign}) for sign in (1, -1)))
+        is_atom, y = at_atom(y.astype(self.real), self.atoms(y, at))
+        back = self.fold.inverse(y, self._own(at), positive=True)
+        terms = []
+        for x, counts in ((back.x, True), (-back.x, self._mirrors(at) & (back.x != 0))):
+            x = jnp.where(is_atom, lax.stop_gradient(x), x)
+            is_mass, x = at_atom(
+                x, [atom._replace(size=atom.size + jnp.abs(x)) for atom in part.atoms(x, at)]
+            )
+            score = part.scored(x, at) + jnp.where(is_mass, 0, back.ildj)
+            terms.append(jnp.where(counts & ~back.outside & (is_mass == is_atom), score, -jnp.inf))
+        return log_add(*terms)
 
-    def log_density(y: Any, *values: Any) -> Any:
-        sides = [
-            derive(given_parameters(program, values), [y], {result: sign}).per_element()[0]
-            for sign in (1, -1)
+    def atoms(self, y: Any, at: Values) -> list[Atom]:
+        if not self.has_atoms:
+            return []
+        x = lax.stop_gradient(self.fold.inverse(y, self._own(at), positive=True).x)
+        found = (atom for side in (x, -x) for atom in self.parts[0].atoms(side, at))
+        return [
+            Atom(*self.fold.with_size(a.place, a.size + jnp.abs(a.place), self._own(at)), a.present)
+            for a in found
         ]
-        neither = (sides[0] == -jnp.inf) & (sides[1] == -jnp.inf)
-        return jnp.where(neither, -jnp.inf, jnp.logaddexp(jnp.where(neither, 0, sides[0]), sides[1]))
 
-    name = f"{law_of(steps[0]).name} folded by {steps[-1].primitive.name}"
-    point = lambda *values: ordinary_output(program, values)
-    return derived_draw(
-        steps[-1], program.inputs, result, name, program, log_density, point, bounds=ranges[result]
+    def tails(self, y: Any, at: Values, strict: bool = False) -> Pair:
+        (part,), own = self.parts, self._own(at)
+        back = self.fold.inverse(y, own, positive=True)
+        near, far = (lax.stop_gradient(self.fold(x, own)) for x in (0.0, jnp.inf))
+        rises, mirrors = near < far, self._mirrors(at)
+
+        def within(is_strict: bool) -> Pair:
+            start, stop = part.tails(-back.x, at, not is_strict), part.tails(back.x, at, is_strict)
+            return completed(log_between(start, stop), log_add(start[0], stop[1]))
+
+        inner = within(strict)
+        found = either(rises, inner, (within(not strict) if part.has_atoms else inner)[::-1])
+        found = either(back.outside & ~jnp.isnan(y), certain(y == jnp.inf, self.real), found)
+        # An odd or fractional power is no fold, and is only known here on one side of zero.
+        is_sound = mirrors is True or mirrors | (part.tails(jnp.zeros_like(y), at, True)[0] == -jnp.inf)
+        return either(is_sound, found, (jnp.nan, jnp.nan))
+
+
+def folded(scope: Scope, equation: JaxprEqn, with_atoms: bool = True) -> bool:
+    (result,), cone = equation.outvars, scope.cone(equation)
+    whole = scope.chain(result, cone)
+    own = whole and {whole.map.source, *(step.outvars[0] for step in whole.map.steps)}
+    moving = [i for i, var in enumerate(equation.invars) if own and var in own]
+    if whole is None or len(moving) != 1 or (whole.has_atoms and not with_atoms):
+        return False
+    operand, formula = equation.invars[moving[0]], formulas_for(equation)[moving[0]]
+    if not formula or not formula.mirror or branch_of(scope.ranges, equation, moving[0], formula):
+        return False
+    part = scope.chain(operand, cone)
+    if part is None or part.draw is not whole.draw:
+        return False
+    intervals = {var: whole.map.intervals[var] for var in whole.parameters} | {operand: scope.ranges[operand]}
+    fold = dataclasses.replace(whole.map, source=operand, steps=[equation], intervals=intervals)
+    name = f"{part.name} folded by {equation.primitive.name}"
+    return scope.draw(
+        equation, Folded(name, result.aval, scope.ranges[result], [part], whole, fold, formula), cone
     )

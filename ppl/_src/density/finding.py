@@ -1,0 +1,48 @@
+"""Finds a density: by inversion alone if that is enough, and else after rewriting what loses information."""
+
+from __future__ import annotations
+
+from collections.abc import Sequence
+
+import jax
+
+from ppl._src.density.derive import Density
+from ppl._src.density.labels.hidden import hidden_labels
+from ppl._src.density.labels.summed import Summed
+from ppl._src.density.measures import gaussian
+from ppl._src.density.rewriting import Record, with_derived_draws
+from ppl._src.errors import Refusal
+from ppl._src.staging.program import Program
+
+
+def attempt(program: Program, sample: Sequence[jax.Array], record: Record) -> Density | Summed:
+    """The best that can be done, which may be a `Density` with a refusal."""
+    density = Density(program, sample)  # this also checks the keys, which the rewrites count on
+    if density.refusal is None or not density.draws:
+        return density
+    rewritten = with_derived_draws(program, Density, density_of, record)
+    if record.is_changed:
+        density = Density(rewritten, sample, is_plain=True)
+    return with_hidden_draws(density, sample, record)
+
+
+def with_hidden_draws(density: Density, sample: Sequence[jax.Array], record: Record) -> Density | Summed:
+    """Integrates hidden Gaussians out of a stalled density, and then sums its hidden labels out."""
+    while density.refusal and (program := gaussian.integrated(density.derivation)):
+        record.note_change(density.program, program)
+        density = Density(program, sample, is_plain=True)
+    hidden = density.refusal and hidden_labels(density)
+    return Summed(density, hidden, sample) if hidden else density
+
+
+def density_of(program: Program, sample: Sequence[jax.Array]) -> Density | Summed:
+    record = Record()
+    density = attempt(program, sample, record)
+    if isinstance(density, Density) and density.refusal:
+        raise likeliest(density.refusal, record)
+    return density
+
+
+def likeliest(refusal: Refusal, record: Record) -> Refusal:
+    """A construct that declined knows best why."""
+    return record.declined[-1] if record.declined else refusal

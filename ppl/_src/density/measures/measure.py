@@ -1,0 +1,173 @@
+"""The law of an array whose elements are independent, given some other variables of the program."""
+
+from __future__ import annotations
+
+import abc
+import dataclasses
+import functools
+import math
+from collections.abc import Mapping, Sequence
+from typing import Any
+
+import jax.numpy as jnp
+from jax.extend.core import JaxprEqn, Var
+
+from ppl._src.analysis.ranges import Interval
+from ppl._src.density.draws import at_atom, is_float, law_of
+from ppl._src.density.law import ODD_FRACTION, Atom, Law, Support, Tails, nearest_integer
+from ppl._src.density.logspace import Pair, certain, log_add, log_between
+from ppl._src.density.search import searched
+from ppl._src.errors import Refusal
+
+Values = Mapping[Var, Any]  # of the parameters
+
+
+@dataclasses.dataclass(frozen=True, eq=False)
+class Measure(abc.ABC):
+    """A construct is a measure made of `parts`. It becomes a `Law`, so later constructs can build on it."""
+
+    name: str
+    aval: Any
+    bounds: Interval
+    parts: Sequence[Measure]
+
+    @abc.abstractmethod
+    def scored(self, y: Any, at: Values) -> Any:
+        """The log mass at an atom, and the log density anywhere else."""
+
+    @abc.abstractmethod
+    def ordinary(self, at: Values) -> Any:
+        """A possible value."""
+
+    def tails(self, y: Any, at: Values, strict: bool = False) -> Pair:
+        """log P(Y <= y) and log P(Y > y), or if `strict` log P(Y < y) and log P(Y >= y)."""
+        raise NotImplementedError
+
+    def atoms(self, y: Any, at: Values) -> list[Atom]:
+        """The atoms that y may be one of."""
+        return [atom for part in self.parts for atom in part.atoms(y, at)]
+
+    def quantile(self, wanted: Pair, at: Values) -> Any:
+        return searched(lambda y: self.tails(y, at), wanted, self.bounds.whole, self.has_atoms)
+
+    def mass_between(self, first: Any, last: Any, start: Pair, stop: Pair, at: Values) -> Any:
+        """Its log, from the tails at two points. Where those would cancel, the density is integrated instead."""
+        mass = log_between(start, stop)
+        if self.has_atoms:
+            return mass
+        is_narrow = mass - jnp.minimum(stop[0], start[1]) < math.log(jnp.finfo(self.real).eps) / 3
+        is_narrow &= jnp.isfinite(last - first) & (last > first)
+        first, last = jnp.where(is_narrow, first, ODD_FRACTION), jnp.where(is_narrow, last, 1)
+        nodes = (
+            first + (last - first) * (1 + side / math.sqrt(3)) / 2 for side in (-1, 1)
+        )  # of Gauss's rule
+        integral = log_add(*(self.scored(x, at) for x in nodes)) + jnp.log((last - first) / 2)
+        return jnp.where(is_narrow, integral, mass)
+
+    def ends(self, at: Values) -> Pair:
+        """Bounds on the support, which may fall short of it by a few rounding errors."""
+        return self.bounds[:2]
+
+    @property
+    def own_parameters(self) -> Sequence[Var]:
+        return ()
+
+    @functools.cached_property
+    def parameters(self) -> list[Var]:
+        inherited = (var for part in self.parts for var in part.parameters)
+        return list(dict.fromkeys([*inherited, *self.own_parameters]))
+
+    @property
+    def draws(self) -> list[JaxprEqn]:
+        """Those that it takes the place of."""
+        return list(dict.fromkeys(draw for part in self.parts for draw in part.draws))
+
+    @property
+    def has_atoms(self) -> bool:
+        return self.bounds.whole or any(part.has_atoms for part in self.parts)
+
+    @property
+    def obstacle(self) -> Refusal | None:
+        """Why it has no `tails`, if it has none."""
+        return next(filter(None, (part.obstacle for part in self.parts)), None)
+
+    @property
+    def real(self) -> Any:
+        """The dtype that it computes in."""
+        dtypes = [self.aval.dtype] if is_float(self.aval) else [part.real for part in self.parts]
+        return jnp.result_type(jnp.float32, *dtypes) if dtypes else jnp.result_type(float)
+
+    @property
+    def holds_a_flag(self) -> bool:
+        return False
+
+    def law(self) -> Law:
+        at = lambda values: dict(zip(self.parameters, values, strict=True))
+        shaped = lambda x, array: jnp.broadcast_to(array, jnp.shape(x))
+        log_density = lambda x, *p: shaped(x, self.scored(x, at(p)))
+        both = lambda x, strict, *p: self.tails(shaped(self.aval, x).astype(self.real), at(p), strict)
+        tails = Tails(
+            lambda x, *p: both(x, False, *p)[0],
+            lambda x, *p: both(x, False, *p)[1],
+            lambda lower, upper, *p: self.quantile((lower, upper), at(p)),
+            both,
+        )
+        support = Support(
+            lambda x, *p: log_density(x, *p) == -jnp.inf,
+            lambda x, *p: self.ordinary(at(p)),
+            lambda *_: self.bounds,
+            nearest_integer if self.bounds.whole else None,
+            ends=lambda *p: self.ends(at(p)),
+            is_implicit=True,
+        )
+        is_mixed = self.has_atoms and not self.bounds.whole
+        return Law(
+            self.name,
+            log_density,
+            support,
+            takes_floats=False,
+            tails=None if self.obstacle else tails,
+            atoms=(lambda x, *p: self.atoms(x, at(p))) if is_mixed else None,
+            holds_a_flag=self.holds_a_flag,
+            depth=1 + max((law_of(draw).depth for draw in self.draws), default=0),
+        )
+
+
+@dataclasses.dataclass(frozen=True, eq=False)
+class Fixed(Measure):
+    """All the mass is at the value of one variable."""
+
+    var: Var
+
+    @property
+    def own_parameters(self) -> Sequence[Var]:
+        return [self.var]
+
+    @property
+    def has_atoms(self) -> bool:
+        return True
+
+    def ordinary(self, at: Values) -> Any:
+        return jnp.asarray(at[self.var])
+
+    def atoms(self, y: Any, at: Values) -> list[Atom]:
+        place = self.ordinary(at).astype(self.real)
+        return [Atom(place, jnp.abs(place) * (not self.bounds.whole), True)]
+
+    def _fault(self, at: Values) -> Any:
+        return jnp.where(jnp.isnan(at[self.var]), jnp.nan, jnp.zeros((), self.real))
+
+    def scored(self, y: Any, at: Values) -> Any:
+        is_there = at_atom(y, self.atoms(y, at))[0] if is_float(self.aval) else y == at[self.var]
+        return certain(is_there, self.real)[0] + self._fault(at)
+
+    def tails(self, y: Any, at: Values, strict: bool = False) -> Pair:
+        is_there = at_atom(y, self.atoms(y, at))[0]
+        lower, upper = certain(jnp.where(is_there, not strict, at[self.var] < y), self.real)
+        return lower + self._fault(at), upper + self._fault(at)
+
+    def quantile(self, wanted: Pair, at: Values) -> Any:
+        return self.ordinary(at).astype(self.real)
+
+    def ends(self, at: Values) -> Pair:
+        return (self.ordinary(at).astype(self.real),) * 2
