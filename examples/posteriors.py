@@ -1,4 +1,4 @@
-"""Seven posteriors of posteriordb, each written as a simulator and checked against Stan's reference draws.
+"""Nine posteriors of posteriordb, each written as a simulator and checked against Stan's reference draws.
 
     python examples/posteriors.py FOLDER [NAME ...]
 
@@ -114,6 +114,32 @@ def lotka_volterra(key, years):
     return {"theta": theta, "z_init": z_init, "sigma": sigma, "y": y}
 
 
+def low_dim_gauss_mix(key, size):
+    keys = random.split(key, 5)
+    mu, sigma = jnp.sort(2 * random.normal(keys[0], (2,))), 2 * jnp.abs(random.normal(keys[1], (2,)))
+    theta = random.beta(keys[2], 5.0, 5.0)
+    label = random.bernoulli(keys[3], 1 - theta, (size,)).astype(int)
+    return {
+        "mu": mu,
+        "sigma": sigma,
+        "theta": theta,
+        "y": mu[label] + sigma[label] * random.normal(keys[4], (size,)),
+    }
+
+
+def hmm_example(key, length):
+    keys = random.split(key, 6)
+    theta1, theta2 = (random.dirichlet(k, jnp.ones(2)) for k in keys[:2])
+    mu = jnp.array([3.0, 10.0]) + random.normal(keys[2], (2,))
+    ppl.factor("ordered", jnp.where((mu[0] > 0) & (mu[0] < mu[1]), 0.0, -jnp.inf))
+
+    def step(state, key):
+        return random.categorical(key, jnp.log(jnp.stack([theta1, theta2])[state])), state
+
+    states = lax.scan(step, random.categorical(keys[3], jnp.zeros(2)), random.split(keys[4], length))[1]
+    return {"theta1": theta1, "theta2": theta2, "mu": mu, "y": mu[states] + random.normal(keys[5], (length,))}
+
+
 # From a file's data: the simulator, its arguments and the observed values.
 PROBLEMS = {
     "eight_schools": lambda d: (eight_schools, [d["sigma"]], {"y": d["y"]}),
@@ -126,6 +152,8 @@ PROBLEMS = {
     "arma11": lambda d: (arma11, [d["T"]], {"y": d["y"]}),
     "garch11": lambda d: (garch11, [d["sigma1"], d["T"]], {"y": d["y"]}),
     "gp_pois_regr": lambda d: (gp_pois_regr, [d["x"]], {"k": d["k"]}),
+    "low_dim_gauss_mix": lambda d: (low_dim_gauss_mix, [d["N"]], {"y": d["y"]}),
+    "hmm_example": lambda d: (hmm_example, [d["N"]], {"y": d["y"]}),
     "lotka_volterra": lambda d: (lotka_volterra, [d["N"]], {"y": np.vstack([d["y_init"], d["y"]])}),
 }
 

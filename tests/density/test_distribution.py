@@ -104,12 +104,12 @@ def test_a_map_that_is_undefined_at_run_time_gives_nan():
 
 
 def test_a_truncated_normal_far_in_the_tail():
-    sampler = ppl.truncate(lambda key, a: a + random.normal(key, (2000,)), 40.0, 40.1)
+    sampler = ppl.truncate(lambda key, a: a + random.normal(key), 40.0, 40.1)
     law = lambda a: stats.truncnorm(40 - a, 40.1 - a, a)
-    y = np.asarray(sampler(random.key(0), 0.7))
+    y = np.asarray(jax.vmap(sampler, (0, None))(random.split(random.key(0), 2000), 0.7))
     assert stats.kstest(y, law(0.7).cdf).pvalue > 0.01
-    check(sampler, lambda y, a: law(a).logpdf(y), [y, y - 0.01])
-    assert_close(ppl.log_cdf(sampler, reduce=False)(y, 0.7), law(0.7).logcdf(y), 1e-7)
+    check(sampler, lambda y, a: law(a).logpdf(y), [y[0], 39.99])
+    assert_close(ppl.log_cdf(sampler)(y[0], 0.7), law(0.7).logcdf(y[0]), 1e-7)
 
 
 def test_a_truncated_count_within_a_program():

@@ -67,7 +67,7 @@ def with_mean(mean):
             with_mean(lambda key: random.normal(key) + random.laplace(key)),
             "key is used for more than one draw",
         ),
-        (with_mean(lambda key: random.bernoulli(key)), "`bernoulli` draw is discrete and not observed"),
+        (with_mean(lambda key: random.poisson(key, 2.0)), "`poisson` draw is discrete and not observed"),
         (lambda key: {"y": jnp.tanh(random.normal(key, (2,))).prod().round()}, "test_bad_input.py"),
     ],
 )

@@ -63,6 +63,7 @@ class _Branching:
     equation: JaxprEqn
     parents: np.ndarray
     indices: np.ndarray | Var
+    children: np.ndarray
 
 
 class Lineage:
@@ -77,6 +78,7 @@ class Lineage:
         self._paths = {root: origin if is_key(root.aval) else _words(origin, root.aval.shape[-1])}
         self._follow_all(program)
         self._refuse_reuse()
+        self._refuse_commuting_folds()
 
     def _follow_all(self, program: Program) -> None:
         for equation in program.equations:
@@ -144,7 +146,9 @@ class Lineage:
             self._note_draw(equation, paths)
         elif name == "random_split":
             shape = equation.params["shape"]
-            self._branch(equation, paths.reshape(paths.shape + (1,) * len(shape)), _count_to(shape))
+            # The older threefry makes `split(k, 1)[0]` the same key as `fold_in(k, 1)`.
+            first = np.uint64(math.prod(shape) == 1 and not jax.threefry_partitionable.value)
+            self._branch(equation, paths.reshape(paths.shape + (1,) * len(shape)), _count_to(shape) + first)
         elif name == "random_fold_in":
             data = equation.invars[1]
             self._branch(equation, paths, self._graph.static(data) if self._graph.is_static(data) else data)
@@ -167,12 +171,26 @@ class Lineage:
     def _branch(self, equation: JaxprEqn, parents: np.ndarray, indices: np.ndarray | Var) -> None:
         (result,) = equation.outvars
         parents = np.broadcast_to(parents, result.aval.shape)
-        self._branchings.append(_Branching(equation, parents, indices))
+        numbers = indices
         if isinstance(indices, Var):
             numbers = self._traced_indices + _count_to(indices.aval.shape)
             self._traced_indices += numbers.size
-            indices = numbers
-        self._paths[result] = _child(parents, indices)
+        self._paths[result] = _child(parents, numbers)
+        self._branchings.append(_Branching(equation, parents, indices, self._paths[result]))
+
+    def _refuse_commuting_folds(self) -> None:
+        """`unsafe_rbg` folds by exclusive or, so two folds in a row may be reordered, or cancel."""
+        folds = [
+            b
+            for b in self._branchings
+            if b.equation.primitive.name == "random_fold_in"
+            and "urbg" in str(b.equation.outvars[0].aval.dtype)
+        ]
+        folded = np.concatenate([np.empty(0, np.uint64), *(b.children.ravel() for b in folds)])
+        for fold in folds:
+            if np.isin(_distinct(fold.parents), folded[folded != _FOREIGN]).any():
+                reason = "an `unsafe_rbg` key is folded twice in a row, which may give a key that is in use"
+                raise Refusal(reason, location_of(fold.equation), remedy="Split it between the folds.")
 
     def _refuse_reuse(self) -> None:
         used = [self._paths[draw.invars[0]].ravel() for draw in self.draws]

@@ -88,6 +88,8 @@ def _narrowly(equation: JaxprEqn, operands: list[Any], graph: Graph, calls: dict
         return operands[0][
             tuple(cut if size == n else slice(None) for cut, size, n in zip(cuts, shape, before))
         ]
+    if name == "gather" and graph.is_static(equation.invars[1]):
+        return None
     return _on_kept_axes(equation, operands, graph) if name in _NO_SHAPE_PARAMETER else None
 
 

@@ -17,9 +17,9 @@ from ppl._src.analysis.keys import Lineage
 from ppl._src.analysis.masks import NONE
 from ppl._src.density import lattice, samplers  # noqa: F401  (importing `samplers` registers them)
 from ppl._src.density.diagnosis import require_density
-from ppl._src.density.draws import Score, confine, has_infinity, is_float, is_mass, law_of, score
+from ppl._src.density.draws import Score, at_atom, atoms_of, confine, has_infinity, is_float, law_of, score
 from ppl._src.density.gate import gated
-from ppl._src.density.law import ODD_FRACTION
+from ppl._src.density.law import ODD_FRACTION, Atom
 from ppl._src.density.measures.scope import is_elementwise
 from ppl._src.density.plates import Plates, summed_over
 from ppl._src.density.rewriting import with_plain_draws
@@ -181,6 +181,20 @@ class Density:
         shares += [(var, jnp.where(has_infinity(y), -jnp.inf, 0.0), None) for var, y in reals]
         return [*shares, (self.program.inputs[0], self._key_fault(derivation), None)]
 
+    @property
+    def mixed_draws(self) -> list[JaxprEqn]:
+        """Those with atoms that lie on no lattice."""
+        return [draw for draw in self.draws if law_of(draw).atoms]
+
+    def atoms(self) -> list[Atom]:
+        """Those that the mixed draws' recovered values may be."""
+        return [
+            atom
+            for draw in self.mixed_draws
+            if draw in self._scores
+            for atom in atoms_of(self.derivation, draw)
+        ]
+
     def key_of(self, var: Var) -> Var:
         """A draw's key, or any other variable itself."""
         return next((draw.invars[0] for draw in self.draws if var in draw.outvars), var)
@@ -275,7 +289,8 @@ def require_independent_keys(program: Program) -> None:
 
 
 def _masses(derivation: Derivation, draw: JaxprEqn) -> Any:
-    return is_mass(derivation, draw) if law_of(draw).atoms else None
+    x = derivation.cells[draw.outvars[0]].value
+    return at_atom(x, atoms_of(derivation, draw))[0] if law_of(draw).atoms else None
 
 
 def _admitted(var: Var, y: jax.Array, is_of_atoms: bool) -> tuple[jax.Array, Terms, Flags]:

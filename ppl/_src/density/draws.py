@@ -155,7 +155,9 @@ def confine(derivation: Derivation, draw: JaxprEqn, inputs: Cells, outputs: Cell
 
 
 def has_infinity(array: Any) -> Any:
-    """By its extremes, which XLA takes in place: `isinf(array).any()` costs an array of flags."""
+    """For a large array by its extremes, which XLA takes in place: `isinf` costs an array of flags."""
+    if array.size <= 32:  # one kernel in place of two
+        return jnp.isinf(array).any()
     array = lax.stop_gradient(array)
     return (array.max(initial=0) == jnp.inf) | (array.min(initial=0) == -jnp.inf)
 
@@ -246,12 +248,15 @@ def score(derivation: Derivation, draw: JaxprEqn) -> Score:
         return Score(x.shape, y.given, terms, outside, x if may_overflow else None)
 
 
-def is_mass(derivation: Derivation, draw: JaxprEqn) -> Any:
-    """Which elements of a scored draw with `atoms` lie at one."""
-    law, x = law_of(draw), derivation.cells[draw.outvars[0]].value
-    parameters = [derivation.cells[var].value for var in draw.invars[1:]]
-    hits = lambda x, *p: at_atom(x, law.atoms(x, *p))[0]  # type: ignore[misc]
-    return for_each_call(hits, draw.params["in_axes"], x, parameters)
+def atoms_of(derivation: Derivation, draw: JaxprEqn) -> list[Atom]:
+    """Those that each element of a scored draw may be."""
+    x, *parameters = (derivation.cells[var].value for var in (*draw.outvars, *draw.invars[1:]))
+    return for_each_call(functools.partial(spread_atoms, law_of(draw)), draw.params["in_axes"], x, parameters)
+
+
+def spread_atoms(law: Law, x: Any, *parameters: Any) -> list[Atom]:
+    """A mixed law's atoms, each with the shape of x."""
+    return [Atom(*jnp.broadcast_arrays(*atom, x)[:3]) for atom in law.atoms(x, *parameters)]  # type: ignore[misc]
 
 
 def log_mass(derivation: Derivation, draw: JaxprEqn, x: Any) -> Any:

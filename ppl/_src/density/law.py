@@ -46,6 +46,7 @@ class Support:
     from_reals: FromReals | None = None  # for inference; None for a discrete law, or where no map is known
     ends: Callable[..., Any] | None = None  # (*p) -> (low, high), for an interval that the parameters set
     remedy: str = ""  # more advice for one who maps a draw that counts as on a manifold
+    varies: bool = False  # the parameters decide whether the density is a mass
     holds_items: bool = False  # every value is an element of the first parameter
     is_implicit: bool = False  # `outside` only asks the density, which takes any x; so it may be skipped
 

@@ -31,7 +31,7 @@ def staged_sampler(f: Function, args: Any, kwargs: dict[str, Any], like: Any = (
     axes = compat.varying_axes(map(jax.typeof, arrays))
 
     def staged(make_key: Function, axes: frozenset[Any] = axes) -> tuple[Program, Any]:
-        key = jax.eval_shape(make_key, 0)
+        key = jax.eval_shape(lambda: make_key(0))
         aval = compat.varying_type(jax.core.ShapedArray(key.shape, key.dtype), axes)
         program, shapes = program_of(lambda key: f(key, *args, **kwargs), aval)
         # The members of a plate share one key, and whatever is drawn outside the plate.
@@ -60,7 +60,7 @@ def _with_casts(f: Function, arguments: Any, axes: frozenset[Any]) -> tuple[Prog
     """Traces a sampler as if on one device, and then again on a key that varies over the axes."""
     leaves, structure = jax.tree.flatten(arguments)
     arrays = {i: leaf for i, leaf in enumerate(leaves) if isinstance(leaf, jax.core.Tracer)}
-    key = jax.eval_shape(jax.random.key, 0)
+    key = jax.eval_shape(lambda: jax.random.key(0))
     key, *types = (
         jax.core.ShapedArray(a.shape, a.dtype, weak_type=a.weak_type) for a in (key, *arrays.values())
     )

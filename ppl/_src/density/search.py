@@ -9,7 +9,6 @@ import jax.numpy as jnp
 from jax import lax
 
 from ppl._src.density.logspace import Pair
-from ppl._src.inversion.roots import Monotone, search
 
 
 def searched(tails: Callable[[Any], Pair], wanted: Pair, whole: bool, has_atoms: bool) -> Any:
@@ -35,7 +34,10 @@ def searched(tails: Callable[[Any], Pair], wanted: Pair, whole: bool, has_atoms:
             Monotone(lambda at: function(at) + slack, -jnp.inf, jnp.inf, True), jnp.zeros_like(like), ()
         )
         x = jnp.where(jnp.abs(x) < 4 * jnp.finfo(x.dtype).tiny, 0, x)
-        x = jnp.where(jnp.abs(x) >= jnp.finfo(x.dtype).max / 2, x * jnp.inf, x)
+        # A tail that only overflows to -inf has no end.
+        far, inside = jnp.finfo(x.dtype).max, jnp.where(from_below, *tails(x * (1 - 1e-3)))
+        overflows = (jnp.minimum(lower, upper) == -jnp.inf) & (inside < -(far**0.5)) & (inside > -jnp.inf)
+        x = jnp.where(overflows | (jnp.abs(x) >= far / 2), x * jnp.inf, x)
         return jnp.where(jnp.isnan(function(jnp.where(jnp.isinf(x), 0, x)) + lower + upper), jnp.nan, x)
 
     start = jnp.zeros_like(lower + tails(jnp.zeros_like(lower))[0])

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import dataclasses
+import math
 from collections.abc import Callable, Iterator, Mapping
 from typing import Any, TypeVar
 
@@ -10,8 +11,10 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 
-from ppl._src.analysis.masks import NONE
+from ppl._src.analysis.masks import ALL, NONE
 from ppl._src.density.derive import Density
+from ppl._src.density.finding import density_of
+from ppl._src.density.labels.summed import Summed
 from ppl._src.density.log_prob import staged_sampler
 from ppl._src.errors import Refusal
 from ppl._src.inference.noise import guess_noise
@@ -31,9 +34,18 @@ class Conditioning:
     simulator: Simulator
     given: Mapping[str, np.ndarray]
     noise: Mapping[str, frozenset[Draw]]
+    sums_labels: bool = True
 
     @property
     def latent(self) -> list[Draw]:
+        return [draw for draw in self._upstream() if not (self.sums_labels and draw.is_label)]
+
+    @property
+    def summed(self) -> list[Draw]:
+        """The labels that the density sums out."""
+        return [draw for draw in self._upstream() if self.sums_labels and draw.is_label]
+
+    def _upstream(self) -> list[Draw]:
         """Any other draw lies downstream of the data, so it can be made afterwards, exactly."""
         simulator = self.simulator
         evidence = [*(simulator.names[name] for name in self.given), *simulator.factors.values()]
@@ -47,7 +59,7 @@ class Conditioning:
 
     def density(
         self, feeds: Mapping[Draw, Any], place: Placer, values: Mapping[str, Any], weigh: bool = True
-    ) -> Density:
+    ) -> Density | Summed:
         """Its outputs are the given names; then, if `weigh`, a term for each fed draw and each factor.
 
         `place` reports a draw's term. The terms may depend on the noise, so the engine computes them too.
@@ -70,20 +82,27 @@ class Conditioning:
         with numpy_promotion():
             program, shapes = staged_sampler(sampler, (), {})
             sample = [jnp.asarray(self.known_part(name, values[name])) for name in self.given]
-            return Density(program, sample + [jnp.zeros((), term.dtype) for term in shapes[len(sample) :]])
+            return density_of(program, sample + [jnp.zeros((), term.dtype) for term in shapes[len(sample) :]])
 
-    def recovered(self, density: Density) -> dict[Draw, tuple[Any, Any]]:
-        """The value of each noise draw that the given values reveal, and a mask of the revealed elements."""
+    def recovered(self, density: Density | Summed, key: Any) -> dict[Draw, tuple[Any, Any]]:
+        """The value of each draw that the given values reveal, and a mask of the revealed elements.
+
+        Labels that were summed out are drawn with the key, given everything else.
+        """
+        by_mark = {}
         with numpy_promotion():
-            cells = density.started().cells
-        by_mark = {equation.params["mark"]: cells[equation.outvars[0]] for equation in density.draws}
-        found = ((draw, by_mark.get(draw.mark)) for draw in self.simulator.draws)
-        return {draw: (cell.value, cell.given) for draw, cell in found if cell and cell.given is not NONE}
+            if isinstance(density, Summed):
+                density, labels = density.sampled(key)
+                by_mark = {draw.params["mark"]: (value, ALL) for draw, value in labels.items()}
+            cells = density.derivation.cells
+        for draw in (draw for draw in density.draws if cells[draw.outvars[0]].given is not NONE):
+            by_mark[draw.params["mark"]] = cells[draw.outvars[0]].value, cells[draw.outvars[0]].given
+        return {draw: by_mark[draw.mark] for draw in self.simulator.draws if draw.mark in by_mark}
 
     def undetermined(self, recovered: Mapping[Draw, Any]) -> set[str]:
         """The names that need noise which the given values hide, as `abs(mu + noise)` hides its sign."""
-        hidden = frozenset().union(*(self.noise[name] for name, mask in self.given.items() if mask.any()))
-        hidden = hidden.difference(recovered)
+        noise = (self.noise[name] for name, mask in self.given.items() if mask.any())
+        hidden = frozenset(self.summed).union(*noise).difference(recovered)
         complete = {name for name, mask in self.given.items() if mask.all()}
         sources = self.simulator.sources_besides(complete) if hidden else None
         names = self.simulator.names.items()
@@ -121,10 +140,26 @@ def _guesses(simulator: Simulator, names: list[str]) -> Iterator[dict[str, froze
         other = guess_noise(simulator, names, guess.draws)
         if all(new.draws and new.cost.named <= best[name].cost.named for name, new in other.items()):
             yield {name: new.draws for name, new in other.items()}
+    # Where the data lose information, several draws may be hidden in each element.
+    own = simulator.sources_besides(names)
+    fills = lambda draw, name: math.prod(draw.shape) >= simulator.type_of(name).size
+    wider = {
+        name: best[name].draws.union(
+            draw
+            for draw in own[simulator.names[name]]
+            if fills(draw, name) and simulator.owners[draw] in names
+        )
+        for name in names
+    }
+    if any(wider[name] != best[name].draws for name in names):
+        yield wider
 
 
 def first_accepted(
-    simulator: Simulator, plans: list[dict[str, np.ndarray]], attempt: Callable[[Conditioning], T]
+    simulator: Simulator,
+    plans: list[dict[str, np.ndarray]],
+    attempt: Callable[[Conditioning], T],
+    sums_labels: bool = True,
 ) -> T:
     """Tries each plan of known elements, for each guess at the noise. Else raises the first's refusal."""
     refusals: list[Refusal] = []
@@ -138,7 +173,7 @@ def first_accepted(
             )
         for given in plans:
             try:
-                return attempt(Conditioning(simulator, given, noise))
+                return attempt(Conditioning(simulator, given, noise, sums_labels))
             except Refusal as refusal:
                 refusals.append(refusal)
     raise refusals[len(plans) - 1]

@@ -18,6 +18,8 @@ from ppl._src.staging.primitives import IDENTITIES
 
 # Each output element is an element of one operand, so every operand may hold noise.
 _JOINING = {"concatenate", "stack", "pad", "select_n", "dynamic_update_slice", "scatter"}
+# Any operand may turn out to be the result. One that the sampler moved would be an atom of the likelihood.
+_RIVALS = {"max", "min", "clamp"}
 _AFFINE = IDENTITIES | {
     *("add", "add_any", "sub", "mul", "neg", "div", "convert_element_type", "dot_general"),
     *("reshape", "squeeze", "transpose", "broadcast_in_dim", "slice", "rev"),
@@ -70,6 +72,8 @@ class _Guessing:
             return _joined(operands[name == "select_n" :])
         size = repeats * min((var.aval.size for var in equation.outvars), default=0)
         enough = (g for g in operands if g.draws and sum(math.prod(d.shape) for d in g.draws) >= size)
+        if name in _RIVALS:
+            return _joined(list(enough))
         best = min(enough, key=lambda guess: guess.cost, default=Guess())
         return best if name in _AFFINE else best.costing(bends=best.cost.bends + 1)
 

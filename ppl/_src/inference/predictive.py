@@ -129,7 +129,7 @@ def _continuing(
         density = conditioning.density(padded, kept_where, given, weigh=False)
         with numpy_promotion():
             possible = jnp.isfinite(density.total())
-        noise = conditioning.recovered(density)
+        noise = conditioning.recovered(density, key)
         left_out = conditioning.undetermined(noise)
         for name in left_out.intersection(given):
             reason = f"the observed part of {name!r} does not reveal its noise, which the rest may depend on"
@@ -216,7 +216,7 @@ def predictive(
     with refusing_with(NoDensityError, location_of_definition(model)), jax.disable_jit(False):
         if forecast.data:
             known = forecast.known | {name: np.ones(simulator.type_of(name).shape, bool) for name in held}
-            values, possible = first_accepted(simulator, [known], continued)
+            values, possible = first_accepted(simulator, [known], continued, sums_labels=False)
         else:
             values, possible = for_each_draw(afresh, key, shape, arrays)
     if not possible.all():

@@ -15,10 +15,12 @@ from jax.extend.core import JaxprEqn, Var
 
 from ppl._src.density.derive import Density
 from ppl._src.density.draws import law_of
+from ppl._src.density.finding import density_of
 from ppl._src.density.law import Law, positive
 from ppl._src.density.laws import continuous
-from ppl._src.density.measures.branches import from_cond
-from ppl._src.density.rewriting import with_plain_draws
+from ppl._src.density.measures.branches import from_cond, from_lossy_cond
+from ppl._src.density.measures.flags import COMPARISONS, ordered
+from ppl._src.density.rewriting import Record, with_derived_draws, with_plain_draws
 from ppl._src.special.logarithms import LOG_2
 from ppl._src.staging.flatten import Builder, rewrite
 from ppl._src.staging.loops import Loop
@@ -45,7 +47,9 @@ _HALVES = {law: _half(law) for law in _SYMMETRIC}
 
 def with_separate_draws(program: Program, keys: set[Var]) -> Program:
     """`keys` are the inputs that descend from the model's key."""
-    for rule in (_branches_as_one, _slices_apart, _halved):
+    rules = [_branches_as_one, _slices_apart, _halved, _as_coin]
+    while rules:
+        rule = rules.pop(0)
         keyed, readers = program.descendants(keys), _readers(program)
         replaced: dict[JaxprEqn, Program | None] = {}
         for equation in program.equations:
@@ -57,6 +61,8 @@ def with_separate_draws(program: Program, keys: set[Var]) -> Program:
         )
         constants = program.constants | {var: x for part in parts for var, x in part.constants.items()}
         program = Program(program.inputs, tuple(equations), program.outputs, constants)
+        if rule is _branches_as_one and replaced:  # an opened branch may hold another
+            rules.insert(0, rule)
     return program
 
 
@@ -78,7 +84,35 @@ def _branches_as_one(equation: JaxprEqn, readers: Readers, _: Any) -> dict[Jaxpr
     if equation.primitive.name != "cond":
         return {}
     used = {var for var in equation.outvars if readers[var]}
-    return {equation: from_cond(equation, used, Density, functools.partial(with_plain_draws, derive=Density))}
+    part = from_cond(equation, used, Density, functools.partial(with_plain_draws, derive=Density))
+    laws = [law_of(step) for step in part.equations if step.primitive is draw_p]
+    lossy = lambda branch: with_derived_draws(branch, Density, density_of, record)
+    record = Record()
+    opened = from_lossy_cond(equation, used, {}, density_of, lossy)
+    is_plain = not record.is_changed and not any(law.refusal or law.support.manifold for law in laws)
+    return {equation: part if is_plain else opened} if laws else {}
+
+
+def _as_coin(draw: JaxprEqn, readers: Readers, _: Any) -> dict[JaxprEqn, Program | None]:
+    """`uniform < p` is a flag that can be summed out. As a real number it would make the posterior jump."""
+    (u,), (reader, *others) = draw.outvars[:1], readers[draw.outvars[0]] or [None]
+    if draw.primitive is not draw_p or law_of(draw) is not continuous.UNIFORM or draw.params["in_axes"]:
+        return {}
+    if (
+        others
+        or not reader
+        or reader.primitive.name not in COMPARISONS
+        or reader.outvars[0].aval.shape != u.aval.shape
+    ):
+        return {}
+    smaller, larger, _ = ordered(reader)
+
+    def coin(key: Any, low: Any, high: Any, limit: Any) -> Any:
+        below = jax.random.bernoulli(key, ((limit - low) / (high - low)).astype(u.aval.dtype), u.aval.shape)
+        return below if smaller is u else ~below
+
+    operands = [*draw.invars, larger if smaller is u else smaller]
+    return {draw: None, reader: rewrite(reader.replace(invars=operands), coin)}
 
 
 def _halved(draw: JaxprEqn, readers: Readers, _: Any) -> dict[JaxprEqn, Program | None]:

@@ -5,6 +5,7 @@ from __future__ import annotations
 import collections
 import dataclasses
 import functools
+import math
 from collections.abc import Callable, Container, Mapping, Sequence
 from typing import Any, NamedTuple, Protocol, TypeVar
 
@@ -12,14 +13,12 @@ import jax
 from jax import lax
 from jax.extend.core import JaxprEqn, Var
 
-from ppl._src.analysis.keys import Lineage
-from ppl._src.density.derive import Density
+from ppl._src.analysis.intervals import Interval
+from ppl._src.density.derive import require_independent_keys
 from ppl._src.density.law import Law
-from ppl._src.density.rewriting import with_plain_draws
 from ppl._src.errors import Location
 from ppl._src.inference.naming import named_program
 from ppl._src.inference.reshaping import with_separate_draws
-from ppl._src.staging.graph import Graph
 from ppl._src.staging.loops import Loop
 from ppl._src.staging.markers import Mark, draw_p
 from ppl._src.staging.primitives import is_key
@@ -52,6 +51,12 @@ class Draw:
     @property
     def dtype(self) -> Any:
         return self.equation.outvars[0].aval.dtype
+
+    @property
+    def is_label(self) -> bool:
+        """Whether it takes finitely many values, given its parameters."""
+        parameters = [Interval(0, 1, True)] * len(self.equation.invars[1:])
+        return self.law.discrete and not self.law.event_rank and self.law.bounds(*parameters).high < math.inf
 
     @property
     def location(self) -> Location | None:
@@ -111,8 +116,7 @@ class Simulator:
 
     def __init__(self, model: Callable[[Any], Any]) -> None:
         program, self.names, self.factors = named_program(model)
-        plain = with_plain_draws(program, Density)
-        Lineage(plain, Graph(plain), plain.inputs[0])  # refuses a key that is used twice
+        require_independent_keys(program)
         self.draws: list[Draw] = []
         self._draw_at: dict[JaxprEqn, Draw] = {}
         self._loops: dict[JaxprEqn, tuple[Loop, list[Draw]]] = {}

@@ -53,11 +53,11 @@ def from_reals(draw: Draw) -> FromReals:
         return _onto_ball(x)
     if law.discrete:
         raise Refusal(
-            f"a `{law.name}` draw is discrete and not observed, so no gradient can move it",
+            f"a `{law.name}` draw is discrete and not observed, and has too many values to sum out",
             draw.location,
-            remedy="Observe it, or sum it out with a mixture distribution or `ppl.factor`.",
+            remedy="Observe it, or bound it with `ppl.truncate`.",
         )
-    if support.manifold or not jnp.issubdtype(x.dtype, jnp.floating):
+    if support.manifold or law.atoms or not jnp.issubdtype(x.dtype, jnp.floating):
         reason = f"no map is known from the real line onto the support of `{law.name}`"
         raise Refusal(reason, draw.location, remedy="Build the value from plain draws.")
     if ends := support.ends:
@@ -77,7 +77,7 @@ def _log_density(law: Law, x: Any, parameters: Sequence[Any]) -> Any:
     addends = list(found) if isinstance(found, tuple) else [found]
     if law.invalid:
         addends.append(jnp.where(law.invalid(*parameters), jnp.nan, 0))
-    if law.support.outside:
+    if law.support.outside and not law.support.is_implicit:
         addends.append(jnp.where(law.support.outside(x, *parameters), -jnp.inf, 0))
     return jnp.broadcast_to(sum(addends), x.shape[: x.ndim - law.event_rank]).sum()
 

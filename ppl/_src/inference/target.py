@@ -11,10 +11,12 @@ from typing import Any, NamedTuple
 import jax
 import jax.numpy as jnp
 import numpy as np
+from jax.extend.core import JaxprEqn
 
 from ppl._src.analysis.ranges import REALS, Interval, Ranges
 from ppl._src.density.derive import Density
-from ppl._src.density.law import FromReals
+from ppl._src.density.labels.summed import Summed
+from ppl._src.density.law import Atom, FromReals
 from ppl._src.density.objects.description import Type
 from ppl._src.errors import NoDensityError, Refusal, refusing_with
 from ppl._src.inference import supports
@@ -26,7 +28,7 @@ from ppl._src.inversion.api import numpy_promotion
 from ppl._src.model.names import as_names, error_at
 from ppl._src.staging.arguments import as_arguments
 from ppl._src.staging.graph import Graph
-from ppl._src.staging.source import location_of_definition
+from ppl._src.staging.source import location_of, location_of_definition
 from ppl._src.staging.stage import require_callable
 
 MISSING = "_missing"  # ends the name of an observed value's missing elements
@@ -75,7 +77,29 @@ class Target:
         self.windows = dict(zip(self.shapes, map(slice, edges, edges[1:])))
         self.size, self.dtype = edges[-1], jnp.result_type(float)
         self.log_density = jax.jit(self._log_density)
+        self._mixed: list[JaxprEqn] = []  # the scored draws that have atoms
         self.log_density.eval_shape(self.position_type)  # any refusal comes now, and the trace is kept
+        if self._mixed:
+            self._require_still_atoms()
+
+    def _require_still_atoms(self) -> None:
+        """The posterior has mass just where a moving atom meets an observation, which no gradient finds."""
+        where = location_of(self._mixed[0])
+        if self._free:
+            name = next(iter(self._free))
+            reason = f"{name!r} may be censored or have other atoms, so the sampler cannot move it directly"
+            raise Refusal(reason, where, remedy="Fill in the missing elements, and leave it out of `centre`.")
+
+        def atoms(position: Any) -> list[Atom]:
+            with numpy_promotion():
+                return self._density(position)[0].atoms()
+
+        positions = np.random.default_rng(0).uniform(-1, 1, (2, self.size)).astype(self.dtype)
+        with jax.core.eval_context():
+            found = jax.tree.map(np.asarray, jax.jit(jax.vmap(atoms))(positions))
+        if any((present.all(0) & (np.abs(place[0] - place[1]) > 0)).any() for place, _, present in found):
+            reason = "an observed value has an atom, such as a censoring limit, whose place is itself unknown"
+            raise Refusal(reason, where, remedy="Give the limit as data, or draw one for each observation.")
 
     @property
     def position_type(self) -> jax.ShapeDtypeStruct:
@@ -89,8 +113,11 @@ class Target:
         return latent
 
     def _range_of(self, name: str) -> Interval:
-        if not jnp.issubdtype(self.simulator.type_of(name).dtype, jnp.floating) or any(
-            draw.law.discrete or draw.law.support.manifold for draw in self.conditioning.noise[name]
+        interval = Ranges(Graph(self.simulator.program))[self.simulator.names[name]]
+        if (
+            interval.whole
+            or not jnp.issubdtype(self.simulator.type_of(name).dtype, jnp.floating)
+            or any(draw.law.discrete or draw.law.support.manifold for draw in self.conditioning.noise[name])
         ):
             raise Refusal(
                 f"{name!r} is discrete or lies on a manifold, so the sampler cannot move it directly",
@@ -99,7 +126,7 @@ class Target:
                 if name in self.observed
                 else "Leave it out of `centre`.",
             )
-        return Ranges(Graph(self.simulator.program))[self.simulator.names[name]]
+        return interval
 
     def _centred_map(self, name: str, as_it_is: bool) -> FromReals:
         aval = self.simulator.type_of(name)
@@ -143,13 +170,14 @@ class Target:
         terms = [term for term, counts in zip((prior, jacobian), self._weights) if counts]
         return x, sum(terms[1:], terms[0]) if terms else jnp.zeros_like(prior)
 
-    def _density(self, position: Any) -> tuple[Density, Any]:
+    def _density(self, position: Any) -> tuple[Density | Summed, Any]:
         feeds, values, log_jacobian = self._parts(position)
         return self.conditioning.density(feeds, self._place, values), log_jacobian
 
     def _log_density(self, position: Any) -> jax.Array:
         with numpy_promotion():
             density, log_jacobian = self._density(position)
+            self._mixed = density.mixed_draws
             total = density.total() + (log_jacobian if self._weights.jacobian else 0.0)
             return jnp.where(jnp.isfinite(total), total, -jnp.inf).astype(self.dtype)
 
@@ -183,7 +211,10 @@ class Target:
         """The key makes the draws that lie downstream of the data."""
         simulator, conditioning = self.simulator, self.conditioning
         latent, given, _ = self._parts(position)
-        noise = conditioning.recovered(conditioning.density(latent, self._place, given, weigh=False))
+        summed = conditioning.summed
+        density = conditioning.density(latent, self._place, given, weigh=bool(summed))
+        key, for_labels = jax.random.split(key) if summed else (key, None)
+        noise = conditioning.recovered(density, for_labels)
 
         def place(draw: Draw, operands: Sequence[Any], feed: Any) -> tuple[Any, Any]:
             if draw in noise:
@@ -199,7 +230,9 @@ class Target:
         for name, value in self.observed.items():
             if name in made and missing(value).any():
                 values[name + MISSING] = jnp.ravel(made[name])[np.flatnonzero(missing(value))]
-        draws = {simulator.labels[draw]: run.reports[draw] for draw in self.latent}
+        draws = {
+            simulator.labels[draw]: run.reports[draw] for draw in (*self.latent, *summed) if draw in feeds
+        }
         for name in self.centred:
             if conditioning.noise[name] <= noise.keys():
                 draws |= {simulator.labels[draw]: run.reports[draw] for draw in conditioning.noise[name]}

@@ -55,10 +55,10 @@ def _is_jacfwd(frame: Location) -> bool:
 
 def _traced(model: Sampler) -> Traced:
     try:
-        return Traced.of(model, jax.eval_shape(jax.random.key, 0))
+        return Traced.of(model, jax.eval_shape(lambda: jax.random.key(0)))
     except (TypeError, ValueError, IndexError, AttributeError, NotImplementedError):
         staged_sampler(model, (), {})  # words the failure, unless a raw key cures it
-        return Traced.of(model, jax.eval_shape(jax.random.PRNGKey, 0))
+        return Traced.of(model, jax.eval_shape(lambda: jax.random.PRNGKey(0)))
 
 
 @dataclasses.dataclass

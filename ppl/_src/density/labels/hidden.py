@@ -15,6 +15,7 @@ from ppl._src.density.draws import law_of, log_mass
 from ppl._src.density.labels.label import MAX_STATES, Label, count_of, too_many_states
 from ppl._src.density.labels.states import MarkovChain, cut_loose
 from ppl._src.density.law import Law
+from ppl._src.density.measures.branches import mixed_branches
 from ppl._src.density.measures.derived import emit_draw, subkey
 from ppl._src.density.measures.measure import Fixed
 from ppl._src.errors import SAMPLE_IT, Refusal
@@ -108,6 +109,8 @@ def hidden_labels(density: Density) -> Hidden | None:
         raise too_many_states(found)
     if not drawn:
         return None
+    for draw in (draw for draw in density.draws if law_of(draw).support.varies):
+        raise mixed_branches(draw)
     draws, outputs, chains = [label.equation for label in drawn], program.outputs, []
     labelled = _computed_from(program, (draw.outvars[0] for draw in draws))
     unknown = (

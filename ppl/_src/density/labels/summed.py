@@ -13,13 +13,16 @@ from jax.extend.core import JaxprEqn, Var
 
 from ppl._src.analysis.owners import module_for
 from ppl._src.density.derive import Density
+from ppl._src.density.draws import law_of
 from ppl._src.density.labels.elimination import Elimination, Entangled
 from ppl._src.density.labels.hidden import Hidden
 from ppl._src.density.labels.label import MAX_STATES, too_many_states
 from ppl._src.density.labels.tables import Table, tabulated
+from ppl._src.density.law import Atom
 from ppl._src.density.plates import Plates
 from ppl._src.errors import Refusal
 from ppl._src.inversion.terms import any_of
+from ppl._src.staging.markers import draw_p
 from ppl._src.staging.source import location_of
 from ppl._src.staging.stage import program_of
 
@@ -95,7 +98,7 @@ class Summed:
         shares = {}
         for root in (root for root in elimination.roots if root in counts):
             count = counts[root]
-            if independent and isinstance(count, np.ndarray) and (count > 1).any():
+            if independent and not isinstance(count, jax.Array) and (count > 1).any():
                 reason = "the outputs share a hidden label, so they are not independent"
                 raise Refusal(reason, *(location_of(label.equation) for label in self.hidden.drawn[:3]))
             share = root.logs / jnp.maximum(count, 1).astype(self.dtype)
@@ -104,6 +107,22 @@ class Summed:
             share = jnp.where(owners < 0, 0, jnp.broadcast_to(shares[target], target.shape).ravel()[owners])
             shares[source] = shares.get(source, 0) + share
         return [jnp.broadcast_to(shares[table] + fault, table.shape) for table in outputs]
+
+    @property
+    def mixed_draws(self) -> list[JaxprEqn]:
+        return [e for e in self.hidden.program.equations if e.primitive is draw_p and law_of(e).atoms]
+
+    def atoms(self) -> list[Atom]:
+        """As all the labels run through their values together, along a last axis."""
+        labels = self.hidden.labels
+
+        def at(index: Any) -> list[Atom]:
+            picked = ((label.var, jnp.asarray(label.values)[index % label.count]) for label in labels)
+            return self.hidden.assuming(
+                {v: jnp.broadcast_to(x, v.aval.shape) for v, x in picked}, self._sample
+            ).atoms()
+
+        return jax.vmap(at, out_axes=-1)(jnp.arange(max(label.count for label in labels)))
 
     def sampled(self, key: Any) -> tuple[Density, dict[JaxprEqn, Any]]:
         """The joint density at one draw of the labels given the sample, and each hidden draw's value."""

@@ -60,7 +60,7 @@ def _owners(
 
     lasts = joined(reach(rising))
     firsts = lasts if label.size == 1 else joined(reach(label.size + 1 - rising))
-    owners = [None if last is None else last - 1 for last in lasts]
+    owners = [None if last is None else module_for(last).asarray(last - 1) for last in lasts]
     clashes = [
         ((last > 0) & (last + first != label.size + 1)).any()
         for last, first in zip(lasts, firsts)

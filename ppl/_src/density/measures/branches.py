@@ -72,7 +72,7 @@ def _kinds(program: Program) -> set[str]:
     return {kind(law_of(equation)) for equation in program.equations if equation.primitive is draw_p}
 
 
-def _mixed(equation: JaxprEqn) -> Refusal:
+def mixed_branches(equation: JaxprEqn) -> Refusal:
     reason = "the branches of `cond` mix atoms with densities, and do not treat each element by itself"
     return Refusal(reason, location_of(equation), remedy="Use `jnp.where`, or a distribution object.")
 
@@ -104,7 +104,7 @@ def from_cond(
         )
     refusal = None
     if not all(branch.outputs[i] in own for branch, own in zip(branches, keyed) for i in random):
-        refusal = _mixed(equation)
+        refusal = mixed_branches(equation)
     keys, others = ([var for var in operands if is_key(var.aval) == kind] for kind in (True, False))
     builder = Builder()
 
@@ -152,6 +152,7 @@ def from_cond(
         lambda y, index, *values: by_index(_ordinary_output, flat, index, values),
         lambda *_: bounds,
         manifold=any(_kinds(case) != {"density"} for case in flat),
+        varies=len(set().union(*map(_kinds, flat))) > 1 or any("atoms" in _kinds(case) for case in flat),
         is_implicit=True,
     )
     law = Law("cond", log_density, support, event_rank=result.aval.ndim, takes_floats=False, refusal=refusal)
@@ -173,7 +174,7 @@ def from_lossy_cond(
 ) -> Program:
     """Branches that are elementwise become a `select`, which other constructs can build on.
 
-    Any others become one draw. Their index may be summed out, so they must all have one reference measure.
+    Any others become one draw.
     """
     operands, branches = branches_of(equation, constants)
     wanted = [i for i, var in enumerate(equation.outvars) if var in used]
@@ -182,9 +183,6 @@ def from_lossy_cond(
     random = [(s, var) for s, p in zip(scopes, flat) for var in p.outputs if var in s.random]
     is_own = lambda scope, var: scope.chain(var, scope.cone(scope.graph.producer[var])) is not None
     if not all(var in scope.graph.producer and is_own(scope, var) for scope, var in random):
-        kinds = set().union(*map(_kinds, flat))
-        if len(kinds) > 1 or "atoms" in kinds:
-            raise _mixed(equation)
         return from_cond(equation, used, derive, rewrite, constants)
 
     def selected(index: Any, *values: Any) -> list[Any]:

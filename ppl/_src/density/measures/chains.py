@@ -14,7 +14,15 @@ import jax.numpy as jnp
 from jax import lax
 from jax.extend.core import JaxprEqn, Var
 
-from ppl._src.density.draws import at_atom, for_each_call, is_float, law_of, ordinary_value, tails_of
+from ppl._src.density.draws import (
+    at_atom,
+    for_each_call,
+    is_float,
+    law_of,
+    ordinary_value,
+    spread_atoms,
+    tails_of,
+)
 from ppl._src.density.law import Atom, Law
 from ppl._src.density.logspace import Pair, certain, either
 from ppl._src.density.measures.derived import Deriver
@@ -106,7 +114,7 @@ class Chain(Measure):
     def _base_atoms(self, x: Any, at: Values) -> list[Atom]:
         def of_one_call(x: Any, *parameters: Any) -> list[Atom]:
             if self.base.atoms:
-                return [Atom(*jnp.broadcast_arrays(*atom, x)[:3]) for atom in self.base.atoms(x, *parameters)]
+                return spread_atoms(self.base, x, *parameters)
             place = self.base.support.snap(jnp.where(jnp.isfinite(x), x, 0), *parameters)  # type: ignore[misc]
             outside = self.base.support.outside
             typed = place.astype(self.map.source.aval.dtype) if not self.base.takes_floats else place

@@ -118,8 +118,9 @@ def angle(scope: Scope, equation: JaxprEqn) -> bool:
 
 
 def settled_choice(scope: Scope, equation: JaxprEqn) -> bool:
-    """A `select` that always makes the same choice, as `digitize` does between rising and falling bins."""
-    choice = scope.value_of(equation.invars[0])
+    """`digitize` selects between two searches, for rising and for falling bins. Constant bins settle that."""
+    searches = any(scope.graph.maker(var, ["lookup"]) for var in equation.invars[1:])
+    choice = scope.value_of(equation.invars[0]) if searches else None
     return choice is not None and scope.define(
         Builder(), {equation.outvars[0]: equation.invars[1 + int(choice)]}
     )
