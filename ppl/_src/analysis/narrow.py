@@ -47,7 +47,7 @@ def _full(value: Any, var: Var) -> Any:
 
 
 def run_narrow(program: Program, inputs: Sequence[Any], elementwise_calls: dict[str, Any]) -> list[Any]:
-    """The outputs, narrow where they can be. `elementwise_calls` gives some custom calls' functions by name."""
+    """The outputs, narrow where they can be. `elementwise_calls` names custom calls that take any shape."""
     graph, values = Graph(program), program.constants | dict(zip(program.inputs, inputs, strict=True))
     for equation in program.equations:
         operands = [values[var] for var in equation.invars]

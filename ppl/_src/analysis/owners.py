@@ -181,7 +181,7 @@ class Marking:
         return _settled(step, marks[stop:])
 
     def _through_scan(self, equation: JaxprEqn, marks: list[Marks]) -> Sequence[Marks]:
-        """The body is taken at all steps at once, with one set of marks that covers the carry at every step."""
+        """The body is taken at all steps at once, with marks that cover the carry at every step."""
         loop = Loop.of(equation)
         consts, carry, xs = loop.split_inputs(marks)
         is_timed = any(m is not None for m in xs)

@@ -48,7 +48,7 @@ def require_density(derivation: Derivation, draws: Sequence[JaxprEqn]) -> None:
             )
             raise Refusal(reason, location_of(draw), remedy="Return all of them.")
         if law.atoms and not y.only_moved:
-            reason = f"`{law.name}` has atoms, and is mixed with other elements or read twice before it is returned"
+            reason = f"`{law.name}` has atoms, and later steps mix its elements or read them twice"
             raise Refusal(reason, location_of(draw), remedy="Return it as it is, or after elementwise steps.")
         if law.support.manifold and not law.discrete and not y.only_moved:
             reason = f"a `{law.name}` draw has a density only in its own convention, which no map of it keeps"

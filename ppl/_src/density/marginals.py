@@ -88,7 +88,7 @@ def _measure_of(scope: Scope, var: Var) -> Measure:
 
 @dataclasses.dataclass(frozen=True, eq=False)
 class Marginal(Measure):
-    """Its parameters are the program's traced constants. Those of its one part may depend on hidden labels."""
+    """Its parameters are the program's traced constants. Its one part's may depend on hidden labels."""
 
     program: Program
     traced: Sequence[Var]

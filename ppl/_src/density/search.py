@@ -9,6 +9,7 @@ import jax.numpy as jnp
 from jax import lax
 
 from ppl._src.density.logspace import Pair
+from ppl._src.inversion.roots import first_float
 
 
 def searched(tails: Callable[[Any], Pair], wanted: Pair, whole: bool, has_atoms: bool) -> Any:
@@ -30,9 +31,7 @@ def searched(tails: Callable[[Any], Pair], wanted: Pair, whole: bool, has_atoms:
     def solve(function: Callable[[Any], Any], like: Any) -> Any:
         # A whole number's tail may equal the wanted one, but for rounding.
         slack = 8 * jnp.finfo(like.dtype).eps * jnp.abs(jnp.maximum(jnp.minimum(lower, upper), -1)) * whole
-        x = search(
-            Monotone(lambda at: function(at) + slack, -jnp.inf, jnp.inf, True), jnp.zeros_like(like), ()
-        )
+        x = first_float(lambda at: function(at) + slack >= 0, like)
         x = jnp.where(jnp.abs(x) < 4 * jnp.finfo(x.dtype).tiny, 0, x)
         # A tail that only overflows to -inf has no end.
         far, inside = jnp.finfo(x.dtype).max, jnp.where(from_below, *tails(x * (1 - 1e-3)))

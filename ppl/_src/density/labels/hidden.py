@@ -101,7 +101,7 @@ def _requiring(condition: Any) -> Any:
 
 
 def hidden_labels(density: Density) -> Hidden | None:
-    """Takes every finite draw that was not recovered for hidden, which is never wrong. None if there is none."""
+    """Takes every finite draw that was not recovered for hidden, which is never wrong."""
     derivation, program = density.derivation, density.program
     found = [label for draw in density.draws if (label := _label_of(derivation, draw))]
     drawn = [label for label in found if label.count <= MAX_STATES]

@@ -54,9 +54,8 @@ def count_of(span: Interval) -> Any:
 
 def too_many_states(labels: Sequence[Label]) -> Refusal:
     return Refusal(
-        "hidden labels that cannot be recovered from the sample act together, and summing them out would take"
-        f" more than the limit of {MAX_STATES:,} joint values",
+        "hidden labels that cannot be recovered from the sample act together, and have more than the limit"
+        f" of {MAX_STATES:,} joint values",
         *(location_of(label.equation) for label in labels[:3]),
-        remedy="Let each observation depend on few labels, or on a Markov chain's state in a `scan`; or return"
-        " the labels too.",
+        remedy="Let each observation depend on few labels, or on a Markov chain's state in a `scan`.",
     )

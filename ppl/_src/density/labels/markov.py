@@ -15,8 +15,11 @@ from ppl._src.density.logspace import finite_peak, log_sum
 
 
 class Forward:
-    """Tables have `lead` axes for other labels, one for each state at the start or else two, for its values
-    before and after a step, and then axes that broadcast to `shape`: time, if they have it, and the chains."""
+    """`shape` is that of a state at every step: time, and then independent chains.
+
+    A table has `lead` axes for other labels, then an axis for each state, then axes that broadcast to the
+    chains. One in `by_step` has each state twice, before the step and after it, and has time too.
+    """
 
     def __init__(
         self,

@@ -36,7 +36,7 @@ def _counts(program: Program, number: int) -> list[int]:
     for var in program.outputs[:number]:
         low, high, whole = Ranges(graph)[var]
         if not (whole and low >= 0 and high < MAX_STATES):
-            reason = f"labels must be whole numbers from 0 to under {MAX_STATES:,}, and these may lie in [{low:g}, {high:g}]"
+            reason = f"labels must be whole numbers in [0, {MAX_STATES:,}), not values in [{low:g}, {high:g}]"
             where = location_of(graph.producer[var]) if var in graph.producer else None
             raise Refusal(reason, where, remedy="Return `(labels, data)`; `jnp.clip` states a label's range.")
         counts.append(int(high) + 1)

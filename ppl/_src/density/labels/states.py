@@ -28,7 +28,7 @@ _MAX_WIDENINGS = 20
 
 @dataclasses.dataclass(frozen=True, eq=False)
 class State:
-    """One carry: before each step, after it, and at the start. The last two must equal `computed` and `first`.
+    """One carry: before each step, after it (`computed`), and at the start (`first`).
 
     `computed` is None where `after` is simply the label that the step draws.
     """

@@ -93,7 +93,7 @@ def tabulated(
     """The program maps the labels to some terms, and then to flags for those that are masses.
 
     Where one value of the labels gives an observation mass, a density there counts for nothing. The flags
-    that come back are true if indices that were only known at run time make a term depend on several elements.
+    that come back are true if indices known only at run time make a term depend on several elements.
     """
     marking, pairs = Marking(program), len(plates)
     found = {label: _separated(marking, labels, label, pairs, label not in chained) for label in labels}

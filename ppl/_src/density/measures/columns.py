@@ -38,7 +38,7 @@ class Columns(NamedTuple):
 def columns_of(
     scope: Scope, var: Var, axes: Sequence[int], readers: Sequence[JaxprEqn]
 ) -> tuple[list[Columns], Cone]:
-    """The variable's rivals, which only the readers read. An array that was joined from several gives each."""
+    """The variable's rivals, which only the readers read. A joined array gives each of its parts."""
     axes, joined = tuple(axes), scope.graph.maker(var, ("concatenate", "stack"), ())
     if joined and set(scope.readers[var]) <= set(readers):
         is_stack = joined.primitive.name == "stack"

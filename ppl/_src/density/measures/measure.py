@@ -51,7 +51,7 @@ class Measure(abc.ABC):
         return searched(lambda y: self.tails(y, at), wanted, self.bounds.whole, self.has_atoms)
 
     def mass_between(self, first: Any, last: Any, start: Pair, stop: Pair, at: Values) -> Any:
-        """Its log, from the tails at two points. Where those would cancel, the density is integrated instead."""
+        """Its log, from the tails at two points. Where those would cancel, it integrates the density."""
         mass = log_between(start, stop)
         if self.has_atoms:
             return mass

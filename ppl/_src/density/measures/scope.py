@@ -173,10 +173,10 @@ class Scope:
         needed, behind = {var}, []
         for equation in reversed(cone):
             result = equation.outvars[0]
-            if result in needed and result.aval.shape == var.aval.shape:
-                if is_elementwise(equation) or equation.primitive is draw_p:
-                    behind.append(equation)
-                    needed.update(equation.invars if is_elementwise(equation) else ())
+            is_link = is_elementwise(equation) or equation.primitive is draw_p
+            if is_link and result in needed and result.aval.shape == var.aval.shape:
+                behind.append(equation)
+                needed.update(equation.invars if is_elementwise(equation) else ())
         draws = [e for e in behind if e.primitive is draw_p and e.invars[0] in self.random]
         draws = [e for e in draws if _is_scalar(law_of(e)) and (with_flag or not law_of(e).holds_a_flag)]
         if not draws:
