@@ -76,7 +76,7 @@ def test_only_sums_pass_between_devices(name, style):
     if style == "shard_map":
         summed = lambda a, x, y: lax.psum(ppl.log_prob(sampler)(y, a, x), "rows")
         whole = jax.shard_map(summed, mesh=mesh, in_specs=(P(), P("rows"), P("rows")), out_specs=P())
-    if style == "explicit" and name in ("a series a row", "overdispersed"):  # JAX rejects these samplers
+    if style == "explicit" and name != "regression":  # as the manual advises
         whole = jax.sharding.auto_axes(whole, out_sharding=P())
     data = jax.device_put((X, y), jax.NamedSharding(mesh, P("rows")))
     with jax.set_mesh(mesh):

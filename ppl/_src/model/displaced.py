@@ -64,6 +64,7 @@ def hoisted_from_loops(equations: Sequence[JaxprEqn], place: Place) -> set[Jaxpr
     found: set[JaxprEqn] = set()
     for position, loop in enumerate(equations):
         if loop.primitive.name == "scan" and place.at(loop).is_differentiated:
-            own, before = _traced_function(loop), (equations[i] for i in reversed(range(position)))
-            found.update(itertools.takewhile(lambda e, own=own: _traced_function(e) != own, before))
+            while position and _traced_function(equations[position - 1]) != _traced_function(loop):
+                position -= 1
+                found.add(equations[position])
     return found

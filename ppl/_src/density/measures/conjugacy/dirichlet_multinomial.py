@@ -97,19 +97,19 @@ def _kept_whole(readers: Readers, equation: JaxprEqn, position: int, form: _Vect
     return form._replace(axis=axis) if is_whole and axis is not None else None
 
 
-def _axis_in_one_call(trail: Trail, draw: JaxprEqn) -> int | None:
-    """The axis of the categories once `vmap` has taken its own, counted from the end."""
+def _axis_in_one_call(trail: Trail, draw: JaxprEqn) -> int:
+    """The axis of the categories once `vmap` has taken its own, from the end; zero if it took that one."""
     axes = list(range(trail.end.aval.ndim))
     for mapped in draw.params["in_axes"]:
         if mapped[-1] is not None:
             del axes[mapped[-1]]
-    return axes.index(trail.form.axis) - len(axes) if trail.form.axis in axes else None
+    return axes.index(trail.form.axis) - len(axes) if trail.form.axis in axes else 0
 
 
 def _reads_as_chances(trail: Trail, draw: JaxprEqn) -> bool:
-    law, axis = law_of(draw), _axis_in_one_call(trail, draw)
-    if axis is None or draw.invars[-1] is not trail.end:
+    if draw.invars[-1] is not trail.end or not (axis := _axis_in_one_call(trail, draw)):
         return False
+    law = law_of(draw)
     if law is MULTINOMIAL:
         return axis == -1 and not trail.form.is_log
     if law.event_rank or not law.discrete or is_float(draw.outvars[0].aval) or len(draw.invars) != 2:

@@ -62,7 +62,8 @@ def raised(readers: Readers, equation: JaxprEqn, position: int, form: Power) -> 
     """An `Advance` for powers."""
     if only_moves(equation, position):
         return form
-    name, by = equation.primitive.name, None
+    name = equation.primitive.name
+    by: float | None
     if name == ("exp" if form.is_log else "log"):
         return form._replace(is_log=not form.is_log)
     if form.is_log:

@@ -34,10 +34,8 @@ def gamma_shares(program: Program) -> Program | None:
             continue
         moves = lambda equation, position, form: form if only_moves(equation, position) else None
         divisor = readers.chain(Trail(trail.draw, total.outvars[0], True), moves)[-1]
-        if (
-            readers.sole(divisor.end) is not division
-            or division.outvars[0].aval.shape != trail.end.aval.shape
-        ):
+        (result,) = division.outvars
+        if readers.sole(divisor.end) != division or result.aval.shape != trail.end.aval.shape:
             continue
         edit = Edit(program, division)
         if total.primitive.name == "reduce_sum":
@@ -46,7 +44,7 @@ def gamma_shares(program: Program) -> Program | None:
             others = [other for other in plain if readers.sole(other.end) is total]
             share = _beta(readers, edit, trail, others[0]) if others and not divisor.steps else None
         if share:
-            edit.define(division.outvars[0], share)
+            edit.define(result, share)
             return edit.done()
     return None
 

@@ -95,8 +95,8 @@ def _part(readers: Readers, edit: Edit, trail: Trail, normal: Trail) -> Part | N
     aval, along = normal.start.aval, lambda each, axis: readers.axis_along(each.steps, each.start, axis)
     apart = {along(normal, axis): axis for axis in range(aval.ndim - law_of(normal.draw).event_rank)}
     apart.pop(None, None)
-    axes = [apart.get(along(trail, axis)) for axis in long_axes(trail.start)]
-    if None in axes:
+    axes = [apart.get(along(trail, axis), -1) for axis in long_axes(trail.start)]
+    if -1 in axes:
         return None
     sizes = [size for size in trail.start.aval.shape if size > 1]
 
