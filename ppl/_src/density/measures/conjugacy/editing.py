@@ -8,6 +8,7 @@ from collections.abc import Callable, Sequence
 from typing import Any, NamedTuple
 
 import jax.numpy as jnp
+from jax import lax
 from jax.extend.core import JaxprEqn, Var
 
 from ppl._src.analysis.layout import on_element_numbers
@@ -48,6 +49,9 @@ class Edit:
         self.define(
             var, self.call(lambda: vary_like(jnp.full(var.aval.shape, number, var.aval.dtype), var.aval))
         )
+        for step in self._program.equations:  # XLA would gather from a constant element by element
+            if step.params.get("mode") is lax.GatherScatterMode.PROMISE_IN_BOUNDS and step.invars[0] is var:
+                self.fill(step.outvars[0], number)
 
     def again(self, equation: JaxprEqn) -> Var:
         """What the equation makes of its operands, even if its own result is given a new definition."""

@@ -31,6 +31,7 @@ from ppl._src.density.measures.conjugacy.pooling import (
 )
 from ppl._src.density.measures.conjugacy.powers import Power, concentration, gammas, powers, set_to_one
 from ppl._src.density.measures.conjugacy.trails import Readers, Trail, is_private
+from ppl._src.special.logarithms import times_log
 from ppl._src.staging.program import Program
 
 
@@ -41,7 +42,7 @@ def _log_share(c: Any) -> Any:
 
 def _shared(y: Any, a: Any, groups: Any, c: Any) -> Any:
     c = jnp.broadcast_to(c, y.shape)
-    own = (weighted(y, safe_log(c)) - gammaln(y + 1)).sum()
+    own = (times_log(y, c) - gammaln(y + 1)).sum()
     return own + log_gamma_mixture(a, group_sums(y, groups, a), jnp.log1p(group_sums(c, groups, a)))
 
 

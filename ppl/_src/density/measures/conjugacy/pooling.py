@@ -34,7 +34,8 @@ def group_sums(values: Any, groups: Any, like: Any) -> Any:
     if like.size == 1:
         return values.sum().reshape(like.shape)
     groups = jnp.broadcast_to(groups, values.shape)
-    return jnp.zeros(like.size, values.dtype).at[groups].add(values).reshape(like.shape)
+    sums = jnp.zeros(like.size, values.dtype).at[groups].add(values, wrap_negative_indices=False)
+    return sums.reshape(like.shape)
 
 
 def log_gamma_mixture(a: Any, powers: Any, log_one_plus_rates: Any) -> Any:
