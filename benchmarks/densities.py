@@ -1,31 +1,23 @@
-"""Derived densities against careful hand-written ones, and the cost of deriving them."""
+"""Derived densities against careful hand-written ones."""
 
-import subprocess
-import sys
-import tempfile
-
-import jax
 import jax.numpy as jnp
 import numpy as np
 from jax import random
 from jax.scipy import special
-from pairs import is_chosen, race
-from timing import compare
 
 import ppl
+from benchmarks.rows import Peer, race_sampler
 
-KEY, SIZE = random.key(0), 1_000_000
-rng = np.random.default_rng(0)
+TITLE = "Densities"
+SIZE = 1_000_000
 
 
 def normal_log_density(z):
     return -0.5 * jnp.sum(z**2) - z.size * np.log(2 * np.pi) / 2
 
 
-def against_hand(title, sampler, by_hand, parameters, *data):
-    sample = sampler(KEY, parameters, *data)
-    derived = lambda parameters, y, *data: ppl.log_prob(sampler)(y, parameters, *data)
-    race(title, {"ppl": derived, "hand-written": by_hand}, parameters, sample, *data)
+def against_hand(work, sampler, by_hand, parameters, *data):
+    return race_sampler(work, sampler, [Peer("hand-written", by_hand, 1.1)], parameters, *data)
 
 
 def log_normal():
@@ -35,10 +27,12 @@ def log_normal():
         return jnp.where(y <= 0, -jnp.inf, terms).sum() - SIZE * (jnp.log(p[1]) + np.log(2 * np.pi) / 2)
 
     sampler = lambda key, p: jnp.exp(p[0] + p[1] * random.normal(key, (SIZE,)))
-    against_hand("log-normal", sampler, by_hand, (0.3, 0.8))
+    return against_hand("log-normal, 1e6 points", sampler, by_hand, (0.3, 0.8))
 
 
 def gamma_regression():
+    rng = np.random.default_rng(0)
+
     def sampler(key, p, x):
         return ppl.random.gamma(key, p[0], (SIZE,)) * jnp.exp(x @ p[1]) / p[0]
 
@@ -49,8 +43,12 @@ def gamma_regression():
             shape * jnp.log(shape) - special.gammaln(shape)
         )
 
-    against_hand(
-        "gamma regression", sampler, by_hand, (2.5, rng.normal(size=5) / 4), rng.normal(size=(SIZE, 5))
+    return against_hand(
+        "gamma regression, 1e6 rows",
+        sampler,
+        by_hand,
+        (2.5, rng.normal(size=5) / 4),
+        rng.normal(size=(SIZE, 5)),
     )
 
 
@@ -60,7 +58,7 @@ def walk():
         return normal_log_density((steps - p[0]) / p[1]) - y.size * jnp.log(p[1])
 
     sampler = lambda key, p: jnp.cumsum(p[0] + p[1] * random.normal(key, (SIZE // 1000, 1000)), 1)
-    against_hand("1,000-step walk", sampler, by_hand, (0.1, 0.5))
+    return against_hand("1,000 walks of 1,000 steps", sampler, by_hand, (0.1, 0.5))
 
 
 def coupling():
@@ -81,43 +79,9 @@ def coupling():
             a, b, total = b, (a - shift) * jnp.exp(-log_scale), total - log_scale.sum()
         return total + normal_log_density(a) + normal_log_density(b)
 
+    rng = np.random.default_rng(0)
     layers = [(rng.normal(size=(32, 32)) / 8, rng.normal(size=(32, 64)) / 30) for _ in range(10)]
-    against_hand("10-layer coupling flow", sampler, by_hand, layers)
+    return against_hand("10-layer coupling flow, 15,625 by 64", sampler, by_hand, layers)
 
 
-def chain(equations, size):
-    def sampler(key, scale):
-        x = random.normal(key, (size,))
-        for _ in range(equations // 4):
-            x = jnp.arcsinh(jnp.sinh(x * scale + 0.1))
-        return x
-
-    return sampler
-
-
-def deriving():
-    def derive(equations, size=10):
-        y = jax.ShapeDtypeStruct((size,), float)
-        return lambda: jax.eval_shape(ppl.log_prob(chain(equations, size)), y, 0.9)
-
-    trace = lambda: jax.eval_shape(chain(10_000, 10), KEY, 0.9)
-    calls = {"trace": trace, "large": derive(10_000), "small": derive(1000), "wide": derive(1000, 10**8)}
-    best = {name: timing.best for name, timing in compare(calls, rounds=2).items()}
-    print(f"deriving 10,000 equations   {best['large'] / best['trace']:6.2f} x JAX's tracing")
-    print(f"deriving 10,000 equations   {best['large'] / best['small']:6.2f} x 1,000 equations")
-    print(f"deriving for 1e8 elements   {best['wide'] / best['small']:6.2f} x 10 elements")
-
-
-def importing():
-    code = "import jax, time; t = time.process_time(); import ppl; print(time.process_time() - t)"
-    with tempfile.TemporaryDirectory() as bytecode:  # an installed package has its bytecode
-        command = [sys.executable, "-E", "-X", f"pycache_prefix={bytecode}", "-c", code]
-        seconds = min(float(subprocess.check_output(command)) for _ in range(5))
-    print(f"import ppl, after jax       {seconds:6.3f} s")
-
-
-if __name__ == "__main__":
-    jax.config.update("jax_enable_x64", True)
-    for benchmark in (log_normal, gamma_regression, walk, coupling, deriving, importing):
-        if is_chosen(benchmark.__name__):
-            benchmark()
+CASES = {case.__name__: case for case in (log_normal, gamma_regression, walk, coupling)}

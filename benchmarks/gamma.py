@@ -1,24 +1,20 @@
-"""Time `ppl.random` against JAX, TFP and NumPy: `python benchmarks/gamma.py [case ...]`.
+"""`ppl.random` against JAX, TFP and NumPy. Every draw has its own shape, log-uniform on 0.01 to 100."""
 
-Every draw has its own shape, log-uniform on 0.01 to 100. Each line gives the median time of a call and, for
-each peer, how many times longer it takes in the same run.
-"""
-
-import argparse
 import functools
 import inspect
-import statistics
-import subprocess
-import sys
 
 import jax
 import jax.numpy as jnp
 import numpy as np
-from timing import compare, format_seconds, time_once
+from scipy import special, stats
 
 import ppl.random
+from benchmarks.rows import Row
+from benchmarks.timing import compare, in_new_process, interleaved, time_once
 
-LIBRARIES = {"ppl": ppl.random, "jax": jax.random}
+TITLE = "Gamma sampling"
+LIBRARIES = {"ppl": ppl.random, "JAX": jax.random}
+APPROXIMATE = "JAX, approximate"
 
 
 def shapes(size, dtype):
@@ -34,45 +30,108 @@ def both(function_of, key, alpha):
     return {name: jitted(function_of(library), key, alpha) for name, library in LIBRARIES.items()}
 
 
+def require_uniform(name, levels, shape):
+    """The samplers use their bits differently, so they agree in law. Draws of tiny shapes underflow."""
+    if not stats.kstest(levels[shape > 0.2], "uniform").pvalue > 1e-4:
+        raise ValueError(f"{name} draws from another law")
+
+
+def check_gamma(name, draws, alpha):
+    require_uniform(name, special.gammainc(alpha[:20_000], np.asarray(draws)[:20_000]), alpha[:20_000])
+
+
+def timed(work, competitors, alpha, leads, check=check_gamma):
+    """`leads` holds how many times faster than each peer ppl should be, in float32 and in float64."""
+    for name, function in competitors.items():
+        draws = jax.block_until_ready(function())
+        if name != APPROXIMATE:
+            check(name, draws, alpha.astype(float))
+    return rows(work, compare(competitors, budget=1.5), alpha.dtype, leads)
+
+
+def rows(work, seconds, dtype, leads):
+    own = seconds.pop("ppl")
+    limit = lambda name: 1 / leads[name][int(dtype == np.float64)] if name in leads else None
+    return [Row(f"{work}, {dtype}", name, own, theirs, limit(name)) for name, theirs in seconds.items()]
+
+
+def by_numpy(alpha):
+    return functools.partial(np.random.default_rng(1).standard_gamma, alpha, dtype=alpha.dtype)
+
+
 def million(dtype):
     from tensorflow_probability.substrates.jax import distributions as tfd
 
     key, alpha = jax.random.key(0), shapes(10**6, dtype)
     competitors = both(lambda library: library.gamma, key, alpha)
     if "method" in inspect.signature(jax.random.gamma).parameters:
-        competitors["jax approximate"] = jitted(
+        competitors[APPROXIMATE] = jitted(
             functools.partial(jax.random.gamma, method="approximate"), key, alpha
         )
-    competitors["tfp"] = jitted(lambda key, a: tfd.Gamma(a, dtype(1)).sample(seed=key), key, alpha)
-    competitors["numpy"] = functools.partial(np.random.default_rng(0).standard_gamma, alpha, dtype=dtype)
-    return competitors
+    competitors["TFP"] = jitted(lambda key, a: tfd.Gamma(a, dtype.type(1)).sample(seed=key), key, alpha)
+    competitors["NumPy"] = by_numpy(alpha)
+    leads = {"JAX": (25, 8), APPROXIMATE: (1, 1), "TFP": (8, 3), "NumPy": (1.5, 1)}
+    return timed("1e6 draws", competitors, alpha, leads)
 
 
 def odd_size(dtype):
     """A size that no number of threads divides, where XLA's kernels are apt to lose their vectorisation."""
     alpha = shapes(1_000_003, dtype)
-    numpy = functools.partial(np.random.default_rng(0).standard_gamma, alpha, dtype=dtype)
-    return {"ppl": jitted(ppl.random.gamma, jax.random.key(0), alpha), "numpy": numpy}
+    competitors = {"ppl": jitted(ppl.random.gamma, jax.random.key(0), alpha), "NumPy": by_numpy(alpha)}
+    return timed("1,000,003 draws", competitors, alpha, {})
 
 
-def gradient(dtype):
+def with_gradients(alpha):
     def sample_and_gradient(library):
         return lambda key, a: jax.jvp(lambda a: library.gamma(key, a), (a,), (jnp.ones_like(a),))
 
-    return both(sample_and_gradient, jax.random.key(0), shapes(50_000, dtype))
+    return both(sample_and_gradient, jax.random.key(0), alpha)
+
+
+def gradient(dtype):
+    def check(name, found, alpha):
+        draws, slopes = (np.asarray(array, float) for array in found)
+        check_gamma(name, draws, alpha)
+        a, x, slopes = (array[alpha > 0.2][:1000] for array in (alpha, draws, slopes))
+        change = (special.gammainc(a * (1 + 1e-6), x) - special.gammainc(a * (1 - 1e-6), x)) / (2e-6 * a)
+        if not np.allclose(slopes, -change / stats.gamma.pdf(x, a), rtol=1e-2, atol=0):
+            raise ValueError(f"{name} has another gradient")
+
+    alpha = shapes(50_000, dtype)
+    return timed("5e4 draws with gradients", with_gradients(alpha), alpha, {"JAX": (100, 50)}, check)
+
+
+def print_first_call(library, dtype):
+    jax.config.update("jax_enable_x64", dtype == "float64")
+    print(time_once(with_gradients(shapes(50_000, dtype))[library]))
+
+
+def first_call(dtype):
+    code = "from benchmarks import gamma; gamma.print_first_call('{}', '{}')"
+    calls = {name: in_new_process(code.format(name, dtype)) for name in LIBRARIES}
+    return rows("first call with gradients", interleaved(calls, 0, min_rounds=2), dtype, {"JAX": (1, 1)})
 
 
 def thousand(dtype):
-    return both(lambda library: library.gamma, jax.random.key(0), shapes(1000, dtype))
+    alpha = shapes(1000, dtype)
+    competitors = both(lambda library: library.gamma, jax.random.key(0), alpha)
+    return timed("1,000 draws", competitors, alpha, {"JAX": (3, 3)})
 
 
 def vmap(dtype):
-    keys = jax.random.split(jax.random.key(0), 10_000)
-    return both(lambda library: jax.vmap(library.gamma), keys, shapes(10_000, dtype))
+    keys, alpha = jax.random.split(jax.random.key(0), 10_000), shapes(10_000, dtype)
+    competitors = both(lambda library: jax.vmap(library.gamma), keys, alpha)
+    return timed("`vmap` over 1e4 keys", competitors, alpha, {"JAX": (5, 5)})
 
 
 def dirichlet(dtype):
-    return both(lambda library: library.dirichlet, jax.random.key(0), shapes((100_000, 10), dtype))
+    def check(name, draws, alpha):
+        own, rest = alpha[:5000, 0], alpha[:5000, 1:].sum(1)
+        require_uniform(name, special.betainc(own, rest, np.asarray(draws)[:5000, 0]), np.minimum(own, rest))
+
+    alpha = shapes((100_000, 10), dtype)
+    competitors = both(lambda library: library.dirichlet, jax.random.key(0), alpha)
+    return timed("`dirichlet`, 1e5 by 10", competitors, alpha, {"JAX": (15, 6)}, check)
 
 
 def scalar_loop(dtype):
@@ -83,51 +142,17 @@ def scalar_loop(dtype):
 
         return lambda key, alpha: jax.lax.scan(step, key, alpha)[1]
 
-    return both(chain, jax.random.key(0), shapes(1000, dtype))
+    alpha = shapes(1000, dtype)
+    return timed("1,000 scalar draws in a `scan`", both(chain, jax.random.key(0), alpha), alpha, {})
+
+
+def in_both_widths(case):
+    for name in ("float32", "float64"):
+        with jax.enable_x64(name == "float64"):
+            yield from case(np.dtype(name))
 
 
 CASES = {
-    case.__name__: case for case in (million, odd_size, gradient, thousand, vmap, dirichlet, scalar_loop)
+    case.__name__: functools.partial(in_both_widths, case)
+    for case in (million, odd_size, gradient, first_call, thousand, vmap, dirichlet, scalar_loop)
 }
-
-
-def first_call(dtype, rounds=3):
-    """Median seconds for the first call of the `gradient` case, each time in a new process."""
-    seconds = {name: [] for name in LIBRARIES}
-    for _ in range(rounds):
-        for name in LIBRARIES:
-            command = [sys.executable, __file__, "--time-first-call", name, "--dtype", dtype.__name__]
-            seconds[name].append(float(subprocess.run(command, check=True, capture_output=True).stdout))
-    return {name: statistics.median(times) for name, times in seconds.items()}
-
-
-def report(case, dtype):
-    if case == "first_call":
-        seconds = first_call(dtype)
-    else:
-        seconds = {name: timing.median for name, timing in compare(CASES[case](dtype), rounds=7).items()}
-    own = seconds.pop("ppl")
-    ratios = ", ".join(f"{name} {time / own:.3g}x" for name, time in seconds.items())
-    print(f"{case:12} {dtype.__name__}  ppl {format_seconds(own):>8}  {ratios}", flush=True)
-
-
-def main():
-    parser = argparse.ArgumentParser(description=__doc__)
-    parser.add_argument("cases", nargs="*", help=f"any of {', '.join(CASES)}, first_call; by default all")
-    parser.add_argument("--dtype", choices=["float32", "float64"], help="by default both")
-    parser.add_argument("--time-first-call", choices=LIBRARIES, help=argparse.SUPPRESS)
-    arguments = parser.parse_args()
-    if unknown := set(arguments.cases) - {*CASES, "first_call"}:
-        parser.error(f"unknown cases: {', '.join(sorted(unknown))}")
-    for name in [arguments.dtype] if arguments.dtype else ["float32", "float64"]:
-        dtype = np.dtype(name).type
-        jax.config.update("jax_enable_x64", name == "float64")
-        if arguments.time_first_call:
-            print(time_once(gradient(dtype)[arguments.time_first_call]))
-            continue
-        for case in arguments.cases or [*CASES, "first_call"]:
-            report(case, dtype)
-
-
-if __name__ == "__main__":
-    main()

@@ -1,8 +1,7 @@
-"""Joint log densities against NumPyro's: agreement, and the time of value and gradient under `jit`.
+"""Joint log densities of models with named sites, against NumPyro's."""
 
-Run from the repository root: python benchmarks/models.py
-"""
-
+import functools
+import re
 from collections.abc import Callable
 from dataclasses import dataclass
 from typing import Any
@@ -16,6 +15,9 @@ from numpyro import distributions as dist
 from numpyro.infer.util import log_density
 
 import ppl
+from benchmarks.rows import Entrant, Peer, Row, race
+
+TITLE = "Models with named sites"
 
 
 @dataclass(frozen=True)
@@ -109,7 +111,7 @@ def stochastic_volatility(steps: int = 2_500) -> Case:
     return Case(ours, theirs, latents, (np.exp(level) * rng.standard_t(8, steps),))
 
 
-CASES: dict[str, Callable[[], Case]] = {
+MODELS: dict[str, Callable[[], Case]] = {
     "eight schools, centred": lambda: eight_schools(True),
     "eight schools, non-centred": lambda: eight_schools(False),
     "hierarchical logistic regression": logistic_regression,
@@ -117,31 +119,11 @@ CASES: dict[str, Callable[[], Case]] = {
 }
 
 
-def measure(name: str, case: Case) -> None:
-    from timing import compare, format_seconds  # here, since the tests import this file for its models
-
-    arguments = jax.device_put((case.latents, case.data))
-    ours, theirs = (jax.jit(jax.value_and_grad(density)) for density in densities(case))
-    gaps = jax.tree.map(lambda one, other: np.abs(one - other).max(), ours(*arguments), theirs(*arguments))
-    times = compare(
-        {"ppl": lambda: ours(*arguments), "NumPyro": lambda: theirs(*arguments)},
-        rounds=301,
-        min_seconds=0.003,
-    )
-    mine, peer = times["ppl"], times["NumPyro"]
-    ratios = f"{mine.best / peer.best:.2f} | {mine.median / peer.median:.2f}"
-    gap = max(jax.tree.leaves(gaps))
-    print(f"| {name} | {format_seconds(mine.best)} | {format_seconds(peer.best)} | {ratios} | {gap:.0e} |")
+def measure(name: str) -> list[Row]:
+    case = MODELS[name]()
+    ours, theirs = densities(case)
+    entrant = lambda density: Entrant(density, case.latents, case.data)
+    return race(name, entrant(ours), {Peer("NumPyro", theirs, 1): entrant(theirs)})
 
 
-def main() -> None:
-    jax.config.update("jax_enable_x64", True)
-    print(f"JAX {jax.__version__}, NumPyro {numpyro.__version__}, float64\n")
-    print("| model | ppl | NumPyro | ratio | ratio of medians | largest difference |")
-    print("|---" * 6 + "|")
-    for name, make in CASES.items():
-        measure(name, make())
-
-
-if __name__ == "__main__":
-    main()
+CASES = {"_".join(re.findall(r"\w+", name)): functools.partial(measure, name) for name in MODELS}

@@ -1,18 +1,12 @@
-"""Effective samples per second on seven posteriors, against NumPyro with hand-written likelihoods.
+"""Seconds for 1,000 effective samples of seven posteriors, against NumPyro with hand-written likelihoods.
 
-    python benchmarks/posteriors.py FOLDER [NAME ...] [--seeds 3] [--dense-peer]
-
-Both libraries run their default NUTS: 4 chains of 1000 + 1000 steps on one device, in float64. The clock runs
-from the call to the draws as NumPy arrays, with JAX's caches cleared, so it includes tracing and compilation;
-ppl's also includes its pointwise log likelihood and diagnostics. The ESS is the least bulk ESS of any
-parameter. At these sizes ppl may choose a dense mass matrix, while NumPyro's default is diagonal;
---dense-peer also runs NumPyro with a dense one.
+Both libraries run their default NUTS: 4 chains of 1000 + 1000 steps on one device. The clock runs from the
+call to the draws as NumPy arrays, with JAX's caches cleared, so it includes tracing and compilation; ppl's
+also includes its pointwise log likelihood and diagnostics. The ESS is the least bulk ESS of any parameter.
 """
 
-import argparse
 import functools
-import importlib.util
-import pathlib
+import statistics
 import time
 import warnings
 
@@ -26,12 +20,11 @@ from numpyro import distributions as dist
 from numpyro.distributions import constraints
 
 import ppl
+from benchmarks.rows import Row
+from examples import posteriors as examples
 
-_spec = importlib.util.spec_from_file_location(
-    "examples", pathlib.Path(__file__).parents[1] / "examples/posteriors.py"
-)
-examples = importlib.util.module_from_spec(_spec)
-_spec.loader.exec_module(examples)
+TITLE = "Posteriors: time for each effective sample"
+NAMES = ("eight_schools", "kidiq_interaction", "arK", "arma11", "garch11", "gp_pois_regr", "lotka_volterra")
 
 
 def eight_schools(sigma, y):
@@ -94,11 +87,11 @@ def with_ppl(model, args, observed, key, **sizes):
     return ppl.infer.nuts(model, key, *args, observed=observed, progress=False, **sizes).posterior
 
 
-def with_numpyro(model, args, observed, key, dense_mass=False, num_warmup=1000, num_samples=1000):
+def with_numpyro(model, args, observed, key, num_warmup=1000, num_samples=1000):
     # A start near the prior's median keeps a stranded chain from flattering ppl.
     is_delicate = model.__name__ in ("arma11", "lotka_volterra")
     start = numpyro.infer.init_to_median if is_delicate else numpyro.infer.init_to_uniform
-    kernel = numpyro.infer.NUTS(PEERS[model.__name__], dense_mass=dense_mass, init_strategy=start)
+    kernel = numpyro.infer.NUTS(PEERS[model.__name__], init_strategy=start)
     # Its own "sequential" method compiles once for each chain, which takes three times as long.
     in_turn = lambda chain: jax.jit(functools.partial(lax.map, chain))
     sizes = {"num_warmup": num_warmup, "num_samples": num_samples, "num_chains": 4}
@@ -107,51 +100,34 @@ def with_numpyro(model, args, observed, key, dense_mass=False, num_warmup=1000, 
     return jax.device_get(mcmc.get_samples(group_by_chain=True))
 
 
-def measure(run, problem, seed):
-    """The least ESS, the greatest R-hat, wall seconds and CPU seconds."""
+def seconds_per_thousand(run, problem):
     jax.clear_caches()
-    wall, cpu = time.perf_counter(), time.process_time()
-    posterior = run(*problem[:3], jax.random.key(seed))
-    wall, cpu = time.perf_counter() - wall, time.process_time() - cpu
-    *_, r_hats, sizes = zip(*examples.compare(posterior, problem[3]).values())
-    return min(sizes), max(r_hats), wall, cpu
+    start = time.perf_counter()
+    posterior = run(*problem[:3], jax.random.key(0))
+    seconds = time.perf_counter() - start
+    errors, *_, sizes = zip(*examples.compare(posterior, problem[3]).values())
+    if not np.abs(errors).max() < 5:
+        raise ValueError(f"{run.__name__} has a mean {np.abs(errors).max():.1f} standard errors from Stan's")
+    return 1000 * seconds / min(sizes)
 
 
-def main():
-    parser = argparse.ArgumentParser(description=__doc__, formatter_class=argparse.RawTextHelpFormatter)
-    parser.add_argument("folder")
-    parser.add_argument("names", nargs="*", metavar="name")
-    parser.add_argument("--seeds", type=int, default=3)
-    parser.add_argument("--dense-peer", action="store_true")
-    options = parser.parse_args()
-    runners = {"ppl": with_ppl, "NumPyro": with_numpyro}
-    if options.dense_peer:
-        runners["NumPyro, dense"] = functools.partial(with_numpyro, dense_mass=True)
-    jax.config.update("jax_enable_x64", True)
-    jax.config.update("jax_enable_compilation_cache", False)
+_measured: dict[str, Row] = {}  # by this process
+
+
+def one(name, folder):
     warnings.simplefilter("ignore", ppl.infer.InferenceWarning)
-    problem = examples.load(options.folder, "eight_schools")
-    for run in (with_ppl, with_numpyro):  # loads every module
-        run(*problem[:3], jax.random.key(0), num_warmup=10, num_samples=10)
-
-    print(f"JAX {jax.__version__}, NumPyro {numpyro.__version__}; medians of {options.seeds} seeds")
-    print(f"Figures are for {' / '.join(runners)}; ratios are of ppl's to each of the others'.")
-    print("| posterior | ESS | worst R-hat | seconds | CPU seconds | ESS/s ratio | ESS/CPU s ratio |")
-    print("|---" * 7 + "|")
-    cell = lambda figures, digits=2: " / ".join(f"{figure:.{digits}f}" for figure in figures)
-    ratios = []
-    for name in options.names or examples.PROBLEMS:
-        problem = examples.load(options.folder, name)
-        runs = np.array(
-            [[measure(f, problem, seed) for f in runners.values()] for seed in range(options.seeds)]
-        )
-        rates = np.median(runs[..., :1] / runs[..., 2:], 0)
-        ratios.append((rates[0] / rates[1:]).T)
-        (ess, _, wall, cpu), r_hat = np.median(runs, 0).T, runs[..., 1].max(0)
-        cells = [*map(cell, (ess, r_hat, wall, cpu), (0, 3, 1, 1)), *map(cell, ratios[-1])]
-        print(f"| {name} | {' | '.join(cells)} |", flush=True)
-    print(f"| geometric mean | | | | | {' | '.join(map(cell, np.exp(np.log(ratios).mean(0))))} |")
+    runners = with_ppl, with_numpyro
+    for run in () if _measured else runners:  # loads every module
+        run(*examples.load(folder, NAMES[0])[:3], jax.random.key(0), num_warmup=10, num_samples=10)
+    problem = examples.load(folder, name)
+    _measured[name] = Row(name, "NumPyro", *(seconds_per_thousand(run, problem) for run in runners), 1 / 0.8)
+    return [_measured[name]]
 
 
-if __name__ == "__main__":
-    main()
+def overall(folder):
+    rows = [_measured.get(name) or one(name, folder)[0] for name in NAMES]
+    means = (statistics.geometric_mean(side) for side in zip(*((row.ours, row.theirs) for row in rows)))
+    return [Row("geometric mean", "NumPyro", *means, 1)]
+
+
+CASES = {name: functools.partial(one, name) for name in NAMES} | {"overall": overall}

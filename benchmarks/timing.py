@@ -5,19 +5,16 @@ Here every competitor runs once per round, and all of them meet the same drift.
 """
 
 import statistics
+import subprocess
+import sys
 import time
 from collections.abc import Callable, Mapping
-from dataclasses import dataclass
+from pathlib import Path
 
 import jax
 
-
-@dataclass(frozen=True)
-class Timing:
-    """Seconds per call, over the rounds."""
-
-    best: float
-    median: float
+ROOT = Path(__file__).parent.parent
+_SHORTEST = 0.004  # seconds; a quicker call is repeated within its round
 
 
 def time_once(function: Callable[[], object], calls: int = 1) -> float:
@@ -28,28 +25,37 @@ def time_once(function: Callable[[], object], calls: int = 1) -> float:
     return (time.perf_counter() - start) / calls
 
 
+def interleaved(
+    measurements: Mapping[str, Callable[[], float]], budget: float, min_rounds: int
+) -> dict[str, float]:
+    """The median of each measurement, over as many rounds as fit in `budget` seconds."""
+    found: dict[str, list[float]] = {name: [] for name in measurements}
+    start, rounds = time.perf_counter(), 0
+    while rounds < min_rounds or (time.perf_counter() - start) * (rounds + 1) / rounds < budget:
+        for name in list(found)[:: -1 if rounds % 2 else 1]:  # so that none always follows the same rival
+            found[name].append(measurements[name]())
+        rounds += 1
+    return {name: statistics.median(values) for name, values in found.items()}
+
+
 def compare(
-    competitors: Mapping[str, Callable[[], object]], *, rounds: int = 9, min_seconds: float = 0.02
-) -> dict[str, Timing]:
-    """Time each competitor in turn, `rounds` times over.
+    competitors: Mapping[str, Callable[[], object]], budget: float = 3.0, min_rounds: int = 3
+) -> dict[str, float]:
+    """Seconds per call of each competitor. They must be compiled already, unless that is to be timed."""
 
-    A first call, which compiles, is not counted. A fast competitor is called repeatedly within a round, so
-    that each measurement lasts about `min_seconds`.
-    """
-    calls = {}
-    for name, function in competitors.items():
-        time_once(function)
-        calls[name] = max(1, round(min_seconds / time_once(function)))
-    seconds: dict[str, list[float]] = {name: [] for name in competitors}
-    for _ in range(rounds):
-        for name, function in competitors.items():
-            seconds[name].append(time_once(function, calls[name]))
-    return {name: Timing(min(times), statistics.median(times)) for name, times in seconds.items()}
+    def measurement(function: Callable[[], object]) -> Callable[[], float]:
+        last = _SHORTEST
+
+        def measure() -> float:
+            nonlocal last
+            last = time_once(function, max(1, round(_SHORTEST / last)))
+            return last
+
+        return measure
+
+    return interleaved({name: measurement(f) for name, f in competitors.items()}, budget, min_rounds)
 
 
-def format_seconds(seconds: float) -> str:
-    """A time to three figures, in the unit that suits it."""
-    for unit, scale in (("s", 1.0), ("ms", 1e-3), ("us", 1e-6)):
-        if seconds >= scale:
-            return f"{seconds / scale:.3g} {unit}"
-    return f"{seconds / 1e-9:.3g} ns"
+def in_new_process(code: str, *flags: str) -> Callable[[], float]:
+    """The measurement that some Python code prints."""
+    return lambda: float(subprocess.check_output([sys.executable, *flags, "-c", code], cwd=ROOT))

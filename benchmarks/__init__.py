@@ -1,0 +1,1 @@
+"""Times `ppl` beside its peers: `python -m benchmarks --help`."""

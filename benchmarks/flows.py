@@ -1,0 +1,92 @@
+"""Flows written as their forward pass alone, against distrax, and a matrix product against a solve."""
+
+import distrax
+import jax
+import jax.numpy as jnp
+import numpy as np
+from jax import nn, random
+
+from benchmarks.loops import normal_terms
+from benchmarks.rows import Peer, race_sampler
+
+TITLE = "Flows and matrices"
+BATCH, LAYERS = 4096, 8
+
+
+def network(layer, x):
+    return (nn.relu(nn.relu(x @ layer[0]) @ layer[1]) @ layer[2]).reshape(*x.shape, -1)
+
+
+def spline(x, raw, bound=5.0):
+    """Rational-quadratic, parametrised as distrax's is, with the identity for tails."""
+    bins = raw.shape[-1] // 3
+
+    def edges(part):
+        sizes = nn.softmax(part) * (2 * bound - bins * 1e-4) + 1e-4
+        return jnp.pad(
+            jnp.cumsum(sizes[..., :-1], -1) - bound, [(0, 0), (0, 0), (1, 1)], constant_values=(-bound, bound)
+        )
+
+    xs, ys = edges(raw[..., :bins]), edges(raw[..., bins : 2 * bins])
+    slopes = nn.softplus(raw[..., 2 * bins + 1 : -1] + np.log(np.expm1(1 - 1e-4)).item()) + 1e-4
+    slopes = jnp.pad(slopes, [(0, 0), (0, 0), (1, 1)], constant_values=1.0)
+    inside = jnp.clip(x, -bound, bound)
+    k = jnp.sum(inside[..., None] >= xs[..., 1:-1], -1, keepdims=True)
+    (x0, x1), (y0, y1), (d0, d1) = (
+        [jnp.take_along_axis(t, i, -1)[..., 0] for i in (k, k + 1)] for t in (xs, ys, slopes)
+    )
+    s, t = (y1 - y0) / (x1 - x0), (inside - x0) / (x1 - x0)
+    y = y0 + (y1 - y0) * (s * t**2 + d0 * t * (1 - t)) / (s + (d0 + d1 - 2 * s) * t * (1 - t))
+    return jnp.where(jnp.abs(x) < bound, y, x)
+
+
+def flow(work, outputs, transform, bijector, **budget):
+    masks = [np.arange(64) % 2 == parity % 2 for parity in range(LAYERS)]
+
+    def sampler(key, layers):
+        x = random.normal(key, (BATCH, 64))
+        for mask, layer in zip(masks, layers):
+            x = mask * x + ~mask * transform(x, network(layer, mask * x))
+        return x
+
+    def by_distrax(layers, y):
+        steps = [
+            distrax.MaskedCoupling(m, lambda x, w=w: network(w, x), bijector) for m, w in zip(masks, layers)
+        ]
+        base = distrax.MultivariateNormalDiag(jnp.zeros(64))
+        return distrax.Transformed(base, distrax.Chain(steps[::-1])).log_prob(y).sum()
+
+    rng = np.random.default_rng(0)
+    shapes = [(64, 128), (128, 128), (128, 64 * outputs)]
+    with jax.enable_x64(False):
+        layers = [[jnp.asarray(rng.normal(size=shape) / 16) for shape in shapes] for _ in masks]
+        return race_sampler(work, sampler, [Peer("distrax", by_distrax, 1.1)], layers, **budget)
+
+
+def masked_coupling():
+    affine = lambda x, raw: x * jnp.exp(raw[..., 1]) + raw[..., 0]
+    return flow(
+        "8-layer masked coupling flow",
+        2,
+        affine,
+        lambda raw: distrax.ScalarAffine(raw[..., 0], log_scale=raw[..., 1]),
+    )
+
+
+def spline_flow():
+    bijector = lambda raw: distrax.RationalQuadraticSpline(raw, -5.0, 5.0, "identity")
+    return flow("8-layer spline flow, 8 bins", 25, spline, bijector, min_rounds=2)
+
+
+def matrix():
+    def by_hand(w, y):
+        return normal_terms(jnp.linalg.solve(w.T, y.T), 1.0).sum() - len(y) * jnp.linalg.slogdet(w)[1]
+
+    sampler = lambda key, w: random.normal(key, (10_000, 256)) @ w
+    weights = np.random.default_rng(0).normal(size=(256, 256))
+    return race_sampler(
+        "`x @ W`, 10,000 by 256", sampler, [Peer("`solve` and `slogdet`", by_hand, 1.1)], weights
+    )
+
+
+CASES = {case.__name__: case for case in (masked_coupling, spline_flow, matrix)}

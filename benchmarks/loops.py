@@ -1,0 +1,86 @@
+"""Densities of time series written with `scan`, against hand-written code and NumPyro."""
+
+import jax.numpy as jnp
+import numpy as np
+import numpyro
+from jax import lax, random
+from numpyro.contrib.control_flow import scan as numpyro_scan
+from numpyro.infer.util import log_density
+
+from benchmarks.rows import Peer, race_sampler
+
+TITLE = "Time series"
+STEPS = 100_000
+
+
+def normal_terms(x, variance):
+    return -0.5 * (x**2 / variance + jnp.log(2 * np.pi * variance))
+
+
+def ar_sampler(key, p, steps=STEPS):
+    def step(history, key):
+        y = p[0] @ history + p[1] * random.normal(key)
+        return jnp.append(y, history[:-1]), y
+
+    return lax.scan(step, jnp.zeros(5), random.split(key, steps))[1]
+
+
+def autoregression():
+    def vectorised(p, y):
+        padded = jnp.pad(y, (5, 0))
+        mean = sum(p[0][lag] * padded[4 - lag : -1 - lag] for lag in range(5))
+        return normal_terms(y - mean, p[1] ** 2).sum()
+
+    def model(p, y):
+        def step(history, value):
+            value = numpyro.sample("y", numpyro.distributions.Normal(p[0] @ history, p[1]), obs=value)
+            return jnp.append(value, history[:-1]), None
+
+        numpyro_scan(step, jnp.zeros(5), y)
+
+    peers = [
+        Peer("hand-vectorised", vectorised, 1.2),
+        Peer("NumPyro's `scan`", lambda p, y: log_density(model, (p, y), {}, {})[0], 1 / 10),
+    ]
+    return race_sampler("AR(5), 1e5 steps", ar_sampler, peers, (np.array([0.5, -0.2, 0.1, 0.1, -0.1]), 0.7))
+
+
+def garch_sampler(key, p, steps=STEPS):
+    def step(variance, noise):
+        y = jnp.sqrt(variance) * noise
+        return p[0] + p[1] * y**2 + p[2] * variance, y
+
+    return lax.scan(step, 1.0, random.normal(key, (steps,)))[1]
+
+
+def garch():
+    def by_hand(p, y):
+        variances = lax.scan(lambda v, y: (p[0] + p[1] * y**2 + p[2] * v, v), 1.0, y)[1]
+        return normal_terms(y, variances).sum()
+
+    return race_sampler(
+        "GARCH(1,1), 1e5 steps", garch_sampler, [Peer("hand-written `scan`", by_hand, 1.1)], (0.2, 0.3, 0.5)
+    )
+
+
+def arma():
+    def sampler(key, p):
+        def step(carry, error):
+            y = p[0] * carry[0] + p[1] * carry[1] + error
+            return (y, error), y
+
+        return lax.scan(step, (0.0, 0.0), p[2] * random.normal(key, (STEPS,)))[1]
+
+    def by_hand(p, y):
+        def step(carry, y):
+            error = y - p[0] * carry[0] - p[1] * carry[1]
+            return (y, error), error
+
+        return normal_terms(lax.scan(step, (0.0, 0.0), y)[1], p[2] ** 2).sum()
+
+    return race_sampler(
+        "ARMA(1,1), 1e5 steps", sampler, [Peer("hand-written `scan`", by_hand, 1.1)], (0.6, -0.3, 0.5)
+    )
+
+
+CASES = {case.__name__: case for case in (autoregression, garch, arma)}

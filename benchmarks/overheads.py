@@ -1,0 +1,112 @@
+"""What it costs to import the library, to derive and compile, and to call a derived function with no `jit`."""
+
+import functools
+import gc
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+from jax import random
+
+import ppl
+from benchmarks.loops import STEPS, ar_sampler, garch_sampler
+from benchmarks.rows import Row, require_agreement
+from benchmarks.timing import compare, in_new_process, interleaved, time_once
+
+TITLE = "Deriving, compiling and calling"
+
+
+def chain(equations, size):
+    def sampler(key, scale):
+        x = random.normal(key, (size,))
+        for _ in range(equations // 4):
+            x = jnp.arcsinh(jnp.sinh(x * scale + 0.1))
+        return x
+
+    return sampler
+
+
+def deriving():
+    def derive(equations, size=10):
+        y = jax.ShapeDtypeStruct((size,), float)
+        return lambda: jax.eval_shape(ppl.log_prob(chain(equations, size)), y, 0.9)
+
+    def measure(name):
+        gc.collect()  # or each would pay for the garbage of the one before
+        return time_once(calls[name], 5 if name in ("small", "wide") else 1)
+
+    trace = lambda: jax.eval_shape(chain(10_000, 10), random.key(0), 0.9)
+    calls = {"trace": trace, "large": derive(10_000), "small": derive(1000), "wide": derive(1000, 10**8)}
+    seconds = interleaved({name: functools.partial(measure, name) for name in calls}, 0, 3)
+    return [
+        Row("deriving 10,000 equations", "JAX's tracing of them", seconds["large"], seconds["trace"], 3),
+        Row("deriving 10,000 equations", "1,000 equations", seconds["large"], seconds["small"], 12),
+        Row("deriving for 1e8 elements", "10 elements", seconds["wide"], seconds["small"], 1.5),
+    ]
+
+
+def compiling():
+    def compile_for(sampler, p, steps):
+        density = lambda p, y: ppl.log_prob(sampler)(y, p, steps)
+        jax.jit(jax.value_and_grad(density)).lower(p, jax.ShapeDtypeStruct((steps,), float)).compile()
+
+    for name, sampler, p in (
+        ("AR(5)", ar_sampler, (np.ones(5), 1.0)),
+        ("GARCH", garch_sampler, (0.2, 0.3, 0.5)),
+    ):
+        seconds = compare({n: functools.partial(compile_for, sampler, p, n) for n in (100, STEPS)})
+        yield Row(f"deriving and compiling {name}, 1e5 steps", "100 steps", seconds[STEPS], seconds[100], 1.5)
+
+
+def repeated_call():
+    traces = []
+
+    def traced(value):
+        traces.append(None)
+        return value
+
+    def sampler(key, p):
+        return garch_sampler(key, (traced(p[0]), *p[1:]), 100)
+
+    def model(key, scale):
+        keys = random.split(key)
+        mean = ppl.site("mean", traced(scale) * random.normal(keys[0]))
+        return ppl.site("y", mean + random.normal(keys[1], (100,)))
+
+    y, p = jnp.linspace(0.1, 1, 100), tuple(jnp.array([0.2, 0.3, 0.5]))
+    for name, function, args in (
+        ("log_prob", ppl.log_prob(sampler), (y, p)),
+        ("inverse_and_ildj", ppl.inverse_and_ildj(lambda x: jnp.exp(2 * traced(x))), (y,)),
+        ("joint_log_prob", ppl.joint_log_prob(model), ({"mean": p[0], "y": y}, p[1])),
+    ):
+        calls = {
+            "plain": functools.partial(function, *args),
+            "jit": functools.partial(jax.jit(function), *args),
+        }
+        require_agreement(calls["plain"](), calls["jit"]())
+        count = len(traces)
+        seconds = compare(calls, budget=1)
+        if len(traces) > count:
+            raise ValueError(f"{name} derived again")
+        allowed = 2 * seconds["jit"] + 100e-6
+        yield Row(
+            f"`{name}` called again with no `jit`",
+            "twice the jitted call + 100 µs",
+            seconds["plain"],
+            allowed,
+            1,
+        )
+
+
+def importing():
+    code = "import jax, time; t = time.perf_counter(); import ppl; {}; print(time.perf_counter() - t)"
+    calls = {use: in_new_process(code.format(use), "-E") for use in ("pass", "ppl.log_prob")}
+    calls["ppl.log_prob"]()  # writes the bytecode that an installed package has; -E sees that it may
+    seconds = interleaved(calls, 0, min_rounds=3)
+    return [
+        Row("`import ppl`, after `import jax`", "0.1 s", seconds["pass"], 0.1, 1),
+        Row("the same, and loading `ppl.log_prob`", "0.1 s", seconds["ppl.log_prob"], 0.1),
+    ]
+
+
+CASES = {case.__name__: case for case in (deriving, compiling, repeated_call, importing)}
