@@ -80,7 +80,8 @@ class Effects:
         require_room(grouping.count, width, width + side, side=max(side, width))
         require_room(system.size, max(width, 1), width + min(entries**2, side))
         full = lambda array: jnp.broadcast_to(array, (system.size, array.shape[-1]))
-        grouped = rest = None
+        grouped: Any = None
+        rest: Any = None
         if grouping.terms:
             parts = (
                 in_slots(system.weights(term, rows), compact(picked(own, term.index_of), spare=1), width)

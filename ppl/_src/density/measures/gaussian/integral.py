@@ -44,7 +44,8 @@ def integrated(derivation: Derivation) -> Program | None:
     given = [var for e in program.equations for var in e.outvars if cells[var].given is ALL]
     suspects = [e for e in program.equations if e.primitive is draw_p and not cells[e.outvars[0]].top()]
     while suspects:
-        survey, builder, values = Survey(program, suspects, given), Builder(), {}
+        survey, builder = Survey(program, suspects, given), Builder()
+        values: dict[Var, Var] = {}
         stuck, plates = survey.misused(), Plates(survey.program)
         regions = [] if stuck else survey.regions()
         for region in regions:
@@ -77,7 +78,10 @@ def is_within_one_plate(plates: Plates, region: Region, keys: Sequence[Var]) -> 
 def replacements(
     builder: Builder, graph: Graph, region: Region, keys: Sequence[Var], elementwise_only: bool = False
 ) -> dict[Var, Var]:
-    """New values for the observed variables, made from one draw; none if their covariance is singular."""
+    """New values for the observed variables, made from one draw; none if their covariance is singular.
+
+    Independent elements become `offset + sd * z`, with a plain normal z; they need no `Plan`.
+    """
     where, coefficients = region.equations[-1].source_info, region.coefficients
     dtype = jnp.result_type(*(var.aval.dtype for var in region.observed))
     plan: Plan | None = None
@@ -102,28 +106,31 @@ def replacements(
         raise Refusal(refusal.reason, *places, remedy=refusal.remedy) from None
     if shapes is None:
         return {}
-    made, structure = builder.inline(jaxpr, coefficients, where), jax.tree.structure(shapes)
-    parameters = made[: structure.num_leaves]
-    offsets = jax.tree.structure(offset_shapes).unflatten(made[structure.num_leaves :])
-    count = sum(var.aval.size for var in region.observed)
-    shape = region.observed[0].aval.shape if len(region.observed) == 1 else (count,)
-    law, order = NORMAL, np.arange(count)
-    if plan is not None:
-        law = _law(plan, structure)
-        if (plan.table >= 0).all():
-            shape, order = plan.table.shape, np.argsort(plan.table.ravel(), kind="stable")
-        else:
-            shape = (count,)
+    structure = jax.tree.structure((shapes, offset_shapes))
+    parameters, offsets = jax.tree.unflatten(structure, builder.inline(jaxpr, coefficients, where))
+    shape, positions = _arrangement(plan, region.observed)
     aval = varying_type(jax.core.ShapedArray(shape, dtype), varying_axes(var.aval for var in region.observed))
-    draw = emit_draw(builder, law, keys, parameters if plan else [], aval, where)
-    values, stops = {}, itertools.accumulate(var.aval.size for var in region.observed)
-    for i, (var, stop, offset) in enumerate(zip(region.observed, stops, offsets)):
-        places = order[stop - var.aval.size : stop].reshape(var.aval.shape)
-        (value,) = builder.call(functools.partial(_part_of, places, var.aval.dtype), [draw], where)
+    law, operands = (
+        (_law(plan, jax.tree.structure(shapes)), jax.tree.leaves(parameters)) if plan else (NORMAL, [])
+    )
+    draw, values = emit_draw(builder, law, keys, operands, aval, where), {}
+    for i, (var, own, offset) in enumerate(zip(region.observed, positions, offsets)):
+        (value,) = builder.call(functools.partial(_part_of, own, var.aval.dtype), [draw], where)
         if plan is None:
             (value,) = builder.call(jnp.multiply, [parameters[i], value], where)
         values[var] = value if offset is None else builder.call(jnp.add, [offset, value], where)[0]
     return values
+
+
+def _arrangement(plan: Plan | None, observed: Sequence[Var]) -> tuple[tuple[int, ...], list[np.ndarray]]:
+    """The new draw's shape, and where in it each variable's elements lie."""
+    *stops, count = itertools.accumulate(var.aval.size for var in observed)
+    shape, order = (count,), np.arange(count)
+    if plan is None and len(observed) == 1:
+        shape = observed[0].aval.shape
+    elif plan and (plan.table >= 0).all():
+        shape, order = plan.table.shape, np.argsort(plan.table.ravel(), kind="stable")
+    return shape, [part.reshape(var.aval.shape) for part, var in zip(np.split(order, stops), observed)]
 
 
 def _part_of(places: np.ndarray, dtype: Any, draw: Any) -> Any:

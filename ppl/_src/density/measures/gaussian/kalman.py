@@ -65,7 +65,8 @@ def _scan(advance: Callable[..., Any], state: Any, inputs: Any) -> Any:
     # A gradient keeps only each step's state: storing the rest is slower than computing it again.
     @functools.partial(jax.checkpoint, prevent_cse=False)
     def step(state: Any, sliced: Any) -> Any:
-        return advance(*state, *structure.unflatten(now if a is None else a for a, now in zip(fixed, sliced)))
+        now = [part if always is None else always for always, part in zip(fixed, sliced)]
+        return advance(*state, *jax.tree.unflatten(structure, now))
 
     scanned = [array if len(array) > 1 else None for array in arrays]
     return lax.scan(step, state, scanned, max(map(len, arrays)))[1]
@@ -139,10 +140,11 @@ def _advance(mean: Any, covariance: Any, spread: Any, y: Any, rows: Any, noise: 
     # A factor loses half as many digits as the variance that it stands for.
     weight = float(jnp.finfo(y.dtype).eps) ** 0.5 if chunk == 1 else 1
     sizes = (times(rows, covariance) * rows).sum(-1) + (noise**2).sum(-1) + weight * (start**2).sum(-1)
-    squares, pivots = 0, []
+    squares: Any = 0
+    pivots: list[Any] = []
     for first in range(0, width, chunk):
         pairs = (times(rows, covariance), rows), (noise, noise), (start, start)
-        joint = sum(times(left, right[:, :chunk].mT) for left, right in pairs if left.size)
+        joint: Any = sum(times(left, right[:, :chunk].mT) for left, right in pairs if left.size)
         variance, cross = joint[:, :chunk], joint[:, chunk:]
         surprise = y[:, first : first + chunk] - means[:, :chunk]
         if chunk == 1:

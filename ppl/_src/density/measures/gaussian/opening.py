@@ -104,11 +104,8 @@ def all_steps(
     final = builder.call(lambda *states: [s[0 if loop.reverse else -1] for s in states], following, where)
     for var, value in zip(scan.outvars, [*final, *ys], strict=True):
         builder.alias(var, value, where)
-    chains = [
-        Chain(*states, loop.reverse)
-        for var, *states in zip(carry, previous, start, following)
-        if var not in plain
-    ]
+    states = zip(carry, previous, start, following)
+    chains = [Chain(old, first, new, loop.reverse) for var, old, first, new in states if var not in plain]
     return builder.program(scan.invars, [*scan.outvars, *following]), chains
 
 

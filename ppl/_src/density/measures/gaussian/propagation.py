@@ -83,10 +83,10 @@ class Propagation:
                 term, equation.invars[0].aval.shape, labels, kept, jnp.ones((), self._dtype), []
             )
         if name == "dot_general":
-            labels, kept = _labels(equation)
+            sides, kept = _labels(equation)
             factor = self._coefficient(equation.invars[1 - position]).astype(self._dtype)
             shape = equation.invars[position].aval.shape
-            return _contracted(term, shape, labels[position], kept, factor, labels[1 - position])
+            return _contracted(term, shape, sides[position], kept, factor, sides[1 - position])
         looked_up = self._looked_up(equation, term) if name == "gather" else None
         return looked_up or self._mixed(equation, position, term)
 

@@ -169,7 +169,8 @@ class Survey:
             *(self._children[var] if var in self.hidden else ()),
         ]
         position = {var: i for i, equation in enumerate(self.program.equations) for var in equation.outvars}
-        found, placed = [], set()
+        found: list[Region] = []
+        placed: set[Var] = set()
         for start in self._reached:
             if start in placed:
                 continue
