@@ -26,14 +26,14 @@ FAMILIES = {
     calls.open_call: "Opened, if the inverse passes through them",
 }
 METHOD = """\
-`python -m benchmarks.accuracy` compares each rule and law with mpmath, on XLA's CPU backend. Its grids run from
-the least normal float to the greatest, and to within a few floats of each end of a range. Laws take shapes
-from 1e-6 to 1e7 and counts up to 1e7; the inverted gamma and beta CDFs take shapes up to 900.
+`python -m benchmarks.accuracy` compares each rule and law with mpmath, on XLA's CPU backend. Most grids run
+from the least normal float to the greatest, or to within a few floats of each end of a range. Laws take
+shapes from 1e-6 to 1e7 and counts up to 1e7; the inverted gamma and beta CDFs take shapes up to 900.
 
-Each figure is the worst error on the grid, rounded up, in units of `eps * (|f| + sum |a * df/da|)`, where `a` runs
-over the arguments that are not integers. So 1 is what rounding the arguments and the result would cause by itself.
-For a log density or a log-Jacobian, `|f|` counts as at least 1. The largest figures belong to log tails within
-1e-100 of zero, which are exponentials of the other tail's log."""
+Each figure is the worst error on the grid, rounded up, in units of `eps * (|f| + sum |a * df/da|)`, where `a`
+runs over the arguments that are not integers. So 1 is what rounding the arguments and the result would cause
+by itself. For a log density or a log-Jacobian, `|f|` counts as at least 1. The largest figures belong to log
+tails within 1e-100 of zero, which are exponentials of the other tail's log."""
 BRANCHES = {"sin": "[-π/2, π/2]", "cos": "[0, π]", "tan": "(-π/2, π/2)"}
 
 

@@ -1,6 +1,5 @@
 """The sweep against mpmath covers every rule and law, and a thin sample of it still holds."""
 
-import functools
 import json
 
 import mpmath as mp
@@ -11,7 +10,6 @@ from jax.scipy.stats import poisson
 from benchmarks.accuracy import laws, rules, sweep
 from benchmarks.accuracy.cases import CASES
 from ppl._src.density.samplers import SAMPLERS
-from tests.inversion.oracles import run
 
 LIMIT = 80  # a log tail next to zero is an exponential, so it inherits the absolute error of the other tail
 
@@ -25,12 +23,10 @@ def test_every_rule_and_law_has_a_recorded_row_within_the_limit():
     assert [name for name, row in record.items() if np.max(list(row.values())) > LIMIT] == []
 
 
-@pytest.mark.parametrize("name", [name for name in CASES if name.startswith("law") or "operand" in name])
+@pytest.mark.parametrize("name", [name for name in CASES if name.startswith("law")] + list(rules.CASES)[::4])
 def test_a_sample_of_the_sweep(name):
-    """In float32, which cancels first. tests/inversion/test_formulas.py has the rules of one operand."""
-    case = CASES[name]
-    every = max(len(sweep.points(case, "float32")) // 5, 1)
-    rows, errors = sweep.errors(case, "float32", every, lambda f: functools.partial(run, f))
+    """In float32, which cancels first. tests/inversion/test_formulas.py tries every rule in both types."""
+    rows, errors = sweep.errors(CASES[name], "float32", sample=4)
     assert errors.max() <= LIMIT, rows[errors.max(1).argmax()]
 
 

@@ -82,10 +82,11 @@ def _error(found, exact, spread, is_log, info):
     return float(abs(found - exact) / allowed / float(info.eps))
 
 
-def errors(case, dtype, every=1, compiled=jax.jit):
-    """The rows, or one in `every` of them, and each output's error at each."""
-    rows, info = points(case, dtype)[every // 2 :: every], np.finfo(dtype)
-    found = jax.device_get(compiled(case.ours)(*rows.T))
+def errors(case, dtype, sample=None):
+    """The rows, and each output's error at each. Samples of one size run uncompiled, to share their code."""
+    rows, info = points(case, dtype), np.finfo(dtype)
+    rows = rows[np.random.default_rng(0).choice(len(rows), sample)] if sample else rows
+    found = jax.device_get((case.ours if sample else jax.jit(case.ours))(*map(jax.numpy.asarray, rows.T)))
     assert all(column.dtype == dtype for column in found)
     is_log = [name in ("log-Jacobian", "density") for name in case.outputs]
     table = [

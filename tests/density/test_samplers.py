@@ -276,6 +276,7 @@ OTHERS = {
     "ball": (lambda k: random.ball(k, 3, shape=(3,)), SIMPLEX, -3 * math.log(4 * math.pi / 3)),
     "ball, p = 1": (lambda k: 2 * random.ball(k, 2, 1), WEIGHTS[:2], -math.log(8)),
     "ball, outside": (lambda k: random.ball(k, 2, 1), np.array([0.6, -0.6]), -np.inf),
+    "choice, rows": (lambda k: random.choice(k, ALPHA), ALPHA[1], -math.log(3)),
     "bits": (lambda k: random.bits(k, (2,), jnp.uint8), np.array([0, 255]), -16 * math.log(2)),
     "bits, outside": (lambda k: random.bits(k, (2,), jnp.uint8), np.array([0, 256]), -np.inf),
     "double_sided_maxwell": (
@@ -335,7 +336,6 @@ REFUSED = {
     "orthogonal": lambda k: random.orthogonal(k, 3),
     "normal": lambda k: random.normal(k, dtype=complex),
     "permutation": lambda k: random.permutation(k, ALPHA),
-    "choice": lambda k: random.choice(k, ALPHA),
 }
 
 

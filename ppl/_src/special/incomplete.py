@@ -28,6 +28,18 @@ INF = math.inf
 _RULES = {"float32": (-2.75, 3.5, 26), "float64": (-3.5, 4.125, 62)}
 
 
+def _of_one_type(function: Callable[..., Pair]) -> Callable[..., Pair]:
+    """Gives its arguments one type, so that every law shares one trace for each shape."""
+    jitted = jax.jit(function)
+
+    @functools.wraps(function)
+    def call(*arrays: Any) -> Pair:
+        dtype = jnp.result_type(*arrays)
+        return jitted(*jnp.broadcast_arrays(*(jnp.asarray(array, dtype) for array in arrays)))
+
+    return call
+
+
 def _elementwise(function: Callable[..., Any]) -> Callable[..., Any]:
     """Takes slopes in forward mode, so that a gradient stores one array for each and none for each node."""
     wrapped = jax.custom_jvp(function)
@@ -45,7 +57,7 @@ def _elementwise(function: Callable[..., Any]) -> Callable[..., Any]:
         return value, sum(slope * tangents[i] for slope, i in zip(slopes, moving))
 
     wrapped.defjvp(jvp, symbolic_zeros=True)
-    return lambda *arrays: wrapped(*jnp.broadcast_arrays(*arrays))
+    return wrapped
 
 
 def _log_integral(log_integrand: Callable[[Any], Any], slope: Any, root_of_curvature: Any) -> Any:
@@ -93,10 +105,9 @@ def _gamma_by_quadrature(a: Any, x: Any) -> Any:
     return density + (jnp.log(x) + _log_integral(log_integrand, x - a, jnp.sqrt(x)))
 
 
-@jax.jit
+@_of_one_type
 def gamma_tails(a: Any, x: Any, log_x: Any) -> Pair:
     """Only `log_x` is read below 1, so x may have underflowed; and only x above, where it may be infinite."""
-    a, x, log_x = (jnp.asarray(v, jnp.result_type(a, x, log_x)) for v in (a, x, log_x))
     empty, whole, small = log_x == -INF, x == INF, x < 1
     series = _gamma_by_series(a, jnp.where(small & ~empty, log_x, -1))
     quadrature = _gamma_by_quadrature(a, jnp.where(small | whole, 1, x))
@@ -131,11 +142,9 @@ def _swapped(flags: Any, first: Any, second: Any) -> tuple[Any, Any]:
     return jnp.where(flags, second, first), jnp.where(flags, first, second)
 
 
-@jax.jit
+@_of_one_type
 def beta_tails(a: Any, b: Any, log_x: Any, log_y: Any) -> Pair:
     """At the x whose log is given beside that of y = 1 - x. Either may be zero."""
-    dtype = jnp.result_type(a, b, log_x, log_y)
-    a, b, log_x, log_y = (jnp.asarray(v, dtype) for v in (a, b, log_x, log_y))
     mirrored = log_x > log_y
     (a, b), (log_x, log_y) = _swapped(mirrored, a, b), _swapped(mirrored, log_x, log_y)
     empty, small = log_x == -INF, log_x + jnp.log(b) < 0

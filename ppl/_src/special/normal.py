@@ -22,9 +22,9 @@ def log_normal(x: Any) -> Any:
 
 
 @functools.cache
-def _convergent(terms: int) -> tuple[list[float], list[float]]:
+def _convergent(terms: int) -> tuple[list[Any], list[Any]]:
     """The fraction `1 / (1 + 2 w / (1 + 3 w / ...))` as a ratio of polynomials in w."""
-    top, bottom = np.polynomial.Polynomial(1), np.polynomial.Polynomial(1)
+    top, bottom = np.polynomial.Polynomial([1]), np.polynomial.Polynomial([1])
     for n in range(terms, 1, -1):
         top, bottom = bottom, bottom + np.polynomial.Polynomial([0, n]) * top
     return top.coef.tolist(), bottom.coef.tolist()

@@ -57,7 +57,7 @@ def _law(name: str, description: Description, x: Any, parameters: Operands) -> L
         remedy=KIND_REMEDY if description.is_unknown else "",
     )
     log_density = of_sample(description.log_density)
-    tails = description.cumulative and description.cumulative.as_tails(parameters.place_of)
+    tails = description.cumulative.as_tails(parameters.place_of) if description.cumulative else None
     return Law(name, log_density, support, event_rank=description.event_rank, takes_floats=False, tails=tails)
 
 

@@ -25,7 +25,7 @@ def _law(tails: Tails, *parameters: Any) -> Cumulative:
     return Cumulative(tails, parameters)
 
 
-def _located(tails: Tails) -> Family:
+def _located(tails: Tails) -> Callable[[Any], Cumulative]:
     return lambda d: _law(tails).located(d.loc, d.scale)
 
 

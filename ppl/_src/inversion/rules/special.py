@@ -51,7 +51,7 @@ def _log_trigamma(x: Any) -> Any:
 
 def _log_i1_slope(x: Any) -> Any:
     at_zero = jnp.abs(x) < 1e-9
-    ratio = jnp.where(at_zero, 0.5, special.i1e(x) / jnp.where(at_zero, 1, x))
+    ratio = jnp.where(at_zero, 0.5 * (1 - jnp.abs(x)), special.i1e(x) / jnp.where(at_zero, 1, x))
     return jnp.abs(x) + jnp.log(special.i0e(x) - ratio)
 
 

@@ -25,11 +25,15 @@ def from_logit(logit: Any) -> Pair:
     return log_sigmoid(logit), log_sigmoid(-logit)
 
 
+def _unless_nan(x: Any, lower: Any, upper: Any) -> Pair:
+    return jnp.where(jnp.isnan(x), jnp.nan, lower), jnp.where(jnp.isnan(x), jnp.nan, upper)
+
+
 def of_counts(at_count: Callable[..., Pair], first: int, last: Function = lambda *p: INF) -> Tails:
     """`at_count(k, *p)` sees a whole k from `first` on, and below `last(*p)` if there is any such."""
 
     def inside(x: Any, *p: Any) -> Pair:
-        return tuple(jnp.where(jnp.isnan(x), jnp.nan, tail) for tail in at_count(jnp.floor(x), *p))
+        return _unless_nan(x, *at_count(jnp.floor(x), *p))
 
     return piecewise(inside, lambda x, *p: (x < first, x >= last(*p)), lambda *p: first)
 
@@ -98,7 +102,7 @@ def listed(contents: Function) -> Tails:
         logs = jnp.zeros(items.shape, dtype) if weights is None else safe_log(weights.astype(dtype))
         order = jnp.argsort(items)
         place = jnp.searchsorted(items[order].astype(dtype), x.astype(dtype), side="right") - 1
-        return tuple(jnp.where(jnp.isnan(x), jnp.nan, tail) for tail in _split_after(place, logs[order]))
+        return _unless_nan(x, *_split_after(place, logs[order]))
 
     return piecewise(inside, lambda x, *p: (x < contents(*p)[0].min(), x >= contents(*p)[0].max()))
 
