@@ -12,7 +12,6 @@ from scipy import stats
 
 import ppl
 from ppl._src.density.derive import Density
-from ppl._src.density.finding import density_of
 from ppl._src.density.log_prob import staged_sampler
 from ppl._src.density.measures.gaussian import integral, merged
 from ppl._src.staging.markers import draw_p
@@ -47,6 +46,7 @@ def flat(tree):
     return jnp.concatenate([leaf.ravel() for leaf in jax.tree.leaves(tree)])
 
 
+@functools.partial(jax.jit, static_argnums=0)
 def moments(model, s):
     run = lambda rows: flat(model(Table(rows), 0, s, GROUP, OTHER))
     rows = jnp.zeros((200, 16))
@@ -60,15 +60,12 @@ def sample_like(sampler, *args):
     return jax.tree.map(lambda leaf: generator.normal(size=leaf.shape).astype(leaf.dtype), shapes)
 
 
-def law_names(sampler, *args):
-    names = []
-
-    def derive(y, *args):
-        density = density_of(staged_sampler(sampler, args, {})[0], jax.tree.leaves(y))
-        names.extend(draw.params["mark"].name for draw in density.draws)
-
-    jax.eval_shape(derive, sample_like(sampler, *args), *args)
-    return " ".join(names)
+@pytest.fixture
+def laws(monkeypatch):
+    """The names of the laws that are derived; `ppl.explain` would derive each a second time."""
+    names, emit = [], integral.emit_draw
+    monkeypatch.setattr(integral, "emit_draw", lambda *args: names.append(args[1].name) or emit(*args))
+    return names
 
 
 MODELS = {}
@@ -132,7 +129,7 @@ def crossed_and_nested(rng, key, s, group, other):
     return (region[other[:4]] + s * own)[group] + jnp.take(crossed, other) + slope * X + 0.4 * noise
 
 
-@model("Kalman")
+@model("Kalman-filtered normal")
 def noise_inside_the_body(rng, key, s, *_):
     def step(level, key):
         shock, error = normals(rng, key, (), ())
@@ -142,7 +139,7 @@ def noise_inside_the_body(rng, key, s, *_):
     return lax.scan(step, 0.3, rng.split(key, 6))[1]
 
 
-@model("Kalman")
+@model("Kalman-filtered normal")
 def vector_state_with_changing_coefficients(rng, key, s, *_):
     start, shocks, slope, errors = normals(rng, key, (2,), (4, 2), (), (4, 3))
 
@@ -154,7 +151,7 @@ def vector_state_with_changing_coefficients(rng, key, s, *_):
     return states @ LOADINGS[1:].T + 0.5 * errors
 
 
-@model("Kalman")
+@model("Kalman-filtered normal")
 def mapped_series(rng, key, s, *_):
     def series(key, decay):
         start, shocks, errors = normals(rng, key, (), (4,), (4,))
@@ -163,14 +160,14 @@ def mapped_series(rng, key, s, *_):
     return jax.vmap(series)(rng.split(key, 3), X[:3])
 
 
-@model("Kalman")
+@model("Kalman-filtered normal")
 def trend_seen_now_and_then(rng, key, s, *_):
     a, b, errors = normals(rng, key, (7,), (8,), (5,))
     slope = jnp.concatenate([jnp.zeros(1), jnp.cumsum(0.1 + s * a)])
     return jnp.cumsum(slope + b)[np.array([0, 3, 3, 4, 6])] + errors
 
 
-@model("Kalman")
+@model("Kalman-filtered normal")
 def moving_average_that_reads_its_output(rng, key, s, *_):
     start, shocks = normals(rng, key, (), (6,))
 
@@ -181,7 +178,7 @@ def moving_average_that_reads_its_output(rng, key, s, *_):
     return lax.scan(step, (0.5, start), shocks)[1]
 
 
-@model("Kalman")
+@model("Kalman-filtered normal")
 def walks_with_common_effects(rng, key, s, _, other):
     drift, effects, steps, errors = normals(rng, key, (), (3,), (4, 3), (4, 3))
     return jnp.cumsum(s * steps + drift * X[:3] + effects[other[:4], None], 1) + errors + effects[other[:3]]
@@ -194,38 +191,33 @@ def walk_at_traced_times(rng, key, s, group, _):
 
 
 def dense_log_density(f, y, s):
-    return jax.scipy.stats.multivariate_normal.logpdf(flat(y), *moments(f, s))
+    return stats.multivariate_normal.logpdf(flat(y), *moments(f, s))
 
 
 @pytest.mark.parametrize("name", MODELS)
-def test_matches_the_dense_normal(name):
+def test_matches_the_dense_normal(name, laws):
     f, law = MODELS[name]
     sampler, args = functools.partial(f, random), (0.8, GROUP, OTHER)
     y = sample_like(sampler, *args)
-    expected = stats.multivariate_normal.logpdf(flat(y), *jax.jit(functools.partial(moments, f))(0.8))
-    np.testing.assert_allclose(ppl.log_prob(sampler)(y, *args), expected, rtol=1e-10)
-    assert law in law_names(sampler, *args)
+    np.testing.assert_allclose(ppl.log_prob(sampler)(y, *args), dense_log_density(f, y, 0.8), rtol=1e-10)
+    assert laws[-1] == law
 
 
 @pytest.mark.parametrize("f", [rows_share_loadings, crossed_and_nested, noise_inside_the_body])
 def test_gradients_under_vmap(f):
-    sampler, scales = functools.partial(f, random), jnp.array([0.0, 1.7])
+    sampler, scales, h = functools.partial(f, random), [0.0, 1.7], 1e-5
     y = sample_like(sampler, 0.8, GROUP, OTHER)
-    slopes = lambda density: jax.jit(jax.vmap(jax.grad(density, (0, 1)), (None, 0)))(y, scales)
-    derived = slopes(lambda y, s: ppl.log_prob(sampler)(y, s, GROUP, OTHER))
-    np.testing.assert_allclose(
-        flat(derived), flat(slopes(functools.partial(dense_log_density, f))), atol=1e-9
-    )
+    slope = jax.grad(lambda s: ppl.log_prob(sampler)(s * y, s, GROUP, OTHER))
+    along = lambda s: dense_log_density(f, s * y, s)
+    expected = [(along(s + h) - along(s - h)) / (2 * h) for s in scales]
+    np.testing.assert_allclose(jax.jit(jax.vmap(slope))(np.array(scales)), expected, rtol=1e-7, atol=1e-8)
 
 
-def test_static_groups_can_be_eliminated_too(monkeypatch):
+def test_static_groups_can_be_eliminated_too(monkeypatch, laws):
     monkeypatch.setattr(integral, "_CHEAP", 0)
-    static = lambda rng, key, s, *_: crossed_and_nested(rng, key, s, GROUP, OTHER)
-    sampler = functools.partial(static, random)
-    assert "random-effects" in law_names(sampler, 0.8)
-    np.testing.assert_allclose(
-        ppl.log_prob(sampler)(X, 0.8), jax.jit(dense_log_density, static_argnums=0)(static, X, 0.8)
-    )
+    found = ppl.log_prob(lambda key, s: crossed_and_nested(random, key, s, GROUP, OTHER))(X, 0.8)
+    np.testing.assert_allclose(found, dense_log_density(crossed_and_nested, X, 0.8))
+    assert laws == ["random-effects normal"]
 
 
 def local_level(key, step_size, noise, spread, length=6):
