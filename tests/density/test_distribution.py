@@ -22,6 +22,11 @@ class Mixture:
         self.logsf = lambda y: np.logaddexp(np.log(0.3) + norm.logsf(y, a), np.log(0.7) + norm.logsf(y))
 
 
+class Negated:
+    def __init__(self, law):
+        self.logcdf, self.logsf = lambda y: law.logsf(-y), lambda y: law.logcdf(-y)
+
+
 CONTINUOUS = {
     "falling": (lambda k, a: 1 - a * random.normal(k), lambda a: norm(1, a), [-27.0, 0.5, 29.0, np.inf]),
     "a pole at the end": (
@@ -31,6 +36,11 @@ CONTINUOUS = {
     ),
     "exp": (lambda k, a: jnp.exp(a * random.normal(k)), stats.lognorm, [-1.0, 0.0, 2.0, 1e12]),
     "weibull": (lambda k, a: random.weibull_min(k, 1.0, a), stats.weibull_min, [-1.0, 0.3, 1e5]),
+    "a falling weibull": (
+        lambda k, a: -jnp.exp(a) * random.exponential(k) ** -a,
+        lambda a: Negated(stats.invweibull(1 / a, scale=np.exp(a))),
+        [-1e30, -2.0, -0.2, 0.0, 1.0],
+    ),
     "a traced power": (
         lambda k, a: (random.exponential(k) / a) ** (-a),
         lambda a: stats.invweibull(1 / a, scale=a**a),

@@ -171,12 +171,16 @@ def test_a_cast_that_merges_counts_is_not_scored_as_if_it_did_not():
         lambda k: random.randint(k, (), 0, 2**30, np.int32) * 16,
         lambda k: random.randint(k, (), 0, 2**20, np.int32) ** 2,
         lambda k: random.randint(k, (), 0, 2**40).astype(np.int32),
-        lambda k: random.randint(k, (), 0, 600).astype(np.uint8),
+        lambda k: random.randint(k, (), 0, 60_000).astype(np.uint8),
     ],
 )
 def test_integer_steps_that_wrap_round_are_refused(f):
     with pytest.raises(ppl.NoDensityError):
         ppl.log_prob(f)(0)
+
+
+def test_few_integers_that_wrap_round_are_summed():
+    assert_close(ppl.log_prob(lambda k: random.randint(k, (), 0, 600).astype(np.uint8))(0), np.log(3 / 600))
 
 
 def test_counts_and_flags_in_any_dtype():

@@ -88,6 +88,14 @@ def _narrowly(equation: JaxprEqn, operands: list[Any], graph: Graph, calls: dict
         return operands[0][
             tuple(cut if size == n else slice(None) for cut, size, n in zip(cuts, shape, before))
         ]
+    if name in ("concatenate", "stack"):
+        axis = params.get("dimension")
+        widest = [max(sizes) for sizes in zip(*map(jnp.shape, operands))]
+        own = lambda var: [var.aval.shape[i] if i == axis else size for i, size in enumerate(widest)]
+        return bind(
+            equation,
+            [vary_like(jnp.broadcast_to(x, own(v)), v.aval) for x, v in zip(operands, equation.invars)],
+        )[0]
     if name == "gather" and graph.is_static(equation.invars[1]):
         return None
     return _on_kept_axes(equation, operands, graph) if name in _NO_SHAPE_PARAMETER else None

@@ -34,7 +34,7 @@ def searched(tails: Callable[[Any], Pair], wanted: Pair, whole: bool, has_atoms:
         x = first_float(lambda at: function(at) + slack >= 0, like)
         x = jnp.where(jnp.abs(x) < 4 * jnp.finfo(x.dtype).tiny, 0, x)
         # A tail that only overflows to -inf has no end.
-        far, inside = jnp.finfo(x.dtype).max, jnp.where(from_below, *tails(x * (1 - 1e-3)))
+        far, inside = jnp.finfo(x.dtype).max, jnp.where(from_below, *tails(0.9 * x))
         overflows = (jnp.minimum(lower, upper) == -jnp.inf) & (inside < -(far**0.5)) & (inside > -jnp.inf)
         x = jnp.where(overflows | (jnp.abs(x) >= far / 2), x * jnp.inf, x)
         return jnp.where(jnp.isnan(function(jnp.where(jnp.isinf(x), 0, x)) + lower + upper), jnp.nan, x)

@@ -220,6 +220,12 @@ def test_a_long_chain_in_float32_matches_a_plain_filter(float32):
     assert np.isfinite(slope).all()
 
 
+def test_the_curvature_of_a_chain():
+    log_prob = ppl.log_prob(keyed(lambda k, a: means(a, chain(k, label(k))) + noise(k)))
+    values = [hidden_markov(Y, lambda k, a=a: a * MEANS[k]) for a in (0.699, 0.7, 0.701)]
+    assert_close(jax.jit(jax.hessian(log_prob, 1))(Y, 0.7), np.diff(values, 2)[0] / 1e-6, 1e-5)
+
+
 def test_label_probabilities_of_a_chain():
     def sampler(keys):
         states = chain(keys, label(keys))

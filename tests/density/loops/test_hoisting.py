@@ -199,7 +199,8 @@ def test_traced_indices_are_checked_at_run_time():
 @pytest.mark.parametrize("keep", [lambda ys: ys[1:], lambda ys: ys[-1]])
 def test_a_hidden_step_is_refused(keep):
     with pytest.raises(ppl.NoDensityError, match=r"test_hoisting\.py:"):
-        ppl.log_prob(lambda key: keep(autoregression(key, 0.5)))(keep(Y))
+        step = lambda last, k: twice(0.5 * last + random.laplace(k))
+        ppl.log_prob(lambda key: keep(lax.scan(step, 0.0, random.split(key, 4))[1]))(keep(Y))
 
 
 def test_an_impossible_value_that_becomes_a_parameter():

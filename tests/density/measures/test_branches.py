@@ -56,9 +56,17 @@ def test_a_branch_with_several_outputs():
     assert_close(run(ppl.log_prob(sampler), (0.9, np.array([2.0])), 1.0), expected)
 
 
+def test_a_hidden_index_is_summed_out():
+    expected = np.log(0.25 * stats.norm.pdf(1, 0, 2) + 0.75 * stats.gamma.pdf(1, 2))
+    assert_close(run(ppl.log_prob(lambda key: one(key, 2.0)[1]), 1.0), expected)
+
+
 def test_refusals():
-    with pytest.raises(ppl.NoDensityError, match=r"(?s)cannot be recovered.*bernoulli"):
-        ppl.log_prob(lambda key: one(key, 2.0)[1])(1.0)
+    walk = lambda key: jnp.cumsum(random.normal(key, (3,)))
+    counts = lambda key: 1.0 * random.poisson(key, 2.0, (3,))
+    either = lambda keys: lax.cond(random.bernoulli(keys[0]), walk, counts, keys[1])
+    with pytest.raises(ppl.NoDensityError, match=r"(?s)mix atoms with densities.*test_branches.py"):
+        ppl.log_prob(lambda key: either(random.split(key)))(Y)
     shared = lambda key, flags: jnp.where(flags, random.normal(key, (3,)), random.gamma(key, 2.0, (3,)))
     with pytest.raises(ppl.NoDensityError, match="more than one draw"):
         ppl.log_prob(shared)(Y, FLAGS)

@@ -106,6 +106,13 @@ CASES = {
         lambda s, a: (stats.weibull_min.logpdf if s[1] else stats.weibull_min.logsf)(s[0], a, scale=2),
         [(0.5, True), (1.0, False)],
     ),
+    "a weibull censored on both sides": (
+        lambda k, a: jnp.clip(jnp.exp(a) * random.exponential(next(k)) ** (1 / a), 0.5, 3.0),
+        lambda y, a: {0.5: (w := stats.weibull_min(a, scale=np.exp(a))).logcdf, 3: w.logsf}.get(y, w.logpdf)(
+            y
+        ),
+        [0.5, 1.0, 3.0],
+    ),
     "competing causes": (causes, causes_reference, [(0.5, 0), (1.5, 1), (2.0, 2), (1.0, 2)]),
     "the greatest of unlike counts": (
         lambda k, a: random.poisson(next(k), a * A([1.0, 2.0, 3.0])).max(),
@@ -129,6 +136,15 @@ CASES = {
 def test_against_scipy(name):
     sampler, reference, points = CASES[name]
     check(keyed(sampler), reference, points)
+
+
+@pytest.mark.parametrize("power", [0.5, 1.0, -2.0])
+def test_a_censored_power_of_an_exponential(power):
+    sampler = lambda key, p, limits: jnp.minimum(2 * random.exponential(key, (3,)) ** p, limits)
+    law = (stats.weibull_min if power > 0 else stats.invweibull)(1 / abs(power), scale=2)
+    log_prob, limits = ppl.log_prob(sampler, reduce=False), A([1.0, 5.0, 3.0])
+    assert_close(log_prob(A([1.0, 0.3, 4.0]), power, limits), A([law.logsf(1), law.logpdf(0.3), NO]))
+    assert_close(log_prob(A([0.0, -1.0, 3.0]), power, limits), A([law.logpdf(0), NO, law.logsf(3)]))
 
 
 def test_float32_atoms_are_found_again(float32, optimised):

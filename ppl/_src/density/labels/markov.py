@@ -14,6 +14,50 @@ from jax import lax
 from ppl._src.density.logspace import finite_peak, log_sum
 
 
+def _joint(state: Any, tables: Sequence[Any]) -> tuple[Any, Any]:
+    """One step's terms that depend on the state before it, with that state's own; and those that do not."""
+    tables = sorted(tables, key=jnp.size)
+    paired = functools.reduce(jnp.add, (logs for logs in tables if len(logs) > 1), state[:, None])
+    return paired, sum(logs[0] for logs in tables if len(logs) == 1)
+
+
+def _befores(first: Any, afters: Any, reverse: bool) -> Any:
+    return jnp.concatenate([afters[1:], first[None]] if reverse else [first[None], afters[:-1]])
+
+
+@functools.partial(jax.custom_jvp, nondiff_argnums=(0, 1))
+def _filtered(length: int, reverse: bool, first: Any, timed: list[Any], fixed: list[Any]) -> tuple[Any, Any]:
+    """The state after each step, and what was taken from it: float32 needs it kept near zero."""
+
+    def step(state: Any, terms: list[Any]) -> tuple[Any, Any]:
+        paired, after = _joint(state, [*terms, *fixed])
+        following = jnp.broadcast_to(log_sum(paired) + after, state.shape)
+        peak = finite_peak(following.max(0))
+        return following - peak, (following - peak, peak)
+
+    return lax.scan(step, first, timed, length, reverse)[1]
+
+
+@_filtered.defjvp
+def _filtered_jvp(length: int, reverse: bool, primals: Any, tangents: Any) -> tuple[Any, Any]:
+    """The weights come for all steps at once, which leaves a loop small enough for XLA to make one kernel of."""
+    (first, timed, fixed), (first_change, timed_changes, fixed_changes) = primals, tangents
+    afters, peaks = _filtered(length, reverse, *primals)
+
+    def linearised(state: Any, terms: list[Any], changes: list[Any]) -> tuple[Any, Any]:
+        paired = _joint(state, [*terms, *fixed])[0]
+        weights = jnp.exp(paired - finite_peak(paired.max(0)))
+        weights /= jnp.maximum(weights.sum(0), 0.5)  # the sum is at least 1, unless it is 0
+        pushes = [(weights * c).sum(0) if len(c) > 1 else c[0] for c in (*changes, *fixed_changes)]
+        return weights, functools.reduce(jnp.add, pushes)
+
+    def step(change: Any, sliced: tuple[Any, Any]) -> tuple[Any, Any]:
+        return (jnp.broadcast_to((change[:, None] * sliced[0]).sum(0) + sliced[1], change.shape),) * 2
+
+    steps = jax.vmap(linearised)(_befores(first, afters, reverse), timed, timed_changes)
+    return (afters, peaks), (lax.scan(step, first_change, steps, reverse=reverse)[1], jnp.zeros_like(peaks))
+
+
 class Forward:
     """`shape` is that of a state at every step: time, and then independent chains.
 
@@ -55,32 +99,22 @@ class Forward:
         for logs in kinds.values():  # gives it their type under `shard_map`
             self._first += jnp.zeros_like(logs, shape=()) if jax.typeof(logs).mat.varying else 0
 
-    def _joint(self, state: Any, terms: Sequence[Any]) -> tuple[Any, Any]:
-        """The terms that depend on the state before, with its own; and those that do not."""
-        tables = sorted([*terms, *self._fixed], key=jnp.size)
-        paired = functools.reduce(jnp.add, (logs for logs in tables if len(logs) > 1), state[:, None])
-        return paired, sum(logs[0] for logs in tables if len(logs) == 1)
-
-    def _step(self, state: Any, terms: Sequence[Any]) -> tuple[Any, Any]:
-        """The state is kept near zero, or float32 would lose its differences in a long series."""
-        paired, after = self._joint(state, terms)
-        following = jnp.broadcast_to(log_sum(paired) + after, state.shape)
-        peak = finite_peak(following.max(0))
-        return following - peak, peak
+    def _states(self) -> tuple[Any, Any]:
+        return _filtered(self._length, self._reverse, self._first, self._timed, self._fixed)
 
     def total(self) -> Any:
-        last, peaks = lax.scan(self._step, self._first, self._timed, self._length, self._reverse)
-        return log_sum(last) + peaks.sum(0)
+        states, peaks = self._states()
+        return log_sum(states[0 if self._reverse else -1]) + peaks.sum(0)
 
     def sample(self, key: Any) -> list[Sequence[Any]]:
         """Each state's values before every step, after it, and at the start."""
-        remember = lambda state, terms: (self._step(state, terms)[0], state)
-        last, states = lax.scan(remember, self._first, self._timed, self._length, self._reverse)
+        afters = self._states()[0]
+        last, states = afters[0 if self._reverse else -1], _befores(self._first, afters, self._reverse)
         keys = jax.random.split(key, self._length + 1)
 
         def back(after: Any, sliced: Any) -> tuple[Any, Any]:
             key, state, terms = sliced
-            paired = jnp.broadcast_to(self._joint(state, terms)[0], (len(state), *state.shape))
+            paired = jnp.broadcast_to(_joint(state, [*terms, *self._fixed])[0], (len(state), *state.shape))
             before = jax.random.categorical(key, jnp.take_along_axis(paired, after[None, None], 1)[:, 0], 0)
             return before, (before, after)
 

@@ -79,8 +79,7 @@ def _from(chain: Chain, var: Var, scope: Scope) -> Map | None:
         before.update(step.outvars)
     if var not in before or chain.map.result not in after:
         return None
-    intervals = {v: chain.map.intervals[v] for v in chain.parameters} | {var: scope.ranges[var]}
-    return dataclasses.replace(chain.map, source=var, steps=steps, intervals=intervals)
+    return chain.map.tail(var, scope.ranges[var], steps)
 
 
 def cut(scope: Scope, equation: JaxprEqn) -> bool:

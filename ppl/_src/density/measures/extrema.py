@@ -100,6 +100,10 @@ class Extremum(Measure):
         return nearest
 
     def scored(self, y: Any, at: Values) -> Any:
+        if len(self.parts) == 2 and not any(column.axes for column in self.columns):
+            known, random = sorted(self.parts, key=lambda part: bool(part.draws))
+            if isinstance(known, Fixed) and not random.has_atoms:
+                return self._censored(y, known, random, at)
         is_atom, real = at_atom(y.astype(self.real), self.atoms(y, at))
         is_mass = [at_atom(real[..., None], own)[0] for own in self._atoms(y, at)]
         y = y if self.bounds.whole else real.astype(y.dtype)
@@ -113,15 +117,18 @@ class Extremum(Measure):
         if self.which is not None:
             picked = (jnp.where(chosen, term, 0).sum(-1) for chosen, term in zip(self._chosen(at), terms))
             return functools.reduce(jnp.add, picked)
-        if len(terms) == 2 and sum(isinstance(part, Fixed) for part in self.parts) == 1 and self._is_plain():
-            known, random = terms if isinstance(self.parts[0], Fixed) else terms[::-1]
-            return jnp.where(is_atom, known[..., 0], random[..., 0])
         if self.has_atoms and not self.bounds.whole:
             terms = [jnp.where(is_atom[..., None] & ~mass, -jnp.inf, t) for mass, t in zip(is_mass, terms)]
         return _total(terms)
 
-    def _is_plain(self) -> bool:
-        return all(c.count == 1 and (isinstance(c.part, Fixed) or not c.part.has_atoms) for c in self.columns)
+    def _censored(self, y: Any, known: Measure, random: Measure, at: Values) -> Any:
+        """The same sum for one continuous value and one limit, where only one term can count."""
+        side, (is_limit, snapped) = int(not self.largest), at_atom(y, known.atoms(y, at))
+        if self.which is not None:
+            is_limit = self._chosen(at)[self.parts[1] is known][..., 0]
+        y = jnp.where(is_limit, snapped, y)
+        possible = jnp.where(is_limit, known.scored(y, at), known.tails(y, at, not self.largest)[side])
+        return random.scored_or_tail(y, is_limit, side, at) + possible
 
     def tails(self, y: Any, at: Values, strict: bool = False) -> Pair:
         wins, losses = zip(*self._tails(jnp.broadcast_to(y, self.aval.shape), at, strict != self.largest))

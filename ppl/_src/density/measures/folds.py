@@ -107,8 +107,7 @@ def folded(scope: Scope, equation: JaxprEqn, with_atoms: bool = True) -> bool:
     part = scope.chain(operand, cone)
     if part is None or part.draw is not whole.draw:
         return False
-    intervals = {var: whole.map.intervals[var] for var in whole.parameters} | {operand: scope.ranges[operand]}
-    fold = dataclasses.replace(whole.map, source=operand, steps=[equation], intervals=intervals)
+    fold = whole.map.tail(operand, scope.ranges[operand], [equation])
     name = f"{part.name} folded by {equation.primitive.name}"
     return scope.draw(
         equation, Folded(name, result.aval, scope.ranges[result], [part], whole, fold, formula), cone

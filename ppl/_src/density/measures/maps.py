@@ -67,6 +67,11 @@ class Map:
     def result(self) -> Var:
         return self.steps[-1].outvars[0] if self.steps else self.source
 
+    def tail(self, source: Var, interval: Interval, steps: Sequence[JaxprEqn]) -> Map:
+        """Some of the last steps, as a map from the variable before them."""
+        known = {var: bounds for var, bounds in self.intervals.items() if var is not self.source}
+        return dataclasses.replace(self, source=source, steps=steps, intervals=known | {source: interval})
+
     @functools.cached_property
     def _real(self) -> dict[Var, Var]:
         found = (self.source, *(var for step in self.steps for var in (*step.invars, *step.outvars)))

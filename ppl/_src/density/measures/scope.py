@@ -18,6 +18,7 @@ from ppl._src.density.measures.chains import Chain, working_dtype
 from ppl._src.density.measures.derived import Deriver, emit_draw, in_order
 from ppl._src.density.measures.maps import Map
 from ppl._src.density.measures.measure import Fixed, Measure
+from ppl._src.density.measures.powers import specialised
 from ppl._src.errors import Refusal
 from ppl._src.staging.flatten import Builder
 from ppl._src.staging.graph import Graph
@@ -191,7 +192,8 @@ class Scope:
         constants = {v: self.graph.static(v) for v in leaves if self.graph.is_static(v)}
         intervals = {v: self.ranges[v] for v in (*draw.outvars, *leaves) if v not in constants}
         stretch = Map(draw.outvars[0], steps, constants, intervals, working_dtype(draw, steps))
-        return Chain(law_of(draw).name, var.aval, self.ranges[var], (), draw, stretch, self.derive)
+        chain = Chain(law_of(draw).name, var.aval, self.ranges[var], (), draw, stretch, self.derive)
+        return specialised(chain, self.graph, self.ranges)
 
     def part(self, var: Var, cone: Cone, shape: tuple[int, ...]) -> Measure:
         """A chain of that shape, or else the variable as a known value."""

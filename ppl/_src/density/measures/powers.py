@@ -1,0 +1,155 @@
+"""Y = s E^p for an exponential E: the Weibull family, which most survival models use.
+
+log E is affine in log|y|, so one logarithm and one exponential give both the density and the tails. The
+general route would take a power, and then undo the map twice.
+"""
+
+from __future__ import annotations
+
+import dataclasses
+import functools
+import math
+from collections.abc import Mapping, Sequence
+from typing import Any, NamedTuple
+
+import jax
+import jax.numpy as jnp
+from jax import lax
+from jax.extend.core import Var
+
+from ppl._src.analysis.owners import SHORTCUT
+from ppl._src.analysis.ranges import Ranges
+from ppl._src.density.laws.continuous import EXPONENTIAL
+from ppl._src.density.logspace import Pair, certain, either
+from ppl._src.density.measures.chains import Chain
+from ppl._src.density.measures.measure import Values
+from ppl._src.inversion.terms import overwritten
+from ppl._src.special.logarithms import log_complement
+from ppl._src.staging.graph import Graph
+
+_POWERS = {"sqrt": 0.5, "rsqrt": -0.5, "square": 2.0, "cbrt": 1 / 3}
+_PLAIN = ("neg", "copy", "convert_element_type")
+
+
+class _Point(NamedTuple):
+    """What a value says of E. The numbers are stand-ins where it is not `inside`."""
+
+    log_y: Any
+    log_e: Any
+    e: Any  # too large to count for anything, where it overflows
+    inside: Any
+    zero: Any
+    infinite: Any
+
+
+@dataclasses.dataclass(frozen=True, eq=False)
+class PowerOfExponential(Chain):
+    logs: Mapping[Var, Var]  # the factors that the program made by `exp`, and their logs
+
+    @property
+    def own_parameters(self) -> Sequence[Var]:
+        return [*super().own_parameters, *self.logs.values()]
+
+    def _line(self, at: Values) -> tuple[Any, Any, Any]:
+        """log|s|, p, and the sign of s."""
+        known = lambda var: jnp.asarray(at[var] if var in at else self.map.constants[var], self.real)
+        log_scale, power, sign, x = jnp.zeros((), self.real), jnp.ones((), self.real), 1, self.map.source
+        for step in self.map.steps:
+            name, (c,) = step.primitive.name, [var for var in step.invars if var is not x] or [None]
+            if name in ("mul", "div"):
+                log = known(self.logs[c]) if c in self.logs else jnp.log(jnp.abs(known(c)))
+                sign = sign if c in self.logs else sign * jnp.sign(lax.stop_gradient(known(c)))
+                if name == "div" and step.invars[1] is x:
+                    log_scale, power = log - log_scale, -power
+                else:
+                    log_scale = log_scale + log if name == "mul" else log_scale - log
+            elif name not in _PLAIN:
+                exponent = known(c) if c else _POWERS.get(name, step.params.get("y"))
+                log_scale, power = log_scale * exponent, power * exponent
+            sign, (x,) = -sign if name == "neg" else sign, step.outvars
+        return log_scale, power, sign
+
+    def _point(self, y: Any, at: Values) -> _Point:
+        log_scale, power, sign = self._line(at)
+        size = jnp.broadcast_to(y, self.aval.shape) * sign
+        inside = ~((size <= 0) | (size == jnp.inf))
+        log_y = jnp.log(jnp.where(inside, size, 1))
+        log_e = (log_y - log_scale) * (jnp.where((sign == 0) | (power == 0), jnp.nan, 1) / power)
+        most = math.log(jnp.finfo(self.real).max) - 1
+        return _Point(
+            log_y, log_e, jnp.exp(overwritten(log_e > most, most, log_e)), inside, size == 0, size == jnp.inf
+        )
+
+    def _upper(self, point: _Point) -> Any:
+        """log P(E > e)."""
+        is_lost = lax.stop_gradient(point.e) > jnp.finfo(self.real).max / 3
+        return overwritten(is_lost, -jnp.inf, -point.e)
+
+    def _hazard(self, point: _Point, at: Values) -> Any:
+        """The log density, less `_upper`."""
+        power = self._line(at)[1]
+        at_zero = jnp.where(power == 1, 0, jnp.where(power > 1, jnp.inf, -jnp.inf))
+        edge = jnp.where(point.inside, -point.log_y, jnp.where(point.zero, at_zero, -jnp.inf))
+        return point.log_e + edge - jnp.log(jnp.abs(power))
+
+    def scored(self, y: Any, at: Values, signs: Mapping[Var, int] | None = None) -> Any:
+        if signs:
+            return super().scored(y, at, signs)
+        point = self._point(y, at)
+        terms = self._hazard(point, at) + jnp.where(point.inside, self._upper(point), 0)
+        return jnp.where(terms == -jnp.inf, -jnp.inf, terms)
+
+    def tails(self, y: Any, at: Values, strict: bool = False) -> Pair:
+        (_, power, sign), point = self._line(at), self._point(y, at)
+        above = jnp.where((upper := self._upper(point)) == -jnp.inf, -jnp.inf, upper)
+        below = jnp.where(point.log_e < -40, point.log_e, log_complement(above))
+        found = either(sign * power > 0, (below, above), (above, below))
+        return either(
+            point.inside | jnp.isnan(point.log_e), found, certain(point.infinite == (sign > 0), self.real)
+        )
+
+    def scored_or_tail(self, y: Any, wants_tail: Any, side: int, at: Values) -> Any:
+        """A censored survival time needs only E's upper tail. The other costs twice as much again."""
+        _, power, sign = self._line(at)
+
+        def by_hazard() -> Any:
+            point = self._point(y, at)
+            return jnp.where(wants_tail, 0, self._hazard(point, at)) + self._upper(point)
+
+        general = jax.checkpoint(lambda: Chain.scored_or_tail(self, y, wants_tail, side, at))
+        size = lax.stop_gradient(y * sign)
+        is_plain = (
+            jnp.all((sign * power > 0) == bool(side))
+            & (size.min(initial=1) > 0)
+            & (size.max(initial=1) < jnp.inf)
+        )
+        with jax.named_scope(SHORTCUT):
+            return lax.cond(is_plain, by_hazard, general)
+
+
+def specialised(chain: Chain, graph: Graph, ranges: Ranges) -> Chain:
+    """The chain, as a power of an exponential if it is one."""
+    x, logs = chain.map.source, {}
+    if chain.base is not EXPONENTIAL or not chain.map.steps:
+        return chain
+    for step in chain.map.steps:
+        name, others = step.primitive.name, [var for var in step.invars if var is not x]
+        is_power = name in (*_POWERS, "pow", "integer_pow") and step.invars[0] is x and ranges[x].low >= 0
+        is_alone = len(others) == len(step.invars) - 1 and all(
+            map(functools.partial(_is_known, chain), others)
+        )
+        if (
+            not is_alone
+            or not (is_power or name in ("mul", "div", *_PLAIN))
+            or step.outvars[0].aval.dtype != chain.real
+        ):
+            return chain
+        for var in others if not is_power else ():
+            if not graph.is_static(var) and (exp := graph.maker(var, ["exp"], ["copy"])):
+                logs[var] = exp.invars[0]
+        (x,) = step.outvars
+    return PowerOfExponential(*(getattr(chain, field.name) for field in dataclasses.fields(chain)), logs)
+
+
+def _is_known(chain: Chain, var: Var) -> bool:
+    return var in chain.map.constants or var in chain.parameters
