@@ -1,4 +1,4 @@
-"""What it costs to import the library, to derive and compile, and to call a derived function with no `jit`."""
+"""The cost of importing, of deriving and compiling, and of calling a derived function with no `jit`."""
 
 import functools
 import gc

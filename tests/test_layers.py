@@ -60,6 +60,8 @@ modules = jax, jax.lax, jax.nn, jax.numpy, jax.random, jax.scipy.special
 state = lambda: [{name: id(value) for name, value in vars(m).items() if callable(value)} for m in modules]
 functions, config = state(), dict(jax.config.values)
 import ppl
+assert not [name for name in sys.modules if name.startswith("ppl.")]
+ppl.log_prob
 assert state() == functions and config.items() <= jax.config.values.items()
 assert not jax.live_arrays()
 heavy = {"tensorflow_probability", "numpyro", "distrax", "pandas", "blackjax", "optax", "arviz", "matplotlib"}

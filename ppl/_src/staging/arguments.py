@@ -180,7 +180,8 @@ def derived_once(function: Callable[..., Any]) -> Callable[..., Any]:
     kept_for: dict[tuple[weakref.ref[Any], ...], _Kept] = {}
 
     def call(*args: Any) -> Any:
-        if jax.config.jax_disable_jit:  # the rules count on every value being an array
+        # The rules count on every value being an array.
+        if jax.config.jax_disable_jit:  # type: ignore[attr-defined]
             with jax.disable_jit(False):
                 return call(*args)
         leaves, structure = jax.tree.flatten(args)

@@ -36,7 +36,7 @@ def closed_jaxpr(
 
 def hold_weakly(kind: type) -> None:
     """JAX's caches keep a primitive's parameters alive, unless they are of a type that is listed here."""
-    getattr(util, "weakref_cache_key_types", set()).add(kind)
+    getattr(util, "weakref_cache_key_types", set[type]()).add(kind)
 
 
 def is_reference(var: Var | Literal) -> bool:

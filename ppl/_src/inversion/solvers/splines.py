@@ -82,7 +82,7 @@ def _has_flat_piece(region: Region, plan: _Plan) -> bool:
             waiting |= {(operand, True) for operand in moving}
         # Further inside a case, a bound may only guard the values that the case does not take.
         elif len(moving) == 1 and not is_case:
-            waiting.add((*moving, False))
+            waiting.add((moving.pop(), False))
     return False
 
 

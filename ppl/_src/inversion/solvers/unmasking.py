@@ -21,7 +21,7 @@ class _Masked(NamedTuple):
 
     equation: JaxprEqn
     factor: np.ndarray
-    index: int  # of the variable among the operands
+    operand: int  # the variable's position
 
     def product(self, x: Any) -> Any:
         """Meaningless at the zeros."""
@@ -57,7 +57,7 @@ def _as_result_of(equation: JaxprEqn, value: Any) -> Any:
 
 
 def _selected(masked: _Masked, is_dead: bool, *operands: Any) -> Any:
-    value = 0 if is_dead else jnp.where(masked.factor != 0, masked.product(operands[masked.index]), 0)
+    value = 0 if is_dead else jnp.where(masked.factor != 0, masked.product(operands[masked.operand]), 0)
     return _as_result_of(masked.equation, value)
 
 
@@ -68,7 +68,9 @@ def _blend(derivation: Derivation, equation: JaxprEqn, first: _Masked, second: _
     choose = lambda a, b: _as_result_of(
         equation, jnp.where(first.factor != 0, first.product(a), second.product(b))
     )
-    derivation.expand(equation, choose, [masked.equation.invars[masked.index] for masked in (first, second)])
+    derivation.expand(
+        equation, choose, [masked.equation.invars[masked.operand] for masked in (first, second)]
+    )
 
 
 def open_calls(derivation: Derivation, equation: JaxprEqn) -> bool:
