@@ -18,6 +18,7 @@ from ppl._src.staging.markers import draw_p
 from ppl._src.staging.primitives import is_key
 from ppl._src.staging.source import JAX_FOLDER, frames, is_inside_an_object, location_of
 
+UNKNOWN_SAMPLER = "has no known law as it is called here"
 _SAMPLER_FOLDERS = (os.path.join(JAX_FOLDER, "_src", "random"), os.path.dirname(samplers.__file__))
 
 
@@ -119,7 +120,7 @@ def _unrecognised(derivation: Derivation, targets: Sequence[Var]) -> Refusal | N
         if inside:
             package = "jax" if inside[-1].file.startswith(JAX_FOLDER) else "ppl"
             return Refusal(
-                f"`{package}.random.{inside[-1].function}` has no known law as it is called here",
+                f"`{package}.random.{inside[-1].function}` {UNKNOWN_SAMPLER}",
                 location_of(equation),
                 remedy="Use its exact method and a key for each mapped call, or a distribution object.",
             )

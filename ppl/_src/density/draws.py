@@ -73,6 +73,11 @@ def at_atom(x: Any, atoms: Sequence[Atom], eps: float = 0.0) -> tuple[Any, Any]:
     return found, snapped
 
 
+def fault_of(law: Law, parameters: Sequence[Any]) -> Any:
+    """NaN where the parameters define no law, and else zero."""
+    return jnp.where(law.invalid(*parameters), jnp.nan, 0) if law.invalid else 0
+
+
 def tails_of(draw: JaxprEqn, x: Any, parameters: Sequence[Any], strict: bool) -> tuple[Any, Any]:
     """Both log tails at a float x. If `strict`, an atom at x counts in the upper."""
     law = law_of(draw)
@@ -82,8 +87,8 @@ def tails_of(draw: JaxprEqn, x: Any, parameters: Sequence[Any], strict: bool) ->
         if law.tails.both:
             return law.tails.both(x, strict, *parameters)
         typed = [p.astype(x.dtype) if law.takes_floats else p for p in parameters]
-        x = jnp.ceil(x) - 1 if strict else x
-        return law.tails.lower(x, *typed), law.tails.upper(x, *typed)
+        x, fault = jnp.ceil(x) - 1 if strict else x, fault_of(law, typed)
+        return law.tails.lower(x, *typed) + fault, law.tails.upper(x, *typed) + fault
 
     lower, upper = for_each_call(of_one_call, draw.params["in_axes"], x, parameters)
     return jnp.broadcast_to(lower, x.shape).astype(x.dtype), jnp.broadcast_to(upper, x.shape).astype(x.dtype)

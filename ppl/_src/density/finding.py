@@ -7,10 +7,11 @@ from collections.abc import Sequence
 import jax
 
 from ppl._src.density.derive import Density
+from ppl._src.density.diagnosis import UNKNOWN_SAMPLER
 from ppl._src.density.labels.hidden import hidden_labels
 from ppl._src.density.labels.summed import Summed
 from ppl._src.density.measures import gaussian
-from ppl._src.density.rewriting import Record, with_derived_draws
+from ppl._src.density.rewriting import Record, with_derived_draws, with_plain_draws
 from ppl._src.errors import Refusal
 from ppl._src.staging.program import Program
 
@@ -23,7 +24,15 @@ def attempt(program: Program, sample: Sequence[jax.Array], record: Record) -> De
     rewritten = with_derived_draws(program, Density, density_of, record)
     if record.is_changed:
         density = Density(rewritten, sample, is_plain=True)
-    return with_hidden_draws(density, sample, record)
+    found = with_hidden_draws(density, sample, record)
+    if isinstance(found, Density) and found.refusal:
+        # In `where(mask, u, 0) + noise`, a derived law for the `where` hides that u is Gaussian.
+        bare = Density(with_plain_draws(program, Density, folds=False), sample, is_plain=True)
+        if simpler := gaussian.integrated(bare.derivation):
+            record.steps.clear()
+            record.note_change(bare.program, simpler)
+            return attempt(simpler, sample, record)
+    return found
 
 
 def with_hidden_draws(density: Density, sample: Sequence[jax.Array], record: Record) -> Density | Summed:
@@ -44,5 +53,5 @@ def density_of(program: Program, sample: Sequence[jax.Array]) -> Density | Summe
 
 
 def likeliest(refusal: Refusal, record: Record) -> Refusal:
-    """A construct that declined knows best why."""
-    return record.declined[-1] if record.declined else refusal
+    """A construct that declined knows best why, unless it was looking at the inside of a sampler."""
+    return record.declined[-1] if record.declined and UNKNOWN_SAMPLER not in refusal.reason else refusal

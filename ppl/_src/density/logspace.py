@@ -41,13 +41,6 @@ def log_between(start: Pair, stop: Pair) -> Any:
     return log_minus(jnp.where(from_below, stop[0], start[1]), jnp.where(from_below, start[0], stop[1]))
 
 
-def completed(lower: Any, upper: Any) -> Pair:
-    """The larger tail from the smaller, which alone is accurate where they were found by adding up."""
-    is_low = lower < upper
-    rest = log_minus(0.0, jnp.where(is_low, lower, upper))
-    return jnp.where(is_low, lower, rest), jnp.where(is_low, rest, upper)
-
-
 def certain(is_below: Any, dtype: Any) -> Pair:
     """The tails at a point that a value is sure to lie below, or sure not to."""
     never, always = jnp.asarray(-jnp.inf, dtype), jnp.zeros((), dtype)

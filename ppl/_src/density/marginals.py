@@ -16,12 +16,13 @@ from ppl._src.density.derive import Density, require_independent_keys
 from ppl._src.density.finding import density_of, likeliest, with_hidden_draws
 from ppl._src.density.labels.summed import Summed
 from ppl._src.density.law import Atom, Law
-from ppl._src.density.logspace import Pair, completed
+from ppl._src.density.logspace import Pair
 from ppl._src.density.measures.derived import emit_draw, in_order
 from ppl._src.density.measures.measure import Fixed, Measure, Values
 from ppl._src.density.measures.scope import Scope
 from ppl._src.density.rewriting import Record, with_derived_draws
 from ppl._src.errors import Refusal
+from ppl._src.special.logarithms import from_smaller
 from ppl._src.staging.flatten import Builder
 from ppl._src.staging.graph import Graph
 from ppl._src.staging.markers import draw_p
@@ -121,7 +122,7 @@ class Marginal(Measure):
     def tails(self, y: Any, at: Values, strict: bool = False) -> Pair:
         y = jnp.broadcast_to(jnp.asarray(y, self.real), self.aval.shape)
         if self.has_labels:
-            return completed(*(self._averaged(y, at, strict, side) for side in range(2)))
+            return from_smaller(*(self._averaged(y, at, strict, side) for side in range(2)))
         found = self.parts[0].tails(y, self._inner(at), strict)
         return tuple(jnp.where(jnp.isnan(y), jnp.nan, tail) for tail in found)  # type: ignore[return-value]
 

@@ -15,6 +15,7 @@ from jax.extend.core import JaxprEqn, Var
 
 from ppl._src.errors import Refusal
 from ppl._src.staging import compat
+from ppl._src.staging.primitives import is_key
 from ppl._src.staging.program import Program
 from ppl._src.staging.source import location_of
 
@@ -56,6 +57,9 @@ class Plates:
         self._outputs = program.outputs
         self.axes: Axes = frozenset().union(*map(plate_opened_by, program.equations))
         self._of: dict[Var, Axes] = {}
+        # A derived draw joins the keys of those that it stands for.
+        joins = (e for e in program.equations if self.axes and e.primitive.name == "concatenate")
+        self._joined_keys = [equation for equation in joins if is_key(equation.outvars[0].aval)]
         for equation in program.equations if self.axes else ():
             before = frozenset().union(*map(self.of, equation.invars))
             self._of.update(dict.fromkeys(equation.outvars, plates_after(equation, before)))
@@ -65,6 +69,10 @@ class Plates:
 
     def require_independent(self, draws: Sequence[JaxprEqn], given: Sequence[int]) -> None:
         """A member's own outputs must come from its own draws. `given` counts their scored elements."""
+        for joined in self._joined_keys:
+            if len(set(map(self.of, joined.invars))) > 1:
+                reason = "a hidden draw is shared by the members of a plate"
+                raise Refusal(reason, location_of(joined), remedy="Return it, or make it inside the plate.")
         spare: collections.Counter[Axes] = collections.Counter()
         for var in self._outputs:
             spare[self.of(var)] -= var.aval.size

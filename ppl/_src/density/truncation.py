@@ -17,11 +17,12 @@ from jax.extend.core import Var
 from ppl._src.analysis.ranges import Interval
 from ppl._src.density.law import Atom
 from ppl._src.density.log_prob import as_sampler, staged_sampler
-from ppl._src.density.logspace import Pair, certain, completed, either, log_add, log_between
+from ppl._src.density.logspace import Pair, certain, either, log_add, log_between
 from ppl._src.density.marginals import Arranged, marginals_of
 from ppl._src.density.measures.measure import Measure, Values
 from ppl._src.errors import NoDensityError, Refusal, refusing_with
 from ppl._src.inversion.api import numpy_promotion
+from ppl._src.special.logarithms import from_smaller
 from ppl._src.staging.arguments import as_arguments, derived_once
 from ppl._src.staging.markers import Mark, draw_p
 from ppl._src.staging.primitives import is_key
@@ -67,14 +68,14 @@ class Truncated(Measure):
     def tails(self, y: Any, at: Values, strict: bool = False) -> Pair:
         (low, high), (start, stop, mass) = self._limits(at), self._window(at)
         here = self.parts[0].tails(y, at, strict)
-        inside = completed(log_between(start, here) - mass, log_between(here, stop) - mass)
+        inside = from_smaller(log_between(start, here) - mass, log_between(here, stop) - mass)
         lower, upper = either((y < low) | (y > high), certain(y > high, self.real), inside)
         return lower + 0 * mass, upper + 0 * mass
 
     def quantile(self, wanted: Pair, at: Values) -> Any:
         (low, high), (start, stop, mass) = self._limits(at), self._window(at)
         x = self.parts[0].quantile(
-            completed(log_add(start[0], wanted[0] + mass), log_add(stop[1], wanted[1] + mass)), at
+            from_smaller(log_add(start[0], wanted[0] + mass), log_add(stop[1], wanted[1] + mass)), at
         )
         low, high = (jnp.ceil(low), jnp.floor(high)) if self.bounds.whole else (low, high)
         return jnp.where(x < low, low, jnp.where(x > high, high, x)) + 0 * mass

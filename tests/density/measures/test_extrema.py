@@ -147,6 +147,14 @@ def test_a_censored_power_of_an_exponential(power):
     assert_close(log_prob(A([0.0, -1.0, 3.0]), power, limits), A([law.logpdf(0), NO, law.logsf(3)]))
 
 
+def test_a_weibull_with_no_follow_up_or_an_invalid_shape():
+    sampler = lambda key, shape, limits: jnp.minimum(random.weibull_min(key, 2.0, shape, (2,)), limits)
+    both = jax.vmap(jax.value_and_grad(ppl.log_prob(sampler), 1), (None, 0, None))
+    values, slopes = both(A([0.0, 1.0]), A([1.5, -1.5]), A([0.0, 1.0]))
+    assert_close((values[0], slopes[0]), (-(0.5**1.5), np.log(2) * 0.5**1.5))
+    assert np.isnan(values[1])
+
+
 def test_float32_atoms_are_found_again(float32, optimised):
     sampler = lambda key, s: jnp.log1p(s * jnp.maximum(random.normal(key, s.shape), 0.3)) / 7 + 100
     scales = jnp.linspace(30, 90, 500)

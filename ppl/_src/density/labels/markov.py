@@ -40,7 +40,7 @@ def _filtered(length: int, reverse: bool, first: Any, timed: list[Any], fixed: l
 
 @_filtered.defjvp
 def _filtered_jvp(length: int, reverse: bool, primals: Any, tangents: Any) -> tuple[Any, Any]:
-    """The weights come for all steps at once, which leaves a loop small enough for XLA to make one kernel of."""
+    """The weights come for all steps at once. That leaves a loop small enough for XLA to fuse whole."""
     (first, timed, fixed), (first_change, timed_changes, fixed_changes) = primals, tangents
     afters, peaks = _filtered(length, reverse, *primals)
 

@@ -16,6 +16,7 @@ from jax.extend.core import JaxprEqn, Var
 
 from ppl._src.density.draws import (
     at_atom,
+    fault_of,
     for_each_call,
     is_float,
     law_of,
@@ -215,7 +216,7 @@ class Chain(Measure):
 
         def of_one_call(both: Any, *parameters: Any) -> Any:
             typed = [p.astype(self.real) if self.base.takes_floats else p for p in parameters]
-            return inverse(both[..., 0], both[..., 1], *typed)
+            return inverse(both[..., 0], both[..., 1], *typed) + fault_of(self.base, typed)
 
         both = jnp.stack([lower, upper], -1)
         return for_each_call(of_one_call, self.draw.params["in_axes"], both, self.operands(at)).astype(

@@ -21,11 +21,12 @@ from jax.extend.core import JaxprEqn, Var
 
 from ppl._src.density.draws import at_atom
 from ppl._src.density.law import Atom
-from ppl._src.density.logspace import Pair, completed, log_add, log_sum
+from ppl._src.density.logspace import Pair, log_add, log_sum
 from ppl._src.density.measures.columns import Columns, are_independent, columns_of
 from ppl._src.density.measures.flags import COMPARISONS, ordered, with_flag
 from ppl._src.density.measures.measure import Fixed, Measure, Values
 from ppl._src.density.measures.scope import Cone, Scope
+from ppl._src.special.logarithms import from_smaller
 
 
 def _before(blocks: Sequence[Any]) -> list[Any]:
@@ -123,18 +124,19 @@ class Extremum(Measure):
 
     def _censored(self, y: Any, known: Measure, random: Measure, at: Values) -> Any:
         """The same sum for one continuous value and one limit, where only one term can count."""
-        side, (is_limit, snapped) = int(not self.largest), at_atom(y, known.atoms(y, at))
+        (atom,) = known.atoms(y, at)
+        is_limit = is_near = at_atom(y, [atom])[0]
+        impossible = ((y < atom.place) if self.largest else (y > atom.place)) & ~is_near
         if self.which is not None:
             is_limit = self._chosen(at)[self.parts[1] is known][..., 0]
-        y = jnp.where(is_limit, snapped, y)
-        possible = jnp.where(is_limit, known.scored(y, at), known.tails(y, at, not self.largest)[side])
-        return random.scored_or_tail(y, is_limit, side, at) + possible
+            impossible |= is_limit & ~is_near & ~jnp.isnan(y)
+        return random.censored(y, atom.place, is_limit & ~jnp.isnan(y), impossible, int(not self.largest), at)
 
     def tails(self, y: Any, at: Values, strict: bool = False) -> Pair:
         wins, losses = zip(*self._tails(jnp.broadcast_to(y, self.aval.shape), at, strict != self.largest))
         some_wins = _total([win + before for win, before in zip(wins, _before(losses))])
         all_lose = functools.reduce(jnp.add, (loss.sum(-1) for loss in losses))
-        return completed(all_lose, some_wins) if self.largest else completed(some_wins, all_lose)
+        return from_smaller(all_lose, some_wins) if self.largest else from_smaller(some_wins, all_lose)
 
     def ordinary(self, at: Values) -> Any:
         return self._best([part.ordinary(at) for part in self.parts]).astype(self.aval.dtype)

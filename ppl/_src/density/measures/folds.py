@@ -16,13 +16,14 @@ from jax.extend.core import JaxprEqn
 
 from ppl._src.density.draws import at_atom
 from ppl._src.density.law import Atom
-from ppl._src.density.logspace import Pair, certain, completed, either, log_add, log_between
+from ppl._src.density.logspace import Pair, certain, either, log_add, log_between
 from ppl._src.density.measures.chains import Chain
 from ppl._src.density.measures.maps import Map
 from ppl._src.density.measures.measure import Measure, Values
 from ppl._src.density.measures.scope import Scope
 from ppl._src.inversion.rules.elementwise import branch_of, formulas_for
 from ppl._src.inversion.rules.formula import Formula
+from ppl._src.special.logarithms import from_smaller
 
 FOLDS = ("abs", "square", "integer_pow", "pow", "cosh", "hypot")
 
@@ -84,7 +85,7 @@ class Folded(Measure):
 
         def within(is_strict: bool) -> Pair:
             start, stop = part.tails(-back.x, at, not is_strict), part.tails(back.x, at, is_strict)
-            return completed(log_between(start, stop), log_add(start[0], stop[1]))
+            return from_smaller(log_between(start, stop), log_add(start[0], stop[1]))
 
         inner = within(strict)
         found = either(rises, inner, (within(not strict) if part.has_atoms else inner)[::-1])

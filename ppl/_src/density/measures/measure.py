@@ -50,9 +50,11 @@ class Measure(abc.ABC):
     def quantile(self, wanted: Pair, at: Values) -> Any:
         return searched(lambda y: self.tails(y, at), wanted, self.bounds.whole, self.has_atoms)
 
-    def scored_or_tail(self, y: Any, wants_tail: Any, side: int, at: Values) -> Any:
-        """`scored`, or where it is wanted the lower or the upper of `tails`."""
-        return jnp.where(wants_tail, self.tails(y, at)[side], self.scored(y, at))
+    def censored(self, y: Any, limit: Any, is_limit: Any, impossible: Any, side: int, at: Values) -> Any:
+        """The lower or the upper of `tails` where y counts as the limit, and `scored` elsewhere."""
+        y = jnp.where(is_limit | jnp.isnan(limit), limit, y)
+        terms = jnp.where(is_limit, self.tails(y, at)[side], self.scored(y, at))
+        return jnp.where(impossible & ~jnp.isnan(terms), -jnp.inf, terms)
 
     def mass_between(self, first: Any, last: Any, start: Pair, stop: Pair, at: Values) -> Any:
         """Its log, from the tails at two points. Where those would cancel, it integrates the density."""

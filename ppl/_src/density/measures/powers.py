@@ -26,6 +26,7 @@ from ppl._src.density.measures.measure import Values
 from ppl._src.inversion.terms import overwritten
 from ppl._src.special.logarithms import log_complement
 from ppl._src.staging.graph import Graph
+from ppl._src.staging.source import JAX_FOLDER, frames
 
 _POWERS = {"sqrt": 0.5, "rsqrt": -0.5, "square": 2.0, "cbrt": 1 / 3}
 _PLAIN = ("neg", "copy", "convert_element_type")
@@ -45,6 +46,7 @@ class _Point(NamedTuple):
 @dataclasses.dataclass(frozen=True, eq=False)
 class PowerOfExponential(Chain):
     logs: Mapping[Var, Var]  # the factors that the program made by `exp`, and their logs
+    is_weibull: bool  # s and p are positive, or else they are invalid parameters of `weibull_min`
 
     @property
     def own_parameters(self) -> Sequence[Var]:
@@ -108,28 +110,37 @@ class PowerOfExponential(Chain):
             point.inside | jnp.isnan(point.log_e), found, certain(point.infinite == (sign > 0), self.real)
         )
 
-    def scored_or_tail(self, y: Any, wants_tail: Any, side: int, at: Values) -> Any:
-        """A censored survival time needs only E's upper tail. The other costs twice as much again."""
-        _, power, sign = self._line(at)
+    def censored(self, y: Any, limit: Any, is_limit: Any, impossible: Any, side: int, at: Values) -> Any:
+        """A time that is censored from above needs only E's upper tail. The lower is dear."""
+        log_scale, power, sign = self._line(at)
+        rises = (sign > 0) & (power > 0)
 
         def by_hazard() -> Any:
-            point = self._point(y, at)
-            return jnp.where(wants_tail, 0, self._hazard(point, at)) + self._upper(point)
+            shape, limits = jnp.where(rises, 1, jnp.nan) / power, jnp.finfo(self.real)
+            time = jnp.where(is_limit | jnp.isnan(limit), limit, y)
+            # A finite stand-in for the log of zero leaves no trace in the value or the gradient.
+            is_over = (time <= 0) | (time == jnp.inf)
+            log_y = jnp.where(is_over, -math.sqrt(limits.max), jnp.log(jnp.where(is_over, 1, time)))
+            log_e, most = shape * (log_y - log_scale), math.log(limits.max) - 1
+            log_hazard = (shape - 1) * log_y - shape * log_scale + jnp.log(shape)
+            terms = jnp.where(is_limit, 0, log_hazard) - jnp.exp(overwritten(log_e > most, most, log_e))
+            is_end = ~is_limit & ((y < 0) | ((y == 0) & (shape != 1)))
+            is_infinite = (impossible | is_end | (y == jnp.inf) | (log_e > most)) & ~jnp.isnan(log_e)
+            is_pole = ~impossible & (y == 0) & (shape < 1)
+            return overwritten(is_infinite, lax.stop_gradient(jnp.where(is_pole, jnp.inf, -jnp.inf)), terms)
 
-        general = jax.checkpoint(lambda: Chain.scored_or_tail(self, y, wants_tail, side, at))
-        size = lax.stop_gradient(y * sign)
-        is_plain = (
-            jnp.all((sign * power > 0) == bool(side))
-            & (size.min(initial=1) > 0)
-            & (size.max(initial=1) < jnp.inf)
-        )
+        general = lambda: Chain.censored(self, y, limit, is_limit, impossible, side, at)
+        if not side:
+            return general()
+        if self.is_weibull:
+            return by_hazard()
         with jax.named_scope(SHORTCUT):
-            return lax.cond(is_plain, by_hazard, general)
+            return lax.cond(jnp.all(rises), by_hazard, jax.checkpoint(general))
 
 
 def specialised(chain: Chain, graph: Graph, ranges: Ranges) -> Chain:
     """The chain, as a power of an exponential if it is one."""
-    x, logs = chain.map.source, {}
+    x, logs, is_weibull = chain.map.source, {}, True
     if chain.base is not EXPONENTIAL or not chain.map.steps:
         return chain
     for step in chain.map.steps:
@@ -147,8 +158,15 @@ def specialised(chain: Chain, graph: Graph, ranges: Ranges) -> Chain:
         for var in others if not is_power else ():
             if not graph.is_static(var) and (exp := graph.maker(var, ["exp"], ["copy"])):
                 logs[var] = exp.invars[0]
+        is_library = any(f.function == "weibull_min" and f.file.startswith(JAX_FOLDER) for f in frames(step))
+        falls = (
+            name in ("neg", "rsqrt") or (name == "div" and step.invars[1] is x) or step.params.get("y", 1) < 0
+        )
+        is_weibull &= is_library or (not falls and all(ranges[var].low >= 0 for var in others))
         (x,) = step.outvars
-    return PowerOfExponential(*(getattr(chain, field.name) for field in dataclasses.fields(chain)), logs)
+    return PowerOfExponential(
+        *(getattr(chain, field.name) for field in dataclasses.fields(chain)), logs, is_weibull
+    )
 
 
 def _is_known(chain: Chain, var: Var) -> bool:
