@@ -67,8 +67,8 @@ def _narrowly(equation: JaxprEqn, operands: list[Any], graph: Graph, calls: dict
     after = equation.outvars[0].aval.shape
     if name == "broadcast_in_dim" and len(operands) == 1:
         sizes = dict(zip(params["broadcast_dimensions"], jnp.shape(operands[0])))
-        shape = [sizes.get(axis, min(size, 1)) for axis, size in enumerate(after)]
-        return lax.broadcast_in_dim(operands[0], shape, params["broadcast_dimensions"])
+        narrow = [sizes.get(axis, min(size, 1)) for axis, size in enumerate(after)]
+        return lax.broadcast_in_dim(operands[0], narrow, params["broadcast_dimensions"])
     if all(jnp.shape(x) == var.aval.shape for x, var in zip(operands, equation.invars)):
         return None
     if name in ELEMENTWISE or name in IDENTITIES:

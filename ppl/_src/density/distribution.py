@@ -88,13 +88,15 @@ def quantile(f: Any) -> Function:
             program, shapes = staged_sampler(f, args, kwargs, q)
             structure, q = jax.tree.structure(shapes), unlisted(q)
             is_one = jax.tree_util.treedef_is_leaf(jax.tree.structure(q))
-            if not is_one and jax.tree.structure(q) != structure:
+            if not is_one and jax.tree.structure(q) != structure:  # type: ignore[operator]
                 raise TypeError(
                     f"Expected one array of probabilities, or {structure}, but got {jax.tree.structure(q)}."
                 )
             with numpy_promotion():
                 marginals, at = marginals_of(program)
                 levels = [q] * len(marginals) if is_one else jax.tree.leaves(q)
-                return structure.unflatten(_quantiles(each, own, at) for each, own in zip(marginals, levels))
+                return jax.tree.unflatten(
+                    structure, [_quantiles(m, own, at) for m, own in zip(marginals, levels)]
+                )
 
     return lambda q, /, *args, **kwargs: quantile(as_data(q), as_arguments(args), as_arguments(kwargs))

@@ -155,13 +155,10 @@ def with_derived_draws(program: Program, invert: Deriver, derive: Deriver, recor
     """Also turns whatever loses information into draws. `invert` only inverts, and `derive` does all this."""
     rewrite = functools.partial(with_derived_draws, invert=invert, derive=derive, record=record)
     aside = lambda branch: with_derived_draws(branch, invert, derive, Record())
+    from_cond = lambda cond: branches.from_lossy_cond(cond, _used(program), program.constants, derive, aside)
     while True:
         program = _constructed(program, invert, record, [_IDIOMS, _MOVES, _CONSTRUCTS, _BARE])
-        opened = _spliced(
-            program,
-            "cond",
-            lambda e, p=program: branches.from_lossy_cond(e, _used(p), p.constants, derive, aside),
-        )
+        opened = _spliced(program, "cond", from_cond)
         if opened is program:
             break
         program, record.is_changed = opened, True

@@ -86,8 +86,8 @@ def _branches_as_one(equation: JaxprEqn, readers: Readers, _: Any) -> dict[Jaxpr
     used = {var for var in equation.outvars if readers[var]}
     part = from_cond(equation, used, Density, functools.partial(with_plain_draws, derive=Density))
     laws = [law_of(step) for step in part.equations if step.primitive is draw_p]
-    lossy = lambda branch: with_derived_draws(branch, Density, density_of, record)
     record = Record()
+    lossy = lambda branch: with_derived_draws(branch, Density, density_of, record)
     opened = from_lossy_cond(equation, used, {}, density_of, lossy)
     is_plain = not record.is_changed and not any(law.refusal or law.support.manifold for law in laws)
     return {equation: part if is_plain else opened} if laws else {}

@@ -183,7 +183,7 @@ class Elimination:
                 return False
         if (others := self._others(by_row, chain.labels, rows)) is None:
             return False
-        at_start, by_step = [], []
+        at_start, by_step = list[Any](), list[Any]()
         for table, mine in places.items():
             is_start = not table.owners.keys().isdisjoint(starts)
             axes, shape = ([*others, *starts], rows) if is_start else ([*others, *befores, *afters], steps)

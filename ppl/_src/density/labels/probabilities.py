@@ -91,7 +91,9 @@ def label_probabilities(f: Function) -> Function:
                 jnp.zeros((*x.shape, count), dtype) for x, count in zip(labels, _counts(program, len(labels)))
             ]
             total, slopes = jax.value_and_grad(log_density)(zeros)
-            return structure.unflatten(jnp.where(total > -math.inf, slope, jnp.nan) for slope in slopes)
+            return jax.tree.unflatten(
+                structure, (jnp.where(total > -math.inf, slope, jnp.nan) for slope in slopes)
+            )
 
     return lambda data, /, *args, **kwargs: label_probabilities(
         as_data(data), as_arguments(args), as_arguments(kwargs)

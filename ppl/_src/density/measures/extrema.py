@@ -31,7 +31,7 @@ from ppl._src.special.logarithms import from_smaller
 
 def _before(blocks: Sequence[Any]) -> list[Any]:
     """For each column of some blocks that stand side by side, the sum of the columns before it."""
-    sums, total = [], 0.0
+    sums, total = list[Any](), 0.0
     for block in blocks:
         if block.shape[-1] == 1:
             sums.append(total)

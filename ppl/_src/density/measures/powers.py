@@ -55,7 +55,8 @@ class PowerOfExponential(Chain):
     def _line(self, at: Values) -> tuple[Any, Any, Any]:
         """log|s|, p, and the sign of s."""
         known = lambda var: jnp.asarray(at[var] if var in at else self.map.constants[var], self.real)
-        log_scale, power, sign, x = jnp.zeros((), self.real), jnp.ones((), self.real), 1, self.map.source
+        log_scale, x = jnp.zeros((), self.real), self.map.source
+        power = sign = jnp.ones((), self.real)
         for step in self.map.steps:
             name, (c,) = step.primitive.name, [var for var in step.invars if var is not x] or [None]
             if name in ("mul", "div"):
@@ -120,14 +121,15 @@ class PowerOfExponential(Chain):
             time = jnp.where(is_limit | jnp.isnan(limit), limit, y)
             # A finite stand-in for the log of zero leaves no trace in the value or the gradient.
             is_over = (time <= 0) | (time == jnp.inf)
-            log_y = jnp.where(is_over, -math.sqrt(limits.max), jnp.log(jnp.where(is_over, 1, time)))
+            stand_in = jnp.where(is_limit, -math.sqrt(limits.max), 2 * math.log(limits.tiny))
+            log_y = jnp.where(is_over, stand_in, jnp.log(jnp.where(is_over, 1, time)))
             log_e, most = shape * (log_y - log_scale), math.log(limits.max) - 1
-            log_hazard = (shape - 1) * log_y - shape * log_scale + jnp.log(shape)
-            terms = jnp.where(is_limit, 0, log_hazard) - jnp.exp(overwritten(log_e > most, most, log_e))
-            is_end = ~is_limit & ((y < 0) | ((y == 0) & (shape != 1)))
-            is_infinite = (impossible | is_end | (y == jnp.inf) | (log_e > most)) & ~jnp.isnan(log_e)
-            is_pole = ~impossible & (y == 0) & (shape < 1)
-            return overwritten(is_infinite, lax.stop_gradient(jnp.where(is_pole, jnp.inf, -jnp.inf)), terms)
+            hazard = jnp.exp(overwritten(log_e > most, most, log_e))
+            terms = jnp.where(is_limit, 0, log_e - log_y + jnp.log(shape)) - hazard
+            is_zero = ~is_limit & (y == 0) & (shape != 1)
+            is_edge = impossible | is_zero | (~is_limit & (y < 0)) | (y == jnp.inf) | (log_e > most)
+            edge = jnp.where(is_zero & ~impossible & (shape < 1), jnp.inf, -jnp.inf)
+            return overwritten(is_edge & ~jnp.isnan(log_e), edge, terms)
 
         general = lambda: Chain.censored(self, y, limit, is_limit, impossible, side, at)
         if not side:
@@ -164,9 +166,7 @@ def specialised(chain: Chain, graph: Graph, ranges: Ranges) -> Chain:
         )
         is_weibull &= is_library or (not falls and all(ranges[var].low >= 0 for var in others))
         (x,) = step.outvars
-    return PowerOfExponential(
-        *(getattr(chain, field.name) for field in dataclasses.fields(chain)), logs, is_weibull
-    )
+    return PowerOfExponential(**vars(dataclasses.replace(chain)), logs=logs, is_weibull=is_weibull)
 
 
 def _is_known(chain: Chain, var: Var) -> bool:
