@@ -107,3 +107,20 @@ def test_refusals_name_the_line(f, words):
 def test_nothing_is_recovered_from_an_impossible_value(step):
     (a, x), ildj = run(ppl.inverse_and_ildj(lambda a, x: (jnp.exp(a), step(a, x))), -1.0, V)
     assert np.isnan(a) and np.isnan(x).all() and ildj == -np.inf
+
+
+@pytest.mark.parametrize("reverse", [False, True])
+def test_what_needs_only_the_outputs_leaves_the_loop(reverse):
+    weights = np.array([[0.5, -0.2], [0.3, 0.1]])
+
+    def f(noises):
+        def step(carry, noise):
+            last, level = carry
+            y = level + last + noise
+            return (y, jnp.tanh(weights @ y + level * last)), y
+
+        return lax.scan(step, (jnp.ones(2), jnp.zeros(2)), noises, reverse=reverse)[1]
+
+    x = np.linspace(-1, 1, 10).reshape(5, 2)
+    check_inverse(f, x)
+    assert "dot_general" not in str(jax.make_jaxpr(ppl.inverse(f))(x)).partition("scan[")[2]

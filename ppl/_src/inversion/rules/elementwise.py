@@ -47,7 +47,7 @@ def _quotient(y: Any, c: Any) -> Any:
 
 @functools.partial(_quotient.defjvp, symbolic_zeros=True)
 def _quotient_jvp(primals: tuple[Any, ...], tangents: tuple[Any, ...]) -> tuple[Any, Any]:
-    """In terms of the result, so that a gradient stores two arrays fewer than with JAX's own rule."""
+    """In terms of the result, so that a shared scale's gradient stores fewer arrays than by JAX's rule."""
     x, (dy, dc) = _quotient(*primals), tangents
     if not isinstance(dc, SymbolicZero):
         dy = x * -dc if isinstance(dy, SymbolicZero) else dy + x * -dc
@@ -131,7 +131,7 @@ def invert(derivation: Derivation, equation: JaxprEqn, inputs: Cells, outputs: C
             ):
                 # One exponential, where dividing by it would cost its gradient a second.
                 use, values = use._replace(formula=arithmetic.BY_RECIPROCAL), [jnp.exp(-logs[0][1]())]
-        if use.formula is arithmetic.MUL:
+        if use.formula is arithmetic.MUL and known[0].aval.size < y.aval.size:
             use = use._replace(formula=_BY_QUOTIENT)
         tracked = [cell.outside for cell in known] if derivation.mode.track_stand_ins else []
         exact = derivation.forward_values and derivation.forward_values[equation.invars[index]]

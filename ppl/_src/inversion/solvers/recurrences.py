@@ -19,6 +19,7 @@ from ppl._src.staging.matching import vocabulary
 from ppl._src.staging.program import Program
 
 MAX_MEMORY = 32  # steps; a carry that remembers more is followed by a loop
+_FEW_STEPS = 8  # equations; so few cost less in the loop than their results do to store
 _HEAVY = {
     "dot_general",
     "conv_general_dilated",
@@ -95,12 +96,15 @@ class _History:
                 self.values[var] = delayed(values, self.start[var], self.reverse, axis)
 
     def follow_by_loop(self) -> bool:
-        """Only what needs the step before goes in the loop. False if that is too much to store."""
+        """What does not need the step before is done ahead. False if that is too much to store."""
         of_carry = self.program.descendants(self.start)
         self.follow_by_shifts([var for var, after in self.successor.items() if after not in of_carry], 1)
         carries = [var for var in self.start if var not in self.values]
         successors, looped = [self.successor[var] for var in carries], self.program.descendants(carries)
-        inner = [e for e in self.program.computing(successors).equations if e.outvars[0] in looped]
+        steps = [e for e in self.program.computing(successors).equations if e.outvars[0] in self.varying]
+        if len(steps) <= _FEW_STEPS and _HEAVY.isdisjoint(vocabulary(steps)):
+            looped.update(var for equation in steps for var in equation.outvars)
+        inner = [equation for equation in steps if equation.outvars[0] in looped]
         read = dict.fromkeys([*(var for equation in inner for var in equation.invars), *successors])
         ahead = [var for var in read if var in self.varying and var not in looped]
         if not _HEAVY.isdisjoint(vocabulary(inner)) or not _is_small(ahead, self.values):
