@@ -136,10 +136,8 @@ def _explain_density(program: Program, rows: list[Row], *sample: Any) -> None:
         density = found.hidden.assuming({label.var: first(label) for label in found.hidden.labels}, sample)
     assert isinstance(density, Density)
     rows += _rows_of(density.derivation.steps) + _draw_rows(density.derivation, density.draws)
-    if density.refusal:
-        raise likeliest(density.refusal, record)
-    if isinstance(found, Summed):
-        found.total()
+    if found.refusal:
+        raise likeliest(found.refusal, record)
 
 
 def _explain_inverse(program: Program, rows: list[Row], *outputs: Any) -> None:

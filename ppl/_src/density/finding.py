@@ -11,27 +11,30 @@ from ppl._src.density.diagnosis import UNKNOWN_SAMPLER
 from ppl._src.density.labels.hidden import hidden_labels
 from ppl._src.density.labels.summed import Summed
 from ppl._src.density.measures import gaussian
-from ppl._src.density.rewriting import Record, with_derived_draws, with_plain_draws
+from ppl._src.density.rewriting import Record, has_gates, with_derived_draws, with_plain_draws
 from ppl._src.errors import Refusal
 from ppl._src.staging.program import Program
 
 
 def attempt(program: Program, sample: Sequence[jax.Array], record: Record) -> Density | Summed:
-    """The best that can be done, which may be a `Density` with a refusal."""
-    density = Density(program, sample)  # this also checks the keys, which the rewrites count on
-    if density.refusal is None or not density.draws:
-        return density
+    """The best that can be done, which may have a `refusal`."""
+    plain = Density(program, sample)  # this also checks the keys, which the rewrites count on
+    if not plain.draws or not (plain.refusal or has_gates(plain.program, Density)):
+        return plain
     rewritten = with_derived_draws(program, Density, density_of, record)
-    if record.is_changed:
-        density = Density(rewritten, sample, is_plain=True)
+    density = Density(rewritten, sample, is_plain=True) if record.is_changed else plain
     found = with_hidden_draws(density, sample, record)
-    if isinstance(found, Density) and found.refusal:
-        # In `where(mask, u, 0) + noise`, a derived law for the `where` hides that u is Gaussian.
-        bare = Density(with_plain_draws(program, Density, folds=False), sample, is_plain=True)
-        if simpler := gaussian.integrated(bare.derivation):
-            record.steps.clear()
-            record.note_change(bare.program, simpler)
-            return attempt(simpler, sample, record)
+    if not found.refusal:
+        return found
+    if not plain.refusal:
+        record.steps.clear()
+        return plain
+    # In `where(mask, u, 0) + noise`, a derived law for the `where` hides that u is Gaussian.
+    bare = Density(with_plain_draws(program, Density, folds=False), sample, is_plain=True)
+    if simpler := gaussian.integrated(bare.derivation):
+        record.steps.clear()
+        record.note_change(bare.program, simpler)
+        return attempt(simpler, sample, record)
     return found
 
 
@@ -47,7 +50,7 @@ def with_hidden_draws(density: Density, sample: Sequence[jax.Array], record: Rec
 def density_of(program: Program, sample: Sequence[jax.Array]) -> Density | Summed:
     record = Record()
     density = attempt(program, sample, record)
-    if isinstance(density, Density) and density.refusal:
+    if density.refusal:
         raise likeliest(density.refusal, record)
     return density
 

@@ -54,12 +54,14 @@ _ALWAYS = _table(
 )
 _IDIOMS = _table(
     (list(CUSTOM_CALLS), idioms.opened),
+    (["cond"], idioms.as_select),
     (["select_n"], idioms.settled_choice),
     (["select_n"], idioms.choice_of_extremum),
     (["max", "min"], idioms.never_met),
     (["clamp"], extrema.clamped),
     (["sub"], idioms.fraction),
     (["atan2"], idioms.angle),
+    (["top_k"], idioms.top_values),
     (["add"], idioms.blend),
     (["log", "log1p"], idioms.exponential),
     ([*COMPARISONS, "eq", "ne"], idioms.flag_of_extremum),
@@ -69,6 +71,7 @@ _IDIOMS = _table(
 _MOVES = _table(
     (moves.REARRANGING, moves.into_draw),
     (["gather", "dynamic_slice"], moves.picked),
+    (["select_n"], moves.for_each_case),
     (["scan"], moves.into_loop),
     (sorted(ELEMENTWISE), moves.ahead_of_layout),
 )
@@ -149,6 +152,16 @@ def with_plain_draws(program: Program, derive: Deriver, folds: bool = True) -> P
     scope = Scope(program, derive)
     scope.apply(_ALWAYS)
     return scope.program
+
+
+def has_gates(program: Program, derive: Deriver) -> bool:
+    """Whether a discrete draw may multiply some noise by zero. To inversion that is a fault."""
+    flags = [e.outvars[0] for e in program.equations if e.primitive is draw_p and law_of(e).discrete]
+    if not flags:
+        return False
+    scope, flagged = Scope(program, derive), program.descendants(flags)
+    products = (e for e in scope.equations if e.primitive.name == "mul" and e.outvars[0] in flagged)
+    return any(idioms.gated_noise(scope, product) for product in products)
 
 
 def with_derived_draws(program: Program, invert: Deriver, derive: Deriver, record: Record) -> Program:

@@ -49,6 +49,11 @@ def flag_from_the_time(keys, a):
     return y, y < 1.0
 
 
+def cured(keys, a):
+    time = 2 * jnp.where(random.bernoulli(next(keys), 0.3), np.inf, random.exponential(next(keys)) / a)
+    return jnp.minimum(time, 2.0), time < 2.0
+
+
 def looped(keys, a):
     step = lambda last, z: (nn.relu(a * last + z),) * 2
     return lax.scan(step, 1.0, random.normal(next(keys), (3,)))[1]
@@ -112,6 +117,11 @@ CASES = {
             y
         ),
         [0.5, 1.0, 3.0],
+    ),
+    "some are cured": (
+        cured,
+        lambda s, a: np.log(0.7 * a) - a * s[0] / 2 - np.log(2) if s[1] else np.log(0.3 + 0.7 * np.exp(-a)),
+        [(0.5, True), (2.0, False)],
     ),
     "competing causes": (causes, causes_reference, [(0.5, 0), (1.5, 1), (2.0, 2), (1.0, 2)]),
     "the greatest of unlike counts": (

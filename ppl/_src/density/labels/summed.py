@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import functools
 import math
 from collections.abc import Sequence
 from typing import Any
@@ -44,6 +45,18 @@ class Summed:
                 remedy="Map over the plate inside the model, with `vmap`.",
             )
 
+    @functools.cached_property
+    def refusal(self) -> Refusal | None:
+        try:
+            self._summed  # noqa: B018
+        except Refusal as refusal:
+            return refusal
+        return None
+
+    @functools.cached_property
+    def _summed(self) -> tuple[list[Table], Elimination, Any]:
+        return self._eliminated(by_output=False)
+
     def _eliminated(self, by_output: bool) -> tuple[list[Table], Elimination, Any]:
         """The tables of the terms, the sums over them, and NaN if those are unsound or else zero."""
         hidden, labels, plates = self.hidden, self.hidden.labels, list[Var]()
@@ -78,7 +91,7 @@ class Summed:
                 return tables, elimination, 0.0 if clash is None else jnp.where(clash, jnp.nan, 0.0)
 
     def total(self) -> jax.Array:
-        _, elimination, fault = self._eliminated(by_output=False)
+        _, elimination, fault = self._summed
         roots = (root for root in elimination.roots if math.prod(root.shape))
         sums = ((root.plate, root.logs.sum() * (math.prod(root.shape) // root.logs.size)) for root in roots)
         total = jnp.asarray(self._plates.total(sums) + fault, self.dtype)
@@ -126,7 +139,7 @@ class Summed:
 
     def sampled(self, key: Any) -> tuple[Density, dict[JaxprEqn, Any]]:
         """The joint density at one draw of the labels given the sample, and each hidden draw's value."""
-        chosen, values = self._eliminated(by_output=False)[1].sample(key), {}
+        chosen, values = self._summed[1].sample(key), {}
         for label, index in chosen.items():
             picked = jnp.take_along_axis(jnp.asarray(label.values), index[None], 0)[0]
             values[label.var] = jnp.broadcast_to(picked, label.var.aval.shape)

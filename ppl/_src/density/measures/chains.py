@@ -104,7 +104,7 @@ class Chain(Measure):
 
     def _scored_among_atoms(self, y: Any, at: Values) -> Any:
         score = lambda x: self._for_each_call(self.base.log_density, x.astype(self.map.source.aval.dtype), at)
-        if not self.map.steps:
+        if self.map.is_identity:
             return score(y)
         is_atom, source = self._found(y, at)
         back = self.map.inverse(jnp.where(is_atom, lax.stop_gradient(self.ordinary(at)), y), self._own(at))
@@ -130,10 +130,10 @@ class Chain(Measure):
     def _images(self, y: Any, at: Values) -> list[tuple[Atom, Atom]]:
         """The atoms of the draw that y may come from, each with its image."""
         own = self._own(at)
-        near = lax.stop_gradient(self.map.inverse(y, own).x) if self.map.steps else y
+        near = lax.stop_gradient(self.map.inverse(y, own).x) if not self.map.is_identity else y
         pairs = []
         for atom in self._base_atoms(near, at):
-            size = jnp.maximum(atom.size, jnp.abs(atom.place)) if self.map.steps else atom.size
+            size = jnp.maximum(atom.size, jnp.abs(atom.place)) if not self.map.is_identity else atom.size
             pairs.append(
                 (atom, Atom(*lax.stop_gradient(self.map.with_size(atom.place, size, own)), atom.present))
             )
@@ -160,8 +160,8 @@ class Chain(Measure):
         return tuple(self._for_each_call(spread, jnp.zeros((), self.real), at))  # type: ignore[return-value]
 
     def ends(self, at: Values) -> Pair:
-        if not self.map.steps or self.map.obstacle:
-            return self.bounds[:2] if self.map.steps else self._base_ends(at)
+        if self.map.is_identity or self.map.obstacle:
+            return self.bounds[:2] if not self.map.is_identity else self._base_ends(at)
         first, last = self.map.course(self._base_ends(at), self._own(at)).ends
         return jnp.minimum(first, last), jnp.maximum(first, last)
 
@@ -171,7 +171,7 @@ class Chain(Measure):
 
     def tails(self, y: Any, at: Values, strict: bool = False) -> Pair:
         y = jnp.asarray(y, self.real)
-        if not self.map.steps:
+        if self.map.is_identity:
             return self._base_tails(y, at, strict)
         course, back = self.map.course(self._base_ends(at), self._own(at)), self.map.inverse(y, self._own(at))
         x, outside = back.x, back.outside
@@ -188,10 +188,13 @@ class Chain(Measure):
             found = either(course.increasing, rising, falling)
         first, last = (jnp.nan_to_num(end) / 2 for end in course.ends)
         found = either(outside & ~jnp.isnan(y), certain(y > first + last, self.real), found)
+        if self.has_atoms:
+            is_below = jnp.where(is_atom, not strict, self.map(self._base_ends(at)[0], self._own(at)) < y)
+            found = either(course.is_point & ~jnp.isnan(y), certain(is_below, self.real), found)
         return either(course.fault, (jnp.nan, jnp.nan), found)
 
     def quantile(self, wanted: Pair, at: Values) -> Any:
-        if not self.map.steps:
+        if self.map.is_identity:
             return self._base_quantile(wanted, at)
         course = self.map.course(self._base_ends(at), self._own(at))
         if self.has_atoms and course.increasing is not True:

@@ -55,27 +55,36 @@ class Folded(Measure):
         (part,) = self.parts
         if not part.has_atoms:
             return log_add(*(self.whole.scored(y, at, {self.fold.result: sign}) for sign in (1, -1)))
-        is_atom, y = at_atom(y.astype(self.real), self.atoms(y, at))
-        back = self.fold.inverse(y, self._own(at), positive=True)
-        terms = []
-        for x, counts in ((back.x, True), (-back.x, self._mirrors(at) & (back.x != 0))):
-            x = jnp.where(is_atom, lax.stop_gradient(x), x)
-            is_mass, x = at_atom(
-                x, [atom._replace(size=atom.size + jnp.abs(x)) for atom in part.atoms(x, at)]
-            )
-            score = part.scored(x, at) + jnp.where(is_mass, 0, back.ildj)
-            terms.append(jnp.where(counts & ~back.outside & (is_mass == is_atom), score, -jnp.inf))
-        return log_add(*terms)
+        back, masses, densities = self.fold.inverse(y, self._own(at), positive=True), [], []
+        for side, counts in ((1, True), (-1, self._mirrors(at))):
+            is_atom, x = jnp.zeros(self.aval.shape, bool), side * back.x
+            for atom, image in self._images(y, side, at):
+                hit = at_atom(y, [image])[0]
+                is_atom, x = is_atom | hit, jnp.where(hit, atom.place, x)
+            score = part.scored(x, at)
+            masses.append(jnp.where(is_atom, score, -jnp.inf))
+            is_plain = counts & ~back.outside & ~is_atom & ~at_atom(x, part.atoms(x, at))[0]
+            densities.append(jnp.where(is_plain, score + back.ildj, -jnp.inf))
+        mass = log_add(*masses)
+        return (
+            mass
+            if self.bounds.whole
+            else jnp.where(at_atom(y, self.atoms(y, at))[0], mass, log_add(*densities))
+        )
+
+    def _images(self, y: Any, side: int, at: Values) -> list[tuple[Atom, Atom]]:
+        """The operand's atoms on one side of zero that y may come from, each with its image.
+
+        The fold's inverse loses digits near zero, so it only finds the candidates.
+        """
+        back, pairs = self.fold.inverse(y, self._own(at), positive=True), []
+        for atom in self.parts[0].atoms(lax.stop_gradient(side * jnp.where(back.outside, 0, back.x)), at):
+            image = self.fold.with_size(atom.place, atom.size + jnp.abs(atom.place), self._own(at))
+            pairs.append((atom, Atom(*image, atom.present & ((atom.place < 0) == (side < 0)))))
+        return pairs
 
     def atoms(self, y: Any, at: Values) -> list[Atom]:
-        if not self.has_atoms:
-            return []
-        x = lax.stop_gradient(self.fold.inverse(y, self._own(at), positive=True).x)
-        found = (atom for side in (x, -x) for atom in self.parts[0].atoms(side, at))
-        return [
-            Atom(*self.fold.with_size(a.place, a.size + jnp.abs(a.place), self._own(at)), a.present)
-            for a in found
-        ]
+        return [image for side in (1, -1) if self.has_atoms for _, image in self._images(y, side, at)]
 
     def tails(self, y: Any, at: Values, strict: bool = False) -> Pair:
         (part,), own = self.parts, self._own(at)

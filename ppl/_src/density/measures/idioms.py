@@ -11,6 +11,8 @@ import numpy as np
 from jax import lax
 from jax.extend.core import JaxprEqn, Var, jaxpr_as_fun
 
+from ppl._src.analysis.masks import ALL
+from ppl._src.analysis.sparsity import nonzero
 from ppl._src.density.draws import law_of
 from ppl._src.density.laws import continuous
 from ppl._src.density.measures.derived import emit_draw
@@ -21,8 +23,10 @@ from ppl._src.density.measures.wrappings import wrap
 from ppl._src.staging.flatten import Builder
 from ppl._src.staging.graph import Graph
 from ppl._src.staging.markers import draw_p
-from ppl._src.staging.primitives import body_of
+from ppl._src.staging.primitives import body_of, is_key
 from ppl._src.staging.stage import program_of
+
+_SPREADING = ("broadcast_in_dim", "reshape", "squeeze")
 
 
 def _plain(graph: Graph, var: Var) -> Var:
@@ -64,6 +68,21 @@ def opened(scope: Scope, equation: JaxprEqn) -> bool:
     if not any(_is_private(scope, var, equation) for var in scope.random.intersection(equation.invars)):
         return False
     return scope.rewrite(equation, jaxpr_as_fun(body_of(equation)), equation.invars)
+
+
+def as_select(scope: Scope, equation: JaxprEqn) -> bool:
+    """A `cond` that draws nothing itself, but chooses between draws."""
+    index, *operands = equation.invars
+    if any(is_key(var.aval) for var in operands) or not any(
+        _is_private(scope, var, equation) for var in operands
+    ):
+        return False
+
+    def selected(index: Any, *values: Any) -> list[Any]:
+        each = (jaxpr_as_fun(branch)(*values) for branch in equation.params["branches"])
+        return [lax.select_n(index, *cases) for cases in zip(*each)]
+
+    return scope.rewrite(equation, selected, [index, *operands])
 
 
 def library_function(scope: Scope, equation: JaxprEqn) -> bool:
@@ -211,16 +230,52 @@ def blend(scope: Scope, equation: JaxprEqn) -> bool:
     return False
 
 
+def _may_vanish(scope: Scope, var: Var) -> bool:
+    """Whether the program makes it exactly zero for some values of a flag or a label."""
+    maker = scope.graph.producer.get(var)
+    if _is_flag(scope, var) or maker is None or scope.graph.is_static(var):
+        return _is_flag(scope, var)
+    name = maker.primitive.name
+    if name in ("mul", "div", "neg", "sqrt", "square", "convert_element_type", "copy", *_SPREADING):
+        return any(_may_vanish(scope, operand) for operand in maker.invars[: 1 + (name == "mul")])
+    if name == "select_n":
+        return any(scope.value_of(case) == 0 or _may_vanish(scope, case) for case in maker.invars[1:])
+    return name in ("gather", "dynamic_slice") and nonzero(scope.graph, maker.invars[0]) is not ALL
+
+
+def gated_noise(scope: Scope, equation: JaxprEqn) -> tuple[Var, Var] | None:
+    """For a product: a factor that may vanish, and the noise that it then hides."""
+    orders = sorted([equation.invars, equation.invars[::-1]], key=lambda pair: _is_flag(scope, pair[1]))
+    for factor, x in orders:
+        is_whole = x.aval.shape == equation.outvars[0].aval.shape and x.aval.dtype == factor.aval.dtype
+        if is_whole and _may_vanish(scope, factor) and _is_private(scope, x, equation):
+            return factor, x
+    return None
+
+
 def gate(scope: Scope, equation: JaxprEqn) -> bool:
-    """`flag * x`, where x is noise."""
-    (result,) = equation.outvars
-    pairs = sorted(_factors(scope, result), key=lambda pair: _is_flag(scope, pair[1]))
-    for flag, x in pairs:
-        if x.aval.shape == result.aval.shape and _is_private(scope, x, equation):
-            return scope.rewrite(
-                equation, lambda flag, x: jnp.where(flag != 0, x, jnp.zeros_like(x)), [flag, x]
-            )
-    return False
+    """`flag * x` has an atom at zero."""
+    if (found := gated_noise(scope, equation)) is None:
+        return False
+    is_flag = _is_flag(scope, found[0])
+
+    def gated(factor: Any, x: Any) -> Any:
+        # Adding zero keeps the new product from being gated again.
+        scaled = x if is_flag else jnp.where(factor == 0, jnp.ones_like(factor), factor + 0) * x
+        return jnp.where(factor != 0, scaled, jnp.zeros_like(x))
+
+    return scope.rewrite(equation, gated, found)
+
+
+def top_values(scope: Scope, equation: JaxprEqn) -> bool:
+    """`top_k`, if only its values are used, is the end of a sorted array."""
+    (x,), (values, places) = equation.invars, equation.outvars
+    if scope.readers[places] or equation.params.get("axis", -1) not in (-1, x.aval.ndim - 1):
+        return False
+    builder, count = Builder(), equation.params["k"]
+    top = lambda x: lax.rev(lax.slice_in_dim(lax.sort(x), -count, None, axis=-1), [x.ndim - 1])
+    is_own = count > 0 and _is_private(scope, x, equation)
+    return is_own and scope.define(builder, {values: builder.call(top, [x], equation.source_info)[0]})
 
 
 def exponential(scope: Scope, equation: JaxprEqn) -> bool:

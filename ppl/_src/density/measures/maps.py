@@ -50,6 +50,7 @@ class Course(NamedTuple):
     ends: Pair  # the images of its lower and its upper end
     increasing: Any
     fault: Any  # the map is undefined or constant on it, or has a pole there
+    is_point: Any  # the interval is one point, so it shows no direction
     poles: Mapping[Var, Any]  # whether each operand that must keep its sign is positive
 
 
@@ -66,6 +67,10 @@ class Map:
     @property
     def result(self) -> Var:
         return self.steps[-1].outvars[0] if self.steps else self.source
+
+    @property
+    def is_identity(self) -> bool:
+        return all(step.primitive.name == "copy" for step in self.steps)
 
     def tail(self, source: Var, interval: Interval, steps: Sequence[JaxprEqn]) -> Map:
         """Some of the last steps, as a map from the variable before them."""
@@ -224,7 +229,10 @@ class Map:
             self._values(lax.stop_gradient(x), at) for x in (low + inward(low), high - inward(high))
         )
         (result,) = self._program.outputs
-        fault = ~(first[result] < last[result]) & ~(first[result] > last[result])
+        is_point = low == high
+        fault = (
+            jnp.isnan(first[result]) | jnp.isnan(last[result]) | ((first[result] == last[result]) & ~is_point)
+        )
         increasing, poles = first[result] < last[result], {}
         for old, var in ((old, var) for old, var in self._real.items() if var in self._poles):
             step = next(step for step in self._program.equations if var in step.invars)
@@ -236,7 +244,7 @@ class Map:
         slopes = self._slopes
         if slopes is not None and (slopes.low >= 0 or slopes.high <= 0):
             increasing = slopes.low >= 0
-        return Course((first[result], last[result]), increasing, fault, poles)
+        return Course((first[result], last[result]), increasing, fault, is_point, poles)
 
     @functools.cached_property
     def _slopes(self) -> Interval | None:

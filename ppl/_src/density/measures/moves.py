@@ -20,6 +20,7 @@ from ppl._src.analysis.narrow import bind_elementwise
 from ppl._src.density.draws import for_each_call
 from ppl._src.density.measures.chains import Chain
 from ppl._src.density.measures.derived import subkey, unsampled
+from ppl._src.density.measures.flags import COMPARISONS
 from ppl._src.density.measures.scope import Scope
 from ppl._src.staging.flatten import Builder
 from ppl._src.staging.loops import Loop
@@ -31,21 +32,10 @@ from ppl._src.staging.program import attributed_to, bind
 REARRANGING = ("reshape", "squeeze", "transpose", "rev", "broadcast_in_dim", "slice")
 _JOINING = ("concatenate", "stack")
 _LOSSY = {
-    "max",
-    "min",
-    "clamp",
-    "floor",
-    "ceil",
-    "round",
-    "sign",
-    "rem",
-    "lt",
-    "le",
-    "gt",
-    "ge",
-    "select_n",
-    "cond",
+    *("max", "min", "clamp", "floor", "ceil", "round", "sign", "rem", "abs", "square", "sin", "cos"),
+    *COMPARISONS,
 }
+_LOSSY |= {"select_n", "cond", "reduce_max", "reduce_min", "sort"}
 
 
 def _movable(scope: Scope, var: Var, *readers: JaxprEqn) -> Chain | None:
@@ -149,6 +139,30 @@ def ahead_of_layout(scope: Scope, equation: JaxprEqn) -> bool:
 
         return scope.rewrite(equation, stepped, [*equation.invars, *maker.invars])
     return False
+
+
+def for_each_case(scope: Scope, equation: JaxprEqn) -> bool:
+    """Cases of a `select` that share a draw get one each, since only one case of an element is ever seen."""
+    choice, *cases = equation.invars
+    chains = [_movable(scope, case, equation) for case in cases]
+    drawn = [chain.draw for chain in chains if chain]
+    operands = [[c.draw.invars[0], *_inputs(c)] if c else [case] for c, case in zip(chains, cases)]
+    flat = [choice, *(var for own in operands for var in own)]
+    if len(set(drawn)) == len(drawn) or not {d.outvars[0] for d in drawn}.isdisjoint(_behind(scope, flat)):
+        return False
+
+    def apart(choice: Any, *values: Any) -> Any:
+        rest, made = iter(values), []
+        for index, (chain, own) in enumerate(zip(chains, operands)):
+            first, *others = (next(rest) for _ in own)
+            made.append(
+                _moved(chain, lambda x: x, chain.aval.shape, subkey([first], index), *others)
+                if chain
+                else first
+            )
+        return lax.select_n(choice, *made)
+
+    return scope.rewrite(equation, apart, flat)
 
 
 def _picks_apart(scope: Scope, equation: JaxprEqn) -> bool:

@@ -67,8 +67,11 @@ class Scope:
     def program(self) -> Program:
         if not self.changed:
             return self._source
-        equations = tuple(sorted(self._rank, key=self._rank.__getitem__))
-        return in_order(Program(self._source.inputs, equations, self._source.outputs, self._constants))
+        return in_order(Program(self._source.inputs, self.equations, self._source.outputs, self._constants))
+
+    @property
+    def equations(self) -> tuple[JaxprEqn, ...]:
+        return tuple(sorted(self._rank, key=self._rank.__getitem__))
 
     def apply(self, constructs: Mapping[str, Sequence[Construct]]) -> None:
         """Offers each equation, in order, to the constructs for its primitive."""

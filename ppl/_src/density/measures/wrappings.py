@@ -164,7 +164,7 @@ def wrap(scope: Scope, equation: JaxprEqn, x: Var, period: Var, keeps_sign: bool
     if part.has_atoms and not whole:
         return False
     least, most = max(widths.low, -widths.high), max(widths.high, -widths.low)
-    if least > 0 and (high - low + max(abs(low), abs(high)) * (least != most)) / least < MAX_TURNS:
+    if least > 0 and (high - low if least == most else 3 * max(-low, high)) / least < MAX_TURNS:
         ends = [end / width for end in (low, high) for width in (least, most)]
         turns = range(math.floor(min(ends)), math.floor(max(ends)) + 2)
     elif not whole and not (part.base.name in _ONE_MODE and _is_affine(part)):

@@ -179,6 +179,8 @@ def _unsigned(program: Program) -> Program:
 def solve(derivation: Derivation, equation: JaxprEqn) -> bool:
     if not is_linear(derivation, equation):
         return False
+    if equation.primitive.name == "select_n" and any(derivation.cells[v].top() for v in equation.invars[1:]):
+        return False  # it is flat wherever it picks the known case
     region = _square(derivation, [equation])
     if region is None and len(group := _companions(derivation, equation)) > 1:
         region = _square(derivation, group)

@@ -1,0 +1,66 @@
+"""A choice between noise and a known value, however it is written."""
+
+import jax.numpy as jnp
+import numpy as np
+import pytest
+from jax import lax, random
+from scipy.stats import norm
+
+import ppl
+from tests.density.measures.scoring import check, keyed
+
+coin = lambda keys: random.bernoulli(next(keys), 0.4)
+normal = lambda keys: random.normal(next(keys))
+spike = lambda y, a: np.log(0.6) if y == 1 else np.log(0.4) + norm.logpdf(y, 1, a)
+
+CASES = {
+    "a flag inside a product": (lambda k, a: coin(k) * a * normal(k) + 1, spike, [1.0, 0.3]),
+    "a scale of zero in a table": (
+        lambda k, a: jnp.array([0, a])[1 * coin(k)] * normal(k) + 1,
+        spike,
+        [1.0, 0.3],
+    ),
+    "a returned flag": (
+        lambda k, a: (flag := coin(k), flag * a * normal(k) + 1),
+        lambda s, a: spike(s[1], a) if s[0] == (s[1] != 1) else -np.inf,
+        [(False, 1.0), (True, 0.3), (False, 0.3)],
+    ),
+    "a traced mask": (
+        lambda k, a: jnp.where(a > np.array([0, 1]), a + random.normal(next(k), (2,)), 0.0),
+        lambda y, a: norm.logpdf(y[0], a) + np.log(y[1] == 0),
+        [np.array([0.3, 0.0]), np.array([0.3, 0.1])],
+    ),
+    "heaping": (
+        lambda k, a: jnp.where(coin(k), jnp.round(t := a + normal(k)), t),
+        lambda y, a: np.log(0.6 * norm.pdf(y, a) if y % 1 else 0.4 * np.ptp(norm.cdf([y - 0.5, y + 0.5], a))),
+        [1.0, 0.3],
+    ),
+    "drawn before a cond": (
+        lambda k, a: (lambda x, z: lax.cond(coin(k), lambda: x, lambda: z))(a * normal(k) + 1, normal(k)),
+        lambda y, a: np.log(0.4 * norm.pdf(y, 1, a) + 0.6 * norm.pdf(y)),
+        [0.3],
+    ),
+    "a fold of atoms near its crease": (
+        lambda k, a: jnp.hypot(jnp.round(a * normal(k), 1), 1.205),
+        lambda y, a: np.log(np.ptp(norm.cdf([0.05, 0.15] if y > 1.205 else [0, 0.05], 0, a)) * 2),
+        [np.hypot(0.1, 1.205), 1.205],
+    ),
+}
+
+
+@pytest.mark.parametrize("name", CASES)
+def test_against_scipy(name):
+    sampler, reference, points = CASES[name]
+    check(keyed(sampler), reference, points)
+
+
+def test_the_tails_of_a_mapped_spike():
+    sampler = keyed(lambda k, a: -jnp.exp(jnp.where(coin(k), a * normal(k), 0.0)))
+    reference = lambda y, a: np.log(0.6 * (y >= -1) + 0.4 * norm.sf(np.log(-y), 0, a))
+    check(sampler, reference, [-2.0, -1.0, -0.5], transform=ppl.log_cdf)
+
+
+def test_a_choice_that_depends_on_the_noise_is_refused():
+    sampler = keyed(lambda k: jnp.where((e := normal(k)) + normal(k) > 0, 1 + e, 0.0))
+    with pytest.raises(ppl.NoDensityError, match=r"test_selects.py:\d+"):
+        ppl.log_prob(sampler)(0.3)
