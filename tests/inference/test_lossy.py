@@ -94,3 +94,14 @@ def test_labels_are_drawn_jointly_given_the_data():
 def test_a_limit_that_is_a_parameter_is_refused():
     with pytest.raises(ppl.NoDensityError, match=r"(?s)place is itself unknown.*test_lossy.py:\d+"):
         ppl.infer.log_density(model_of(lambda k, mu: {"y": jnp.minimum(noise(k), mu)}), observed={"y": Y})
+
+
+def test_a_label_that_a_rewrite_takes_in_is_still_drawn():
+    def observations(keys, mu):
+        label = random.categorical(next(keys), jnp.zeros(3)) > 0
+        return {"label": label, "y": mu * label + noise(keys)}
+
+    posterior = ppl.infer.log_density(model_of(observations), observed={"y": Y})
+    draw = lambda key: posterior.constrain(np.array([2.0]), key)["label"]
+    odds = 2 * np.exp((norm.logpdf(Y, 2) - norm.logpdf(Y)).sum())
+    assert abs(jax.vmap(draw)(random.split(random.key(0), 20_000)).mean() - odds / (1 + odds)) < 0.01

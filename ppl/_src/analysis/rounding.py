@@ -9,6 +9,7 @@ import jax
 import jax.numpy as jnp
 from jax.extend.core import JaxprEqn, Var
 
+from ppl._src.staging.primitives import is_float
 from ppl._src.staging.program import bind
 
 
@@ -18,7 +19,7 @@ def rounding_errors(equations: Iterable[JaxprEqn], values: dict[Var, Any], x: Va
     errors = {x: own(x)}
     for equation in equations:
         (result,), operands = equation.outvars, [values[var] for var in equation.invars]
-        if not jnp.issubdtype(result.aval.dtype, jnp.floating):
+        if not is_float(result.aval):
             continue
         errors[result] = own(result)
         for index, var in enumerate(equation.invars):

@@ -17,7 +17,7 @@ from ppl._src.analysis.keys import Lineage
 from ppl._src.analysis.masks import NONE
 from ppl._src.density import lattice, samplers  # noqa: F401  (importing `samplers` registers them)
 from ppl._src.density.diagnosis import require_density
-from ppl._src.density.draws import Score, at_atom, atoms_of, confine, has_infinity, is_float, law_of, score
+from ppl._src.density.draws import Score, at_atom, atoms_of, confine, has_infinity, law_of, score
 from ppl._src.density.gate import gated
 from ppl._src.density.law import ODD_FRACTION, Atom
 from ppl._src.density.measures.scope import is_elementwise
@@ -41,6 +41,7 @@ from ppl._src.inversion.terms import (
 )
 from ppl._src.staging.compat import vary_like
 from ppl._src.staging.graph import Graph
+from ppl._src.staging.primitives import is_float
 from ppl._src.staging.program import Program
 from ppl._src.staging.source import location_of
 

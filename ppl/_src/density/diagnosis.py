@@ -84,7 +84,7 @@ def _behind(
     derivation: Derivation, draws: Sequence[JaxprEqn], unknown: Sequence[Var], subject: str, at: JaxprEqn
 ) -> Refusal | None:
     """Blames a draw that the unknown variables depend on, if there are more such draws than outputs."""
-    if found := _unrecognised(derivation, unknown):
+    if found := _unrecognised(derivation, unknown, made_there=False):
         return found
     known = {var for var, cell in derivation.cells.cells.items() if cell.top()}
     ancestry = set(derivation.graph.ancestry(unknown, known))
@@ -101,15 +101,15 @@ def _behind(
     )
 
 
-def _unrecognised(derivation: Derivation, targets: Sequence[Var]) -> Refusal | None:
-    """Blames a sampler without a law, if the variables come from one."""
+def _unrecognised(derivation: Derivation, targets: Sequence[Var], made_there: bool = True) -> Refusal | None:
+    """Blames a sampler without a law, if the variables come from one. `made_there` also suspects their maker."""
     known = {var for var, cell in derivation.cells.cells.items() if cell.top()}.difference(targets)
     ancestry = derivation.graph.ancestry(targets, known)
     makes_numbers = lambda e: (
         e.primitive is not draw_p and not is_key(e.outvars[0].aval) and e.primitive.name != "random_unwrap"
     )
     users = [e for e in ancestry if any(is_key(var.aval) for var in e.invars) and makes_numbers(e)]
-    for equation in [*users, *(e for e in ancestry[-1:] if e.primitive is not draw_p)]:
+    for equation in [*users, *(e for e in ancestry[-1:] if made_there and e.primitive is not draw_p)]:
         if is_inside_an_object(equation) and equation in users:
             return Refusal(
                 "a distribution object's `sample` method hides its law",

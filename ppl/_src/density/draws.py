@@ -31,6 +31,7 @@ from ppl._src.inversion.terms import (
 from ppl._src.staging.caching import traced_once
 from ppl._src.staging.graph import Graph
 from ppl._src.staging.markers import Batching, batched
+from ppl._src.staging.primitives import is_float
 from ppl._src.staging.program import attributed_to
 
 ULPS = 4  # how far from an atom a value may lie and still be taken for it
@@ -44,10 +45,6 @@ def whole_events(mask: Mask, law: Law) -> Mask:
     if mask is ALL or mask is NONE or not law.event_rank:
         return mask
     return masks.tidy(mask.all(tuple(range(-law.event_rank, 0)), keepdims=True))
-
-
-def is_float(array: Any) -> bool:
-    return jnp.issubdtype(array.dtype, jnp.floating)
 
 
 def _in_working_precision(law: Law, x: Any, parameters: Sequence[Any]) -> list[Any]:
@@ -78,9 +75,9 @@ def fault_of(law: Law, parameters: Sequence[Any]) -> Any:
     return jnp.where(law.invalid(*parameters), jnp.nan, 0) if law.invalid else 0
 
 
-def tails_of(draw: JaxprEqn, x: Any, parameters: Sequence[Any], strict: bool) -> tuple[Any, Any]:
+@traced_once(1, 2)
+def tails_of(law: Law, in_axes: Batching, strict: bool, x: Any, parameters: Sequence[Any]) -> tuple[Any, Any]:
     """Both log tails at a float x. If `strict`, an atom at x counts in the upper."""
-    law = law_of(draw)
 
     def of_one_call(x: Any, *parameters: Any) -> tuple[Any, Any]:
         assert law.tails
@@ -90,7 +87,7 @@ def tails_of(draw: JaxprEqn, x: Any, parameters: Sequence[Any], strict: bool) ->
         x, fault = jnp.ceil(x) - 1 if strict else x, fault_of(law, typed)
         return law.tails.lower(x, *typed) + fault, law.tails.upper(x, *typed) + fault
 
-    lower, upper = for_each_call(of_one_call, draw.params["in_axes"], x, parameters)
+    lower, upper = for_each_call(of_one_call, in_axes, x, parameters)
     return jnp.broadcast_to(lower, x.shape).astype(x.dtype), jnp.broadcast_to(upper, x.shape).astype(x.dtype)
 
 

@@ -20,6 +20,7 @@ from ppl._src.inversion.derivation import Derivation
 from ppl._src.inversion.rules.elementwise import FORMULAS, formulas_for
 from ppl._src.staging.compat import vary_like
 from ppl._src.staging.markers import draw_p
+from ppl._src.staging.primitives import is_float
 from ppl._src.staging.program import Program, bind
 
 _SIZES: dict[str, Callable[..., Any]] = {
@@ -74,23 +75,22 @@ def misses(derivation: Derivation, draws: Sequence[JaxprEqn], sample: Sequence[A
         )
 
     size_of = lambda var: sizes[var] if var in sizes else jnp.abs(value_of(var))
-    is_float = lambda var: jnp.issubdtype(var.aval.dtype, jnp.floating)
     for equation in program.equations:
         if equation.primitive is draw_p or equation.outvars[0] not in downstream:
             continue
         values.update(zip(equation.outvars, bind(equation, [value_of(var) for var in equation.invars])))
         name, result = equation.primitive.name, equation.outvars[0]
-        if not is_float(result):
+        if not is_float(result.aval):
             continue
         if name == "cumsum" or derivation.layout(equation):
             sizes[result] = bind(
-                equation, [(size_of if is_float(v) else value_of)(v) for v in equation.invars]
+                equation, [(size_of if is_float(v.aval) else value_of)(v) for v in equation.invars]
             )[0]
         elif name in _SIZES or formulas_for(equation):
             sizes[result] = size_after(equation, value_of, sizes)
 
     def missed(var: Var, y: Any) -> Any:
-        if not is_float(var):
+        if not is_float(var.aval):
             return value_of(var) != y
         tolerance = ULPS * max(eps, float(jnp.finfo(y.dtype).eps)) * size_of(var)
         return (value_of(var) != y) & ~(jnp.abs(value_of(var) - y) < tolerance)

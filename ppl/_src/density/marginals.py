@@ -20,6 +20,7 @@ from ppl._src.density.logspace import Pair
 from ppl._src.density.measures.derived import emit_draw, in_order
 from ppl._src.density.measures.measure import Fixed, Measure, Values
 from ppl._src.density.measures.scope import Scope
+from ppl._src.density.plates import Plates
 from ppl._src.density.rewriting import Record, with_derived_draws
 from ppl._src.errors import Refusal
 from ppl._src.special.logarithms import from_smaller
@@ -179,6 +180,9 @@ def marginals_of(program: Program) -> tuple[list[Marginal], dict[Var, Any]]:
     traced = {var: value for var, value in program.constants.items() if isinstance(value, jax.core.Tracer)}
     graph, found, seen = Graph(program), [], set[JaxprEqn]()
     keyed = program.descendants(program.inputs)
+    plates = Plates(program)
+    for draw in (e for e in program.equations if e.primitive is draw_p and e.invars[0] in keyed):
+        plates.require_own(draw)
     for var in program.outputs:
         draws = [e for e in graph.ancestry([var]) if e.primitive is draw_p and e.invars[0] in keyed]
         if shared := [draw for draw in draws if draw in seen]:

@@ -50,6 +50,11 @@ def summed_over(axes: Iterable[Any], term: Any) -> Any:
     return lax.psum(term, tuple(sorted(axes))) if axes else term
 
 
+def _shared(equation: JaxprEqn) -> Refusal:
+    remedy = "Return it, or map over the plate inside the model, with `vmap`."
+    return Refusal("a hidden draw is shared by the members of a plate", location_of(equation), remedy=remedy)
+
+
 class Plates:
     """The plates of each variable of a program."""
 
@@ -67,12 +72,20 @@ class Plates:
     def of(self, var: Var) -> Axes:
         return self._of.get(var, frozenset())
 
-    def require_independent(self, draws: Sequence[JaxprEqn], given: Sequence[int]) -> None:
-        """A member's own outputs must come from its own draws. `given` counts their scored elements."""
+    def _require_alike_keys(self) -> None:
         for joined in self._joined_keys:
             if len(set(map(self.of, joined.invars))) > 1:
-                reason = "a hidden draw is shared by the members of a plate"
-                raise Refusal(reason, location_of(joined), remedy="Return it, or make it inside the plate.")
+                raise _shared(joined)
+
+    def require_own(self, draw: JaxprEqn) -> None:
+        """Each member must make the draw for itself."""
+        self._require_alike_keys()
+        if self.of(draw.invars[0]) != self.axes:
+            raise _shared(draw)
+
+    def require_independent(self, draws: Sequence[JaxprEqn], given: Sequence[int]) -> None:
+        """A member's own outputs must come from its own draws. `given` counts their scored elements."""
+        self._require_alike_keys()
         spare: collections.Counter[Axes] = collections.Counter()
         for var in self._outputs:
             spare[self.of(var)] -= var.aval.size

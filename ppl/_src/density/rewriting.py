@@ -63,6 +63,7 @@ _IDIOMS = _table(
     (["atan2"], idioms.angle),
     (["top_k"], idioms.top_values),
     (["add"], idioms.blend),
+    (["mul", "div"], idioms.product_of_exponentials),
     (["log", "log1p"], idioms.exponential),
     ([*COMPARISONS, "eq", "ne"], idioms.flag_of_extremum),
     (["eq", "ne"], idioms.equal_to_least),

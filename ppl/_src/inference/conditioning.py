@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import dataclasses
 import math
-from collections.abc import Callable, Iterator, Mapping
+from collections.abc import Callable, Iterator, Mapping, Sequence
 from typing import Any, TypeVar
 
 import jax
@@ -15,12 +15,14 @@ from ppl._src.analysis.masks import ALL, NONE
 from ppl._src.density.derive import Density
 from ppl._src.density.finding import density_of
 from ppl._src.density.labels.summed import Summed
+from ppl._src.density.law import WEIGHT
 from ppl._src.density.log_prob import staged_sampler
 from ppl._src.errors import Refusal
 from ppl._src.inference.noise import guess_noise
 from ppl._src.inference.simulator import Draw, Placer, Simulator
 from ppl._src.inversion.api import numpy_promotion
 from ppl._src.model.joint import factor_draw
+from ppl._src.staging.markers import draw_p
 
 T = TypeVar("T")
 
@@ -58,22 +60,34 @@ class Conditioning:
         return value if mask.all() else jnp.ravel(value)[np.flatnonzero(mask)]
 
     def density(
-        self, feeds: Mapping[Draw, Any], place: Placer, values: Mapping[str, Any], weigh: bool = True
+        self,
+        feeds: Mapping[Draw, Any],
+        place: Placer,
+        values: Mapping[str, Any],
+        weigh: bool = True,
+        kept: Sequence[Draw] = (),
     ) -> Density | Summed:
         """Its outputs are the given names; then, if `weigh`, a term for each fed draw and each factor.
 
         `place` reports a draw's term. The terms may depend on the noise, so the engine computes them too.
+        The `kept` labels are read once more, so that no rewrite makes them part of another draw.
         """
         simulator = self.simulator
 
         def sampler(key: Any) -> list[Any]:
             own, spare = jax.random.split(key)
-            run = simulator.run(own, feeds, place)
+            placer = lambda draw, operands, feed: (
+                (draw.sample(operands),) * 2 if draw in kept else place(draw, operands, feed)
+            )
+            run = simulator.run(own, {**feeds, **dict.fromkeys(kept)}, placer)
             weights = [
                 *(run.reports[draw] for draw in feeds),
                 *map(run.values.get, simulator.factors.values()),
             ]
             terms = [factor_draw(jax.random.fold_in(spare, i), w) for i, w in enumerate(weights * weigh)]
+            for draw in kept:
+                label_key = jax.random.fold_in(spare, len(weights) + draw.number)
+                terms += draw_p.bind(label_key, 0.0 * run.reports[draw], mark=WEIGHT, in_axes=())
             return [
                 *(self.known_part(name, run.values[simulator.names[name]]) for name in self.given),
                 *terms,
@@ -82,7 +96,9 @@ class Conditioning:
         with numpy_promotion():
             program, shapes = staged_sampler(sampler, (), {})
             sample = [jnp.asarray(self.known_part(name, values[name])) for name in self.given]
-            return density_of(program, sample + [jnp.zeros((), term.dtype) for term in shapes[len(sample) :]])
+            return density_of(
+                program, sample + [jnp.zeros(term.shape, term.dtype) for term in shapes[len(sample) :]]
+            )
 
     def recovered(self, density: Density | Summed, key: Any) -> dict[Draw, tuple[Any, Any]]:
         """The value of each draw that the given values reveal, and a mask of the revealed elements.

@@ -12,6 +12,7 @@ from jax import lax
 
 from ppl._src.inference.extra import optional
 from ppl._src.inference.running import progress_bar, stretches
+from ppl._src.staging.primitives import is_float
 
 _PATIENCE = 5  # steps without a gain, after which L-BFGS stops
 _LONGEST_STRETCH = 500
@@ -99,7 +100,7 @@ def skipped_steps(losses: np.ndarray, cause: str) -> list[str]:
 
 def as_parameters(params: Any) -> Any:
     """Whole numbers become floats, since a gradient must move them."""
-    floating = lambda x: x.astype(x.dtype if jnp.issubdtype(x.dtype, jnp.floating) else float)
+    floating = lambda x: x.astype(x.dtype if is_float(x) else float)
     params = jax.tree.map(lambda leaf: floating(jnp.asarray(leaf)), params)
     if not sum(leaf.size for leaf in jax.tree.leaves(params)):
         raise ValueError(f"Expected `params` to hold some numbers, but got {params!r:.80}")

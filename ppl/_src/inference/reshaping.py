@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-import collections
 import dataclasses
 import functools
 from collections.abc import Sequence
@@ -50,7 +49,7 @@ def with_separate_draws(program: Program, keys: set[Var]) -> Program:
     rules = [_branches_as_one, _slices_apart, _halved, _as_coin]
     while rules:
         rule = rules.pop(0)
-        keyed, readers = program.descendants(keys), _readers(program)
+        keyed, readers = program.descendants(keys), program.readers()
         replaced: dict[JaxprEqn, Program | None] = {}
         for equation in program.equations:
             if any(var in keyed and is_key(var.aval) for var in equation.invars):
@@ -68,16 +67,6 @@ def with_separate_draws(program: Program, keys: set[Var]) -> Program:
 
 def _steps(part: Program | None) -> Sequence[JaxprEqn]:
     return part.equations if part else ()
-
-
-def _readers(program: Program) -> Readers:
-    readers: Readers = collections.defaultdict(list)
-    for equation in program.equations:
-        for var in equation.invars:
-            readers[var].append(equation)
-    for var in program.outputs:
-        readers[var].append(None)
-    return readers
 
 
 def _branches_as_one(equation: JaxprEqn, readers: Readers, _: Any) -> dict[JaxprEqn, Program | None]:
@@ -170,7 +159,7 @@ def _slices_apart(draw: JaxprEqn, readers: Readers, replaced: Any) -> dict[Jaxpr
     if scan is None or scan.primitive.name != "scan" or scan in replaced:
         return {}
     loop, index = Loop.of(scan), scan.invars.index(result)
-    slices: Any = _readers(loop.body)[loop.body.inputs[index]]
+    slices: Any = loop.body.readers()[loop.body.inputs[index]]
     if index < loop.num_consts + loop.num_carry or not _are_apart(slices, result.aval.shape[1:]):
         return {}
     windows = [(slice(None), *_window(equation)) for equation in slices]

@@ -18,6 +18,7 @@ from ppl._src.density.objects.from_reals import onto_interval, onto_simplex
 from ppl._src.errors import Refusal
 from ppl._src.inference.simulator import Draw
 from ppl._src.staging.markers import batched
+from ppl._src.staging.primitives import is_float
 
 
 def onto(interval: Interval, x: Type) -> FromReals:
@@ -57,7 +58,7 @@ def from_reals(draw: Draw) -> FromReals:
             draw.location,
             remedy="Observe it, or bound it with `ppl.truncate`.",
         )
-    if support.manifold or law.atoms or not jnp.issubdtype(x.dtype, jnp.floating):
+    if support.manifold or law.atoms or not is_float(x):
         reason = f"no map is known from the real line onto the support of `{law.name}`"
         raise Refusal(reason, draw.location, remedy="Build the value from plain draws.")
     if ends := support.ends:

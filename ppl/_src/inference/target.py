@@ -215,6 +215,10 @@ class Target:
         density = conditioning.density(latent, self._place, given, weigh=bool(summed))
         key, for_labels = jax.random.split(key) if summed else (key, None)
         noise = conditioning.recovered(density, for_labels)
+        if not noise.keys() >= set(summed):  # a prediction needs the labels that the data share
+            noise = conditioning.recovered(
+                conditioning.density(latent, self._place, given, kept=summed), for_labels
+            )
 
         def place(draw: Draw, operands: Sequence[Any], feed: Any) -> tuple[Any, Any]:
             if draw in noise:

@@ -34,7 +34,7 @@ from ppl._src.staging.compat import vary_like
 from ppl._src.staging.flatten import rewrite
 from ppl._src.staging.graph import Graph
 from ppl._src.staging.markers import draw_p
-from ppl._src.staging.primitives import ELEMENTWISE
+from ppl._src.staging.primitives import ELEMENTWISE, is_float
 from ppl._src.staging.program import Program, attributed_to, bind, run
 from ppl._src.staging.source import location_of
 
@@ -154,7 +154,7 @@ class Derivation:
             if outside is not None:  # rounding put the output out of range, so the terms are a stand-in's
                 terms = plus(terms, jnp.where(outside, jnp.nan, 0.0))
             value, outside = self.forward_values[var], None
-        elif self.ranges.is_whole_input(var) and not only_moved and jnp.issubdtype(value.dtype, jnp.floating):
+        elif self.ranges.is_whole_input(var) and not only_moved and is_float(value):
             value = jnp.round(value)
         self._arrive(var, mask, value, terms, outside, only_moved)
 

@@ -14,7 +14,7 @@ from ppl._src.analysis.masks import ALL, Mask
 from ppl._src.inversion.cell import InverseAndILDJ
 from ppl._src.inversion.terms import Flags, any_of
 from ppl._src.staging.compat import vary_like
-from ppl._src.staging.primitives import ELEMENTWISE, IDENTITIES
+from ppl._src.staging.primitives import ELEMENTWISE, IDENTITIES, is_float
 from ppl._src.staging.program import bind
 
 Cells = Sequence[InverseAndILDJ]
@@ -51,7 +51,7 @@ def tainted(equation: JaxprEqn, layout: Layout | None, cells: Cells, operands: S
     if moved and (name == "gather" or not steering):
         return [_moved_flags(equation, moved, flags, operands)]
     floats = [var for var, flag in zip(equation.invars, flags) if flag is not None] + equation.outvars
-    if all(jnp.issubdtype(var.aval.dtype, jnp.floating) for var in floats) and name != "while":
+    if all(is_float(var.aval) for var in floats) and name != "while":
         poisoned = [x if flag is None else jnp.where(flag, jnp.nan, x) for x, flag in zip(operands, flags)]
         pairs = zip(bind(equation, poisoned), bind(equation, operands))
         return [jnp.isnan(bad) & ~jnp.isnan(good) for bad, good in pairs]

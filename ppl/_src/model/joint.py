@@ -24,7 +24,7 @@ from ppl._src.model.tagging import FACTOR, SITE
 from ppl._src.staging import compat
 from ppl._src.staging.arguments import as_arguments, as_data, derived_once
 from ppl._src.staging.markers import draw_p
-from ppl._src.staging.primitives import is_key
+from ppl._src.staging.primitives import is_float, is_key
 from ppl._src.staging.program import attributed_to
 from ppl._src.staging.source import location_of_definition
 from ppl._src.staging.stage import require_callable
@@ -43,7 +43,7 @@ def factor_draw(key: Any, weight: Any) -> Any:
 def _factor_dtype(structure: Structure, slot: Slot) -> Any:
     """A weight that is a Python number takes the precision of the rest of the model."""
     avals = {other: plot.tag.invars[0].aval for other, plot in structure.plots.items()}
-    firm = {a.dtype for a in avals.values() if jnp.issubdtype(a.dtype, jnp.floating) and not a.weak_type}
+    firm = {a.dtype for a in avals.values() if is_float(a) and not a.weak_type}
     return jnp.result_type(jnp.float32, *firm) if avals[slot].weak_type and firm else avals[slot].dtype
 
 

@@ -9,7 +9,6 @@ from collections.abc import Callable, Iterable, Sequence
 from typing import Any
 
 import jax
-import jax.numpy as jnp
 from jax.extend.core import JaxprEqn
 
 from ppl._src.model.control import rebind
@@ -21,7 +20,7 @@ from ppl._src.model.names import as_names, error_at, paths_named, spelled
 from ppl._src.model.nesting import Path, Place, Trail, bodies_of
 from ppl._src.model.origins import Origins, batching_of_source, origins_after
 from ppl._src.model.tagging import SITE, Label, nest, sow_p, tie_p
-from ppl._src.staging.primitives import IDENTITIES, is_key
+from ppl._src.staging.primitives import IDENTITIES, is_float, is_key
 from ppl._src.staging.source import location_of
 from ppl._src.staging.stage import require_callable
 
@@ -87,7 +86,7 @@ def _noise_behind(traced: Traced, wanted: set[Path]) -> dict[Trail, Targets]:
 def _the_only(tag: JaxprEqn, path: Path, noises: Sequence[_Noise]) -> _Noise:
     if len(noises) == 1 and noises[0].is_standard and noises[0].is_moved:
         outputs = noises[0].trail[-1].outvars
-        is_real = not is_key(outputs[0].aval) and jnp.issubdtype(outputs[0].aval.dtype, jnp.floating)
+        is_real = not is_key(outputs[0].aval) and is_float(outputs[0].aval)
         if len(outputs) == 1 and is_real and tag.params["label"].tree.num_leaves == 1:
             return noises[0]
     raise error_at(

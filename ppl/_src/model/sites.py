@@ -12,6 +12,7 @@ from jax import lax
 
 from ppl._src.density.plates import PLATE_PREFIX
 from ppl._src.model.tagging import FACTOR, SITE, STACKED, require_name, tagged
+from ppl._src.staging.primitives import is_float
 from ppl._src.staging.stage import require_callable
 
 Function = Callable[..., Any]
@@ -31,7 +32,7 @@ def factor(name: str, log_weight: Any) -> None:
     weight = jnp.asarray(log_weight)
     if weight.dtype == bool or jnp.iscomplexobj(weight):
         raise TypeError(f"Expected the log weight of {name!r} to be real numbers, but got {weight.dtype}.")
-    tagged(weight if jnp.issubdtype(weight.dtype, jnp.floating) else weight * 1.0, FACTOR, name, STACKED)
+    tagged(weight if is_float(weight) else weight * 1.0, FACTOR, name, STACKED)
 
 
 class UnboundPlate(NameError):

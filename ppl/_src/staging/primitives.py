@@ -5,6 +5,7 @@ from __future__ import annotations
 from typing import Any
 
 import jax
+import numpy as np
 from jax.extend.core import JaxprEqn
 
 # Calls that only affect how their body is compiled, and the parameter that holds the body.
@@ -50,6 +51,11 @@ def body_of(equation: JaxprEqn) -> Any | None:
     name = equation.primitive.name
     parameter = PLAIN_CALLS.get(name) or CUSTOM_CALLS.get(name)
     return equation.params.get(parameter) if parameter else None
+
+
+def is_float(typed: Any) -> bool:
+    """For an array or its type."""
+    return jax.dtypes.issubdtype(typed.dtype, np.floating)
 
 
 def is_key(aval: Any) -> bool:

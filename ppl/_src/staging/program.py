@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import collections
 import contextlib
 import dataclasses
 from collections.abc import Callable, Iterable, Sequence
@@ -47,6 +48,14 @@ class Program:
         for equation in self.equations:
             if not found.isdisjoint(equation.invars):
                 found.update(equation.outvars)
+        return found
+
+    def readers(self) -> dict[Var, list[Any]]:
+        """The equations that read each variable, once for each use. None stands for the outputs."""
+        found: dict[Var, list[Any]] = collections.defaultdict(list)
+        for equation in (*self.equations, None):
+            for var in equation.invars if equation else self.outputs:
+                found[var].append(equation)
         return found
 
     def values(self, *inputs: Any) -> dict[Var, Any]:

@@ -165,6 +165,12 @@ CASES = {
         switching_autoregression,
         lambda y, a: hidden_markov(y, lambda k: a * MEANS[k] * np.r_[1, y[:-1]]),
     ),
+    "jumps in an autoregression": (
+        lambda k, a: lax.scan(
+            lambda x, e: (a * x + e,) * 2, 0.0, noise(k) + random.bernoulli(next(k), 0.3, (4,)) * 2 * noise(k)
+        )[1],
+        lambda y, a: np.log(A([0.7, 0.3]) @ norm.pdf(y, a * np.r_[0, y[:-1]], A([[1], [5**0.5]]))),
+    ),
     "a state that flips": (flipping, flipping_reference),
 }
 
@@ -256,6 +262,7 @@ def path_dependent(keys):
 @pytest.mark.parametrize(
     "sampler, words",
     [
+        (lambda k: (s := chain(k, label(k), 50)) + jnp.roll(s, 1) + noise(k, (50,)), "several steps"),
         (path_dependent, "limit of 10,000"),
         (lambda k: random.randint(next(k), (), 0, 10**6) + noise(k, (50,)), "limit of 10,000"),
         (lambda k: random.poisson(next(k), 3.0) + noise(k, (50,)), "`poisson`.*inference can sample it"),

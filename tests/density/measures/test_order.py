@@ -3,7 +3,7 @@ import itertools
 import jax.numpy as jnp
 import numpy as np
 import pytest
-from jax import random
+from jax import lax, random
 from scipy import special, stats
 
 import ppl
@@ -34,6 +34,16 @@ CASES = {
         lambda k, a: jnp.sort(a * MEANS + random.normal(k, (20, 3)), 0),
         lambda y, a: stats.norm.logpdf(y, a * MEANS).sum() + 3 * special.gammaln(21),
         [np.linspace(-1, 2, 60).reshape(20, 3)],
+    ),
+    "a censored order statistic": (
+        lambda k, a: jnp.minimum(jnp.sort(a * random.uniform(k, (7,)))[2], 0.3),
+        lambda y, a: (stats.beta.logpdf if y < 0.3 else stats.beta.logsf)(y, 3, 5, scale=a),
+        [0.2, 0.3],
+    ),
+    "the top two": (
+        lambda k, a: lax.top_k(a + random.normal(k, (5,)), 2)[0],
+        lambda y, a: np.log(20) + 3 * stats.norm.logcdf(y[1], a) + stats.norm.logpdf(y, a).sum(),
+        [A([1.0, 0.2])],
     ),
     "one order statistic": (
         lambda k, a: jnp.sort(a * random.uniform(k, (7,)))[2],

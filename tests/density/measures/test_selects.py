@@ -1,5 +1,6 @@
 """A choice between noise and a known value, however it is written."""
 
+import jax
 import jax.numpy as jnp
 import numpy as np
 import pytest
@@ -64,3 +65,17 @@ def test_a_choice_that_depends_on_the_noise_is_refused():
     sampler = keyed(lambda k: jnp.where((e := normal(k)) + normal(k) > 0, 1 + e, 0.0))
     with pytest.raises(ppl.NoDensityError, match=r"test_selects.py:\d+"):
         ppl.log_prob(sampler)(0.3)
+
+
+def test_a_key_that_a_lossy_branch_uses_twice_is_refused():
+    twice = lambda key: jnp.maximum(random.normal(key), random.laplace(key))
+    sampler = keyed(lambda k: lax.cond(coin(k), twice, random.normal, next(k)))
+    with pytest.raises(ppl.NoDensityError, match="more than one draw"):
+        ppl.log_prob(sampler)(0.3)
+
+
+def test_a_hidden_draw_that_a_plate_shares_is_refused():
+    sampler = keyed(lambda k: jnp.maximum(normal(k), ppl.plate(random.laplace, "rows")(next(k))))
+    for transform in (ppl.log_prob, ppl.log_cdf):
+        with pytest.raises(ppl.NoDensityError, match="shared by the members of a plate"):
+            jax.vmap(transform(sampler), axis_name="rows")(np.ones(2))

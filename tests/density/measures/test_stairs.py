@@ -75,6 +75,11 @@ OTHERS = {
         lambda y, a: np.log(poisson.pmf([n for n in range(9) if round(n / 2) == y], a).sum()),
         [0.0, 1.0, 2.0],
     ),
+    "a cast saturates": (
+        lambda k, a: (1e9 * random.exponential(next(k)) / a).astype(np.int32),
+        lambda y, a: -a * y / 1e9,
+        [np.int32(2**31 - 1)],
+    ),
     "no events": (
         lambda k, a: random.poisson(next(k), a) == 0,
         lambda y, a: np.log(abs(1 - y - np.exp(-a))),

@@ -23,6 +23,7 @@ from ppl._src.inversion.api import numpy_promotion
 from ppl._src.staging.arguments import as_arguments, as_data, derived_once, leaves_like
 from ppl._src.staging.graph import Graph
 from ppl._src.staging.markers import draw_p
+from ppl._src.staging.primitives import is_float
 from ppl._src.staging.program import Program
 from ppl._src.staging.source import location_of, location_of_definition
 from ppl._src.staging.stage import require_callable
@@ -63,9 +64,7 @@ def label_probabilities(f: Function) -> Function:
                 )
             labels, structure = jax.tree.flatten(shapes[0])
             sample = [jnp.asarray(leaf) for leaf in leaves_like(shapes[1], data, "data")]
-            floats = [
-                leaf.dtype for leaf in jax.tree.leaves(shapes[1]) if jnp.issubdtype(leaf.dtype, jnp.floating)
-            ]
+            floats = [leaf.dtype for leaf in jax.tree.leaves(shapes[1]) if is_float(leaf)]
             dtype = jnp.result_type(jnp.float32, *floats) if floats else jnp.result_type(float)
 
             def log_density(weights: list[Any]) -> Any:

@@ -35,15 +35,8 @@ class Summed:
         self.hidden, self.dtype, self._sample = hidden, stalled.dtype, sample
         self._plates = Plates(stalled.program)
         self._outputs = stalled.program.outputs
-        for label in (
-            label for label in hidden.drawn if self._plates.of(label.equation.invars[0]) != self._plates.axes
-        ):
-            reason = "a hidden label is shared by the members of a plate"
-            raise Refusal(
-                reason,
-                location_of(label.equation),
-                remedy="Map over the plate inside the model, with `vmap`.",
-            )
+        for label in hidden.drawn:
+            self._plates.require_own(label.equation)
 
     @functools.cached_property
     def refusal(self) -> Refusal | None:

@@ -21,8 +21,10 @@ from jax.extend.core import Var
 from ppl._src.analysis.narrow import run_narrow
 from ppl._src.analysis.owners import Marking, module_for
 from ppl._src.density.labels.label import MAX_STATES, Label, too_many_states
+from ppl._src.errors import Refusal
 from ppl._src.inversion.terms import overwritten
 from ppl._src.staging.program import Program
+from ppl._src.staging.source import location_of
 
 
 @dataclasses.dataclass(frozen=True, eq=False)
@@ -84,7 +86,10 @@ def _separated(
         owners, clashes = _owners(marking, labels, label, pairs)
         if not any(clash for clash in clashes if not isinstance(clash, jax.Array)):
             return owners, [clash for clash in clashes if isinstance(clash, jax.Array)]
-    raise too_many_states([label])
+    if may_tie:
+        raise too_many_states([label])
+    reason = "one observation depends on a hidden Markov chain's state at several steps"
+    raise Refusal(reason, location_of(label.equation), remedy="Carry the earlier states in the loop too.")
 
 
 def tabulated(

@@ -17,6 +17,7 @@ import jax.numpy as jnp
 from jax import lax
 from jax.extend.core import JaxprEqn, Var
 
+from ppl._src.analysis.keys import Lineage
 from ppl._src.analysis.ranges import REALS, hull, output_intervals
 from ppl._src.density.draws import law_of, ordinary_value
 from ppl._src.density.law import Law, Support
@@ -27,8 +28,9 @@ from ppl._src.errors import Refusal
 from ppl._src.inversion.solvers.cond import branches_of
 from ppl._src.staging.compat import vary_like
 from ppl._src.staging.flatten import Builder
+from ppl._src.staging.graph import Graph
 from ppl._src.staging.markers import Mark, draw_p
-from ppl._src.staging.primitives import is_key
+from ppl._src.staging.primitives import is_float, is_key
 from ppl._src.staging.program import Program, bind
 from ppl._src.staging.source import location_of
 from ppl._src.staging.stage import program_of
@@ -133,6 +135,8 @@ def from_cond(
     types = [var.aval for var in (key, *others)]
     programs = [program_of(functools.partial(sampler, branch), *types)[0] for branch in branches]
     flat = [rewrite(program) for program in programs]
+    for program in flat:  # refuses a key that a branch uses twice
+        Lineage(program, Graph(program), program.inputs[0])
     if any(Plates(program).axes for program in flat):
         reason = "a plate begins inside a branch of `cond`"
         raise Refusal(reason, location_of(equation), remedy="Put the plate around the `cond`.")
@@ -141,7 +145,7 @@ def from_cond(
         return lax.switch(index, [functools.partial(function, case) for case in cases], values)
 
     def log_density(y: Any, index: Any, *values: Any) -> Any:
-        dtype = jnp.result_type(y.dtype, jnp.float32) if jnp.issubdtype(y.dtype, jnp.floating) else float
+        dtype = jnp.result_type(y.dtype, jnp.float32) if is_float(y) else float
         score = lambda case, values: derive(_given_parameters(case, values), [y]).total().astype(dtype)
         return by_index(score, programs, index, values)
 

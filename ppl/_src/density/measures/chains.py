@@ -18,7 +18,6 @@ from ppl._src.density.draws import (
     at_atom,
     fault_of,
     for_each_call,
-    is_float,
     law_of,
     ordinary_value,
     spread_atoms,
@@ -32,6 +31,7 @@ from ppl._src.density.measures.measure import Measure, Values
 from ppl._src.density.search import searched
 from ppl._src.errors import Refusal
 from ppl._src.staging.compat import vary_like
+from ppl._src.staging.primitives import is_float
 from ppl._src.staging.program import Program, run
 from ppl._src.staging.source import location_of
 
@@ -167,7 +167,9 @@ class Chain(Measure):
 
     def _base_tails(self, x: Any, at: Values, strict: bool) -> Pair:
         x = jnp.broadcast_to(x, self.aval.shape)
-        return tails_of(self.draw, x, self.operands(at), strict and self.has_atoms)
+        return tails_of(
+            self.base, self.draw.params["in_axes"], strict and self.has_atoms, x, self.operands(at)
+        )
 
     def tails(self, y: Any, at: Values, strict: bool = False) -> Pair:
         y = jnp.asarray(y, self.real)

@@ -23,7 +23,7 @@ from ppl._src.density.measures.wrappings import wrap
 from ppl._src.staging.flatten import Builder
 from ppl._src.staging.graph import Graph
 from ppl._src.staging.markers import draw_p
-from ppl._src.staging.primitives import body_of, is_key
+from ppl._src.staging.primitives import body_of, is_float, is_key
 from ppl._src.staging.stage import program_of
 
 _SPREADING = ("broadcast_in_dim", "reshape", "squeeze")
@@ -207,6 +207,17 @@ def difference_of_normals(scope: Scope, equation: JaxprEqn) -> bool:
     return scope.rewrite(equation, lambda a, b: compare(a - b, jnp.zeros((), a.dtype)), equation.invars)
 
 
+def product_of_exponentials(scope: Scope, equation: JaxprEqn) -> bool:
+    """`exp(a) * exp(b)` is `exp(a + b)`, which may be one lognormal."""
+    makers, cone = [scope.graph.maker(var, ["exp"]) for var in equation.invars], scope.cone(equation)
+    logs = [maker.invars[0] for maker in makers if maker]
+    chains = [scope.chain(var, cone) for var in logs]
+    if len(logs) < 2 or not all(chain and chain.base is continuous.NORMAL for chain in chains):
+        return False
+    combined = jnp.add if equation.primitive.name == "mul" else jnp.subtract
+    return scope.rewrite(equation, lambda a, b: jnp.exp(combined(a, b)), logs)
+
+
 def _is_flag(scope: Scope, var: Var) -> bool:
     return scope.ranges[var].whole and scope.ranges[var].within(0, 1) and not scope.graph.is_static(var)
 
@@ -238,7 +249,9 @@ def _may_vanish(scope: Scope, var: Var) -> bool:
     name = maker.primitive.name
     if name in ("mul", "div", "neg", "sqrt", "square", "convert_element_type", "copy", *_SPREADING):
         return any(_may_vanish(scope, operand) for operand in maker.invars[: 1 + (name == "mul")])
-    if name == "select_n":
+    # A test of a real number for zero only guards a gradient.
+    test = scope.graph.maker(maker.invars[0], ["eq"]) if name == "select_n" else None
+    if name == "select_n" and not (test and is_float(test.invars[0].aval)):
         return any(scope.value_of(case) == 0 or _may_vanish(scope, case) for case in maker.invars[1:])
     return name in ("gather", "dynamic_slice") and nonzero(scope.graph, maker.invars[0]) is not ALL
 

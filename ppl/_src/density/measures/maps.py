@@ -30,7 +30,7 @@ from ppl._src.inversion.solvers import SOLVERS
 from ppl._src.inversion.terms import collapsed, overwritten
 from ppl._src.staging.graph import Graph
 from ppl._src.staging.markers import custom_inverse_p
-from ppl._src.staging.primitives import IDENTITIES
+from ppl._src.staging.primitives import IDENTITIES, is_float
 from ppl._src.staging.program import Program
 from ppl._src.staging.source import location_of
 
@@ -178,7 +178,7 @@ class Map:
     def obstacle(self) -> Refusal | None:
         """Why the map is not known to be continuous and monotone, if it is not."""
         for step in self.steps:
-            is_real = jnp.issubdtype(step.outvars[0].aval.dtype, jnp.floating)
+            is_real = is_float(step.outvars[0].aval)
             if not is_real and (step.primitive.name not in _ON_INTEGERS or not self._is_exact(step)):
                 return _not_monotone(step)
         for start, segment in self._segments():

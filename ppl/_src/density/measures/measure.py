@@ -13,11 +13,12 @@ import jax.numpy as jnp
 from jax.extend.core import JaxprEqn, Var
 
 from ppl._src.analysis.ranges import Interval
-from ppl._src.density.draws import at_atom, is_float, law_of
+from ppl._src.density.draws import at_atom, law_of
 from ppl._src.density.law import ODD_FRACTION, Atom, Law, Support, Tails, nearest_integer
 from ppl._src.density.logspace import Pair, certain, log_add, log_between
 from ppl._src.density.search import searched
 from ppl._src.errors import Refusal
+from ppl._src.staging.primitives import is_float
 
 Values = Mapping[Var, Any]  # of the parameters
 

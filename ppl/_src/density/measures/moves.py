@@ -39,9 +39,11 @@ _LOSSY |= {"select_n", "cond", "reduce_max", "reduce_min", "sort"}
 
 
 def _movable(scope: Scope, var: Var, *readers: JaxprEqn) -> Chain | None:
-    """A chain whose law and steps hold for any shape."""
+    """A chain whose law and steps hold for any shape. A label can be summed out where it is."""
     chain = scope.chain(var, scope.cone(*readers))
-    if chain is None or not chain.base.takes_floats or chain.base.name == "categorical":
+    if chain is None or not chain.base.takes_floats:
+        return None
+    if chain.base.discrete and chain.map.intervals[chain.map.source].high < np.inf:
         return None
     return chain if all(e.primitive.name in ELEMENTWISE | IDENTITIES for e in chain.map.steps) else None
 

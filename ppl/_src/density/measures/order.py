@@ -9,7 +9,7 @@ from __future__ import annotations
 import dataclasses
 import itertools
 import math
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from typing import Any
 
 import jax
@@ -20,12 +20,13 @@ from jax.extend.core import JaxprEqn, Var
 
 from ppl._src.analysis.axes import varies_along
 from ppl._src.density.law import Law, Support, nearest_integer, weighted
-from ppl._src.density.logspace import log_sum
+from ppl._src.density.logspace import Pair, log_sum
 from ppl._src.density.measures.chains import Chain
 from ppl._src.density.measures.columns import Columns, are_independent, columns_of
 from ppl._src.density.measures.measure import Measure, Values
 from ppl._src.density.measures.scope import Scope
 from ppl._src.errors import Refusal
+from ppl._src.special.logarithms import from_smaller
 from ppl._src.staging.flatten import Builder
 from ppl._src.staging.source import location_of
 
@@ -92,6 +93,43 @@ class Sorted(Measure):
         return Law(self.name, log_density, support, event_rank=1, takes_floats=False)
 
 
+@dataclasses.dataclass(frozen=True, eq=False)
+class OrderStatistic(Measure):
+    """One place of a sorted row of alike draws. It is at most y if more than `rank` of the draws are."""
+
+    column: Columns
+    rank: int
+
+    def _one(self, function: Callable[[Any], Any], y: Any) -> Any:
+        first = lambda array: lax.slice_in_dim(jnp.broadcast_to(array, shape), 0, 1, axis=axis)
+        shape, (axis,) = self.column.shape, self.column.axes
+        return jax.tree.map(first, function(jnp.broadcast_to(y, shape)))
+
+    def _log_ways(self, below: Any, above: Any) -> Any:
+        log_factorial = np.vectorize(lambda n: math.lgamma(n + 1))
+        return np.asarray(
+            log_factorial(self.column.count) - log_factorial(below) - log_factorial(above), self.real
+        )
+
+    def ordinary(self, at: Values) -> Any:
+        return self._one(lambda _: self.parts[0].ordinary(at), 0)
+
+    def scored(self, y: Any, at: Values) -> Any:
+        own, (lower, upper) = self._one(
+            lambda x: (self.parts[0].scored(x, at), self.parts[0].tails(x, at)), y
+        )
+        below, above = self.rank, self.column.count - self.rank - 1
+        return own + weighted(below, lower) + weighted(above, upper) + self._log_ways(below, above)
+
+    def tails(self, y: Any, at: Values, strict: bool = False) -> Pair:
+        lower, upper = (tail[..., None] for tail in self._one(lambda x: self.parts[0].tails(x, at), y))
+        below = np.arange(self.column.count + 1).astype(self.real)
+        terms = weighted(below, lower) + weighted(below[::-1], upper) + self._log_ways(below, below[::-1])
+        return from_smaller(
+            log_sum(terms[..., self.rank + 1 :], -1), log_sum(terms[..., : self.rank + 1], -1)
+        )
+
+
 def _is_alike(scope: Scope, chain: Measure, axis: int) -> bool:
     if not isinstance(chain, Chain) or not (chain.base.takes_floats or not chain.draw.invars[1:]):
         return False
@@ -132,6 +170,9 @@ def in_order(scope: Scope, equation: JaxprEqn) -> bool:
             kept, last = range(start, start + shape[axis]), cut
     rows = [n for i, n in enumerate(operand.aval.shape) if i != axis]
     name = f"sorted {' and '.join(dict.fromkeys(part.name for part in parts))}"
+    if len(kept) == 1 < size:
+        one = OrderStatistic(name, last.outvars[0].aval, bounds, parts, columns[0], kept.start)
+        return scope.draw(last, one, cone, parts)
     measure = Sorted(name, operand.aval.update(shape=(*rows, len(kept))), bounds, parts, columns, alike, kept)
     if not scope.accepts(measure, cone, parts if len(kept) < size else []):
         return False

@@ -5,6 +5,7 @@ The operand must be a monotone function of a draw that nothing else reads, with 
 
 from __future__ import annotations
 
+import functools
 from collections.abc import Callable
 from typing import Any
 
@@ -14,9 +15,9 @@ from jax import lax
 from jax.extend.core import JaxprEqn, Var
 
 from ppl._src.analysis.ranges import Interval
-from ppl._src.density.draws import is_float
 from ppl._src.density.measures.scope import Cone, Scope
 from ppl._src.density.measures.stairs import Stairs
+from ppl._src.staging.primitives import is_float
 
 # The function, and for each k the top of the cell of k and whether that belongs to it.
 _CELLS: dict[Any, tuple[Callable[..., Any], Callable[..., tuple[Any, Any]]]] = {
@@ -27,6 +28,11 @@ _CELLS: dict[Any, tuple[Callable[..., Any], Callable[..., tuple[Any, Any]]]] = {
     lax.RoundingMethod.TO_NEAREST_EVEN: (jnp.round, lambda k: (k + 0.5, k % 2 == 0)),
     lax.RoundingMethod.AWAY_FROM_ZERO: (lax.round, lambda k: (k + 0.5, k < 0)),
 }
+
+
+def _saturating(edge: Callable[..., Any], least: float, most: float, k: Any) -> tuple[Any, Any]:
+    top, closed = edge(k)
+    return jnp.where(k < least, -jnp.inf, jnp.where(k >= most, jnp.inf, top)), closed
 
 
 def rounded_by(scope: Scope, equation: JaxprEqn, kind: Any, operand: Var, cone: Cone) -> bool:
@@ -42,6 +48,7 @@ def rounded_by(scope: Scope, equation: JaxprEqn, kind: Any, operand: Var, cone: 
         low, high = np.sign([low, high])
     elif not is_float(result.aval):  # a cast saturates
         limits = jnp.iinfo(result.aval.dtype)
+        edge = functools.partial(_saturating, edge, float(limits.min), float(limits.max))
         low, high = (
             end if np.isinf(end) and limits.bits >= 32 else np.clip(end, limits.min, limits.max)
             for end in (low, high)

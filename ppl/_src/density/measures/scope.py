@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-import collections
+import dataclasses
 import heapq
 import itertools
 from collections.abc import Callable, Iterable, Mapping, Sequence
@@ -50,7 +50,7 @@ class Scope:
         program = in_order(program)
         self.graph = Graph(program)
         self.ranges = Ranges(self.graph)
-        self.readers: dict[Var, list[Any]] = collections.defaultdict(list)
+        self.readers = dataclasses.replace(program, equations=()).readers()
         self.declined: list[Refusal] = []
         self.rewritten: list[tuple[JaxprEqn, JaxprEqn]] = []  # each replaced equation, and a draw made for it
         self.changed = False
@@ -59,8 +59,6 @@ class Scope:
         self._queue: list[tuple[tuple[int, ...], int, JaxprEqn]] = []
         self._serial = itertools.count()
         self.random = {var for var in program.inputs if is_key(var.aval)}
-        for var in program.outputs:
-            self.readers[var].append(None)
         self._add(program.equations, ())
 
     @property

@@ -76,7 +76,9 @@ def _may_share_keys(scope: Scope, choice: Var, draws: Sequence[JaxprEqn]) -> boo
 def selected(scope: Scope, equation: JaxprEqn, only_draws: bool = False) -> bool:
     """With `only_draws`, every case must be a draw of its own."""
     (choice, *cases), (result,) = equation.invars, equation.outvars
-    if scope.graph.is_static(choice):
+    # A constant mask only moves elements, unless it pads the sample itself.
+    pads = scope.readers[result] == [None] and not scope.random.issuperset(cases) and not only_draws
+    if scope.graph.is_static(choice) and not pads:
         return False
     cone = scope.cone(equation)
     parts = [scope.part(case, cone, result.aval.shape) for case in cases]

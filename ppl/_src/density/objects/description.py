@@ -16,6 +16,7 @@ from jax import lax
 from ppl._src.density.draws import ULPS
 from ppl._src.density.law import FromReals
 from ppl._src.density.objects.cumulative import Cumulative
+from ppl._src.staging.primitives import is_float
 
 if TYPE_CHECKING:
     from ppl._src.density.objects.domains import Domain
@@ -82,7 +83,7 @@ def is_off(description: Description, x: Any, rank: int) -> jax.Array:
     """For each event of this rank, whether it lies outside the support or between its atoms."""
     x = lax.stop_gradient(x)
     flags = jnp.zeros(without_event(x.shape, rank), bool)
-    if description.snap and jnp.issubdtype(x.dtype, jnp.floating):
+    if description.snap and is_float(x):
         atom = description.snap(x)
         flags |= (jnp.abs(x - atom) > ULPS * jnp.finfo(x.dtype).eps * jnp.abs(atom)).any(last_axes(rank))
         x = atom
@@ -94,7 +95,7 @@ def is_off(description: Description, x: Any, rank: int) -> jax.Array:
 def enforced_log_density(description: Description, x: Any, rank: int) -> jax.Array:
     """The log density of each event of this rank, at any x."""
     off, is_nan = is_off(description, x, rank), jnp.isnan(x).any(last_axes(rank))
-    if description.snap and jnp.issubdtype(x.dtype, jnp.floating):
+    if description.snap and is_float(x):
         x = lax.stop_gradient(description.snap(x))
     inside = where_events(off, lax.stop_gradient(description.point()), x)
     terms = description.log_density(inside).sum(last_axes(rank - description.event_rank))

@@ -26,6 +26,7 @@ from ppl._src.inversion.terms import any_of, plus
 from ppl._src.staging.compat import vary_like
 from ppl._src.staging.library import FUNCTION_NAMES
 from ppl._src.staging.markers import LibraryPrimitive
+from ppl._src.staging.primitives import is_float
 from ppl._src.staging.program import bind
 
 # JAX's primitives by name; a user's own by the primitive itself.
@@ -162,7 +163,7 @@ def _plan(derivation: Derivation, equation: JaxprEqn, index: int, mask: Mask) ->
     if formula is None:
         derivation.decline(equation, f"`{name}` cannot be solved for its operand {index}", SUPPLY_YOURSELF)
         return None
-    if not jnp.issubdtype(result.aval.dtype, jnp.floating) and not _is_exact(derivation, equation, formula):
+    if not is_float(result.aval) and not _is_exact(derivation, equation, formula):
         reason = f"`{name}` on {result.aval.dtype} values may round or wrap round"
         derivation.decline(equation, reason, "Do this step in real floating-point numbers.")
         return None

@@ -16,6 +16,7 @@ from jax.extend.core import Primitive
 from ppl._src.analysis.ranges import Interval
 from ppl._src.inversion.derivation import Wording
 from ppl._src.inversion.terms import Flags, Terms, any_of, overwritten, plus
+from ppl._src.staging.primitives import is_float
 
 
 class Branch(NamedTuple):
@@ -114,7 +115,7 @@ def apply(
     if mask is not None:
         known = [jnp.where(mask, c, jnp.ones_like(c)) for c in known]
     fault = formula.fault(*known) if formula.fault and use.may_fault else None
-    if not jnp.issubdtype(y.dtype, jnp.floating):
+    if not is_float(y):
         assert formula.integer is not None  # the caller runs the program forward to check the answer
         x = _on_branch(use.branch, formula.integer(y, *known)).astype(y.dtype)
         return x, terms if fault is None else plus(terms, jnp.where(fault, jnp.nan, 0.0)), outside

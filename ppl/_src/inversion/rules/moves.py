@@ -20,6 +20,7 @@ from ppl._src.inversion.forward import Cells
 from ppl._src.inversion.terms import Flags, Terms, collapsed, plus
 from ppl._src.staging.compat import vary_like
 from ppl._src.staging.graph import evaluate
+from ppl._src.staging.primitives import is_float
 from ppl._src.staging.program import bind
 
 WORDING = Wording("move back")
@@ -73,7 +74,7 @@ def _invert_permutation(derivation: Derivation, equation: JaxprEqn, indices: Any
     places = jnp.full(aval.size, -1).at[sources.ravel()].set(numbers, wrap_negative_indices=False)
     fault = jnp.any(places < 0)
     value, terms, outside = carried(y, lambda array: array.ravel()[places.reshape(aval.shape)])
-    if jnp.issubdtype(aval.dtype, jnp.floating):
+    if is_float(aval):
         value = jnp.where(fault, jnp.nan, value)
     terms = plus(terms, jnp.where(fault, jnp.nan, 0.0))
     derivation.give(equation, 0, ALL, value, terms, outside, Wording("undo the permutation"), y.only_moved)

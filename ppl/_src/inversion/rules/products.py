@@ -25,6 +25,7 @@ from ppl._src.inversion.terms import any_of, collapsed, plus
 from ppl._src.staging.compat import opened
 from ppl._src.staging.flatten import flatten
 from ppl._src.staging.matching import vocabulary
+from ppl._src.staging.primitives import is_float
 
 
 def _lone_unknown(derivation: Derivation, equation: JaxprEqn, inputs: Cells, outputs: Cells) -> int | None:
@@ -40,10 +41,7 @@ def _lone_unknown(derivation: Derivation, equation: JaxprEqn, inputs: Cells, out
     name, x, y = equation.primitive.name, equation.invars[unknown[0]], equation.outvars[0]
     if x.aval.size != y.aval.size:
         derivation.decline(equation, f"`{name}` takes {x.aval.size} unknown numbers to {y.aval.size}")
-    elif (
-        not jnp.issubdtype(x.aval.dtype, jnp.floating)
-        or jnp.promote_types(x.aval.dtype, y.aval.dtype) != y.aval.dtype
-    ):
+    elif not is_float(x.aval) or jnp.promote_types(x.aval.dtype, y.aval.dtype) != y.aval.dtype:
         derivation.decline(
             equation, f"`{name}` from {x.aval.dtype} to {y.aval.dtype}", "Keep to one real float dtype."
         )

@@ -29,6 +29,7 @@ from ppl._src.inversion.jacobian import MAX_DENSE_SIZE
 from ppl._src.inversion.solvers.regions import Region, growing, narrows, offered
 from ppl._src.inversion.terms import any_of, collapsed
 from ppl._src.staging.compat import vary_like
+from ppl._src.staging.primitives import is_float
 from ppl._src.staging.program import Program
 
 MAX_ENTRIES = 2**26  # in all the matrices together
@@ -148,9 +149,7 @@ def _square(derivation: Derivation, ends: Sequence[JaxprEqn]) -> Region | None:
     for region in growing(derivation, ends, functools.partial(is_linear, derivation), single=False):
         cells = [derivation.cells[var] for var in region.inputs]
         unknown = sum(cell.aval.size - masks.count(cell.known, cell.aval.shape) for cell in cells)
-        if unknown == count and all(
-            jnp.issubdtype(v.aval.dtype, jnp.floating) for v in (*region.inputs, *region.outputs)
-        ):
+        if unknown == count and all(is_float(v.aval) for v in (*region.inputs, *region.outputs)):
             return region
     return None
 
@@ -224,9 +223,7 @@ def solve(derivation: Derivation, equation: JaxprEqn) -> bool:
         return offset, jax.vmap(linear, out_axes=1)(basis).reshape(count, passes * vectors, size)[:, :size]
 
     offset, matrix = read(region.program, leaves)
-    magnitudes = [
-        jnp.abs(v) if jnp.issubdtype(v.dtype, jnp.floating) else v for v in lax.stop_gradient(leaves)
-    ]
+    magnitudes = [jnp.abs(v) if is_float(v) else v for v in lax.stop_gradient(leaves)]
     sizes = read(_unsigned(region.program), magnitudes)[1]
     # A causal map is solved in reverse order, in which its LU has nothing to pivot.
     is_causal = ~jnp.tril(matrix, -1).any((1, 2), keepdims=True)

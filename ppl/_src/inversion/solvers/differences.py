@@ -12,6 +12,7 @@ from ppl._src.analysis.masks import ALL
 from ppl._src.inversion.derivation import Derivation, Wording
 from ppl._src.inversion.rules.moves import carried
 from ppl._src.staging.graph import Graph
+from ppl._src.staging.primitives import is_float
 
 
 def _start(graph: Graph, part: Var, whole: Var) -> np.ndarray | None:
@@ -26,11 +27,7 @@ def _start(graph: Graph, part: Var, whole: Var) -> np.ndarray | None:
 
 def solve(derivation: Derivation, equation: JaxprEqn) -> bool:
     graph, y = derivation.graph, derivation.cells[equation.outvars[0]]
-    if (
-        equation.primitive.name != "sub"
-        or y.given is not ALL
-        or not jnp.issubdtype(y.aval.dtype, jnp.floating)
-    ):
+    if equation.primitive.name != "sub" or y.given is not ALL or not is_float(y.aval):
         return False
     cut = next(filter(None, (graph.maker(var, ["slice"]) for var in equation.invars)), None)
     if cut is None or any(var.aval.shape != y.aval.shape for var in equation.invars):

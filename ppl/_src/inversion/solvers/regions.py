@@ -20,7 +20,7 @@ from ppl._src.inversion.rules.moves import carried
 from ppl._src.inversion.terms import Flags, Terms, any_of, plus
 from ppl._src.staging.compat import vary_like
 from ppl._src.staging.markers import draw_p
-from ppl._src.staging.primitives import ELEMENTWISE, IDENTITIES
+from ppl._src.staging.primitives import ELEMENTWISE, IDENTITIES, is_float
 from ppl._src.staging.program import Program
 
 Allowed = Callable[[JaxprEqn], bool]
@@ -107,7 +107,7 @@ def square_region(derivation: Derivation, equation: JaxprEqn, allowed: Allowed) 
     """The smallest region with one real input, as large as the equation's output."""
     y = equation.outvars[0].aval
     fits = lambda x: x.size == y.size and x.dtype == y.dtype
-    if not jnp.issubdtype(y.dtype, jnp.floating):
+    if not is_float(y):
         return None
     return next((r for r in growing(derivation, [equation], allowed, True) if fits(r.inputs[0].aval)), None)
 

@@ -25,6 +25,7 @@ from ppl._src.inversion.solvers import fractions, lookups
 from ppl._src.inversion.solvers.fractions import Fraction
 from ppl._src.inversion.solvers.regions import Diagonal, Region, is_elementwise, narrows, square_region
 from ppl._src.staging.compat import vary_like
+from ppl._src.staging.primitives import is_float
 
 _COMPARISONS = {"lt", "le", "gt", "ge"}
 _CHOICES = {"max", "min", "abs"}
@@ -59,7 +60,7 @@ def _plan(region: Region) -> _Plan:
             raise _NotASpline
         if name in (*_COMPARISONS, "eq", "ne", "is_finite"):
             continue
-        if narrows(equation) or not jnp.issubdtype(result.aval.dtype, jnp.floating):
+        if narrows(equation) or not is_float(result.aval):
             raise _NotASpline
         smooth.add(result)
         if is_copy and (name in _CHOICES or name == "select_n" or derivation.layout(equation)):

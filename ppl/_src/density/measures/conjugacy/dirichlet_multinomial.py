@@ -21,7 +21,7 @@ from jax.extend.core import JaxprEqn, Var
 from jax.scipy.special import gammaln
 
 from ppl._src.analysis.axes import axis_after
-from ppl._src.density.draws import is_float, law_of
+from ppl._src.density.draws import law_of
 from ppl._src.density.law import Law, counts
 from ppl._src.density.laws.discrete import categorical
 from ppl._src.density.laws.multivariate import DIRICHLET, MULTINOMIAL
@@ -29,6 +29,7 @@ from ppl._src.density.measures.conjugacy.editing import Edit, Part
 from ppl._src.density.measures.conjugacy.pooling import group_sums, log_multisets, log_rising, pooled_law
 from ppl._src.density.measures.conjugacy.trails import Readers, Trail, only_moves
 from ppl._src.staging.markers import batched
+from ppl._src.staging.primitives import is_float
 from ppl._src.staging.program import Program
 
 

@@ -12,13 +12,13 @@ from jax import lax
 from jax.extend.core import JaxprEqn, Var
 
 from ppl._src.analysis.layout import on_element_numbers
-from ppl._src.density.draws import is_float
 from ppl._src.density.law import Law
 from ppl._src.density.measures.conjugacy.trails import MOVES, Trail
 from ppl._src.density.measures.derived import emit_draw, redefined
 from ppl._src.staging.compat import vary_like
 from ppl._src.staging.flatten import Builder
 from ppl._src.staging.markers import batched
+from ppl._src.staging.primitives import is_float
 from ppl._src.staging.program import Program, bind
 
 

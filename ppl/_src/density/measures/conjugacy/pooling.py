@@ -13,9 +13,9 @@ from typing import Any
 import jax.numpy as jnp
 from jax.scipy.special import gammaln
 
-from ppl._src.density.draws import is_float
 from ppl._src.density.law import Law, Support
 from ppl._src.density.laws.continuous import log_beta
+from ppl._src.staging.primitives import is_float
 
 
 def log_multisets(a: Any, count: Any) -> Any:

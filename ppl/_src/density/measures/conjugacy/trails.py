@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-import collections
 import dataclasses
 import functools
 from collections.abc import Callable, Iterator, Sequence
@@ -12,13 +11,13 @@ import numpy as np
 from jax.extend.core import JaxprEqn, Var
 
 from ppl._src.analysis.axes import followed
-from ppl._src.density.draws import is_float, law_of
+from ppl._src.density.draws import law_of
 from ppl._src.density.law import Law
 from ppl._src.density.laws.continuous import UNIFORM
 from ppl._src.density.plates import Plates
 from ppl._src.staging.graph import Graph
 from ppl._src.staging.markers import draw_p
-from ppl._src.staging.primitives import IDENTITIES
+from ppl._src.staging.primitives import IDENTITIES, is_float
 from ppl._src.staging.program import Program
 
 # Each result element is an element of the first operand. Any other operands hold indices.
@@ -82,14 +81,9 @@ class Readers:
 
     def __init__(self, program: Program) -> None:
         self.program, self.graph = program, Graph(program)
-        self.of: dict[Var, list[JaxprEqn | None]] = collections.defaultdict(list)
         live = set(self.graph.ancestry(program.outputs))
         equations = [equation for equation in program.equations if equation in live]
-        for var in program.outputs:
-            self.of[var].append(None)
-        for equation in equations:
-            for var in equation.invars:
-                self.of[var].append(equation)
+        self.of = dataclasses.replace(program, equations=tuple(equations)).readers()
         # A fixed key makes a constant, and a key that `vmap` shares is left for the lineage to refuse.
         keyed = program.descendants(program.inputs)
         self._draws = {

@@ -4,12 +4,12 @@ from __future__ import annotations
 
 from collections.abc import Container
 
-import jax.numpy as jnp
 from jax.extend.core import JaxprEqn, Var
 
 from ppl._src.analysis.layout import layout_of, moved_operands
 from ppl._src.inversion.solvers.regions import narrows
 from ppl._src.staging.graph import Graph
+from ppl._src.staging.primitives import is_float
 
 SUMS = {"add", "add_any", "sub"}
 PRODUCTS = {"mul", "dot_general", "conv_general_dilated"}
@@ -29,7 +29,7 @@ _QUOTIENTS = {"div": 1, "triangular_solve": 0}  # with the position of the divis
 def is_affine(equation: JaxprEqn, hidden: Container[Var], graph: Graph) -> bool:
     """An index or a predicate is never hidden here, since the step that made it is not affine."""
     name, unknown = equation.primitive.name, [i for i, var in enumerate(equation.invars) if var in hidden]
-    if len(equation.outvars) > 1 or not jnp.issubdtype(equation.outvars[0].aval.dtype, jnp.floating):
+    if len(equation.outvars) > 1 or not is_float(equation.outvars[0].aval):
         return False
     if name == "convert_element_type":
         return not narrows(equation)

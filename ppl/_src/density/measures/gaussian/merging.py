@@ -6,7 +6,6 @@ sample, so the result can be censored or rounded like any other normal draw.
 
 from __future__ import annotations
 
-import collections
 from collections.abc import Container, Mapping, Sequence
 
 from jax.extend.core import JaxprEqn, Var
@@ -35,11 +34,7 @@ def merged(program: Program) -> Program:
     normals = {e for e in program.equations if is_normal(e) and e.invars[0] in keyed}
     if not normals:
         return program
-    readers: dict[Var, list[JaxprEqn | None]] = collections.defaultdict(list)
-    for equation in (*program.equations, None):
-        for var in equation.invars if equation else program.outputs:
-            readers[var].append(equation)
-    graph, plates, builder = Graph(program), Plates(program), Builder()
+    graph, plates, builder, readers = Graph(program), Plates(program), Builder(), program.readers()
     values: dict[Var, Var] = {}
     settled: set[JaxprEqn] = set()
     for end in reversed(program.equations):

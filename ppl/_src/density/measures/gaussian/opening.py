@@ -11,7 +11,7 @@ import jax.numpy as jnp
 from jax import lax
 from jax.extend.core import JaxprEqn, Var
 
-from ppl._src.density.draws import is_float, law_of
+from ppl._src.density.draws import law_of
 from ppl._src.density.laws.continuous import NORMAL
 from ppl._src.density.laws.multivariate import MULTIVARIATE_NORMAL
 from ppl._src.density.measures.derived import emit_draw
@@ -19,6 +19,7 @@ from ppl._src.staging.flatten import Builder, rewrite
 from ppl._src.staging.loops import Loop
 from ppl._src.staging.markers import batched, draw_p
 from ppl._src.staging.matching import vocabulary
+from ppl._src.staging.primitives import is_float
 from ppl._src.staging.program import Program, trace
 
 
