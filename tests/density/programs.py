@@ -108,10 +108,18 @@ def hidden(build, _):
         ("(mean of normals - normal + {})", lambda j, k, m: normal(j, (3,)).mean() - normal(k) + m, PLACE),
         ("(normal + {} bernoulli)", lambda j, k, m: normal(j) + m * random.bernoulli(k), SHAPE),
         ("max({} + normals)", lambda _, k, m: jnp.max(m + normal(k, (3,))), PLACE),
-        ("min(exponentials / [1, {}])", lambda _, k, r: jnp.min(exponential(k, (2,)) / jnp.array([1, r])), SCALE),
+        (
+            "min(exponentials / [1, {}])",
+            lambda _, k, r: jnp.min(exponential(k, (2,)) / jnp.array([1, r])),
+            SCALE,
+        ),
         ("sort(logistics)[1]", lambda _, k: jnp.sort(random.logistic(k, (4,)))[1]),
-        ("argmax([0, {}, 1] + gumbels)", lambda _, k, a: 1.0 * jnp.argmax(jnp.array([0, a, 1]) + random.gumbel(k, (3,))), PLACE),
-    ]  # fmt: skip
+        (
+            "argmax([0, {}, 1] + gumbels)",
+            lambda _, k, a: 1.0 * jnp.argmax(jnp.array([0, a, 1]) + random.gumbel(k, (3,))),
+            PLACE,
+        ),
+    ]
     conjugate = [
         ("poisson({} exponential)", lambda j, k, c: 1.0 * random.poisson(j, c * exponential(k)), SCALE),
         ("binomial(5, uniform)", lambda j, k: random.binomial(j, 5, random.uniform(k))),
@@ -194,8 +202,13 @@ def rounded(build, depth):
         ("sign({})", jnp.sign),
         ("({} > {})", lambda x, c: 1.0 * (x > c), PLACE),
         ("({} <= 1)", lambda x: 1.0 * (x <= 1)),
-        ("digitize({}, [{}, 1, {}])", lambda x, a, b: 1.0 * jnp.digitize(x, jnp.array([a, 1, b])), (-1, 0.9), SHAPE),
-    ]  # fmt: skip
+        (
+            "digitize({}, [{}, 1, {}])",
+            lambda x, a, b: 1.0 * jnp.digitize(x, jnp.array([a, 1, b])),
+            (-1, 0.9),
+            SHAPE,
+        ),
+    ]
     return build.node(recipes, build.program(depth))
 
 
@@ -209,16 +222,24 @@ def mixed(build, depth):
     if build.rng.random() < 0.35:
         recipes = [
             ("({} * bernoulli({}))", lambda k, x, p: x * coin(k, p), CHANCE),
-            ("({} + [0, {}, 2][label])", lambda k, x, m: x + jnp.array([0, m, 2])[random.randint(k, (), 0, 3)], PLACE),
+            (
+                "({} + [0, {}, 2][label])",
+                lambda k, x, m: x + jnp.array([0, m, 2])[random.randint(k, (), 0, 3)],
+                PLACE,
+            ),
             ("({} * rademacher)", lambda k, x: x * random.rademacher(k)),
-        ]  # fmt: skip
+        ]
         return build.node(recipes, build.program(depth), keys=1)
     recipes = [
         ("where(bernoulli({2}), {0}, {1})", lambda k, x, y, p: jnp.where(coin(k, p), x, y), CHANCE),
         ("where(uniform < {2}, {0}, {1})", lambda k, x, y, p: jnp.where(random.uniform(k) < p, x, y), CHANCE),
         ("cond(bernoulli, {}, {})", lambda k, x, y: lax.cond(coin(k), lambda: x, lambda: y)),
-        ("[{}, {}][categorical([0, {}])]", lambda k, x, y, a: jnp.stack([x, y])[random.categorical(k, jnp.array([0, a]))], PLACE),
-    ]  # fmt: skip
+        (
+            "[{}, {}][categorical([0, {}])]",
+            lambda k, x, y, a: jnp.stack([x, y])[random.categorical(k, jnp.array([0, a]))],
+            PLACE,
+        ),
+    ]
     return build.node(recipes, build.program(depth), build.program(0), keys=1)
 
 
