@@ -157,6 +157,7 @@ def test_a_bad_run_in_float32_says_what_to_try(float32, capsys):
 
 
 def test_ctrl_c_stops_a_run_that_would_take_hours(monkeypatch):
+    signal.signal(signal.SIGINT, signal.default_int_handler)  # a background job starts with it ignored
     stretches = chains.stretches
 
     def interrupted(total, longest):

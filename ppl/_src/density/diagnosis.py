@@ -102,7 +102,7 @@ def _behind(
 
 
 def _unrecognised(derivation: Derivation, targets: Sequence[Var], made_there: bool = True) -> Refusal | None:
-    """Blames a sampler without a law, if the variables come from one. `made_there` also suspects their maker."""
+    """Blames a sampler without a law that the variables come from, or with `made_there` lie within."""
     known = {var for var, cell in derivation.cells.cells.items() if cell.top()}.difference(targets)
     ancestry = derivation.graph.ancestry(targets, known)
     makes_numbers = lambda e: (

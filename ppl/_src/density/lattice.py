@@ -15,6 +15,7 @@ import jax.numpy as jnp
 from jax.extend.core import JaxprEqn, Var
 
 from ppl._src.analysis.narrow import bind_elementwise
+from ppl._src.density.cancellation import summands_of
 from ppl._src.density.draws import ULPS, law_of
 from ppl._src.inversion.derivation import Derivation
 from ppl._src.inversion.rules.elementwise import FORMULAS, formulas_for
@@ -75,6 +76,7 @@ def misses(derivation: Derivation, draws: Sequence[JaxprEqn], sample: Sequence[A
         )
 
     size_of = lambda var: sizes[var] if var in sizes else jnp.abs(value_of(var))
+    is_computed = lambda step: all(derivation.cells[var].top() for var in step.invars)
     for equation in program.equations:
         if equation.primitive is draw_p or equation.outvars[0] not in downstream:
             continue
@@ -82,6 +84,9 @@ def misses(derivation: Derivation, draws: Sequence[JaxprEqn], sample: Sequence[A
         name, result = equation.primitive.name, equation.outvars[0]
         if not is_float(result.aval):
             continue
+        for var in (var for var in equation.invars if var not in downstream and var not in sizes):
+            if summands := summands_of(derivation.graph, var, is_computed):
+                sizes[var] = summands.size(*map(value_of, summands.leaves))
         if name == "cumsum" or derivation.layout(equation):
             sizes[result] = bind(
                 equation, [(size_of if is_float(v.aval) else value_of)(v) for v in equation.invars]

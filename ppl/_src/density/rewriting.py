@@ -58,6 +58,7 @@ _IDIOMS = _table(
     (["select_n"], idioms.settled_choice),
     (["select_n"], idioms.choice_of_extremum),
     (["max", "min"], idioms.never_met),
+    (["floor", "ceil", "round"], idioms.already_whole),
     (["clamp"], extrema.clamped),
     (["sub"], idioms.fraction),
     (["atan2"], idioms.angle),

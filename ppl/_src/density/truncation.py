@@ -140,7 +140,7 @@ def truncate(f: Any, low: Any = None, high: Any = None) -> Callable[..., Any]:
             measure = Truncated(f"truncated {marginal.name}", marginal.aval, bounds, [marginal], *limits)
             values = at | dict(zip(limits, (lows, highs)))
             key = key if is_key(key) else jax.random.wrap_key_data(key)
-            mark = Mark(measure.name, measure.sample, measure.law())
+            mark = Mark(measure.name, measure.sample, measure.law(measure.parameters))
             return draw_p.bind(key, *(values[var] for var in measure.parameters), mark=mark, in_axes=())[0]
 
     return functools.wraps(f, updated=())(

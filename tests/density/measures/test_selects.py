@@ -12,6 +12,7 @@ from tests.density.measures.scoring import check, keyed
 
 coin = lambda keys: random.bernoulli(next(keys), 0.4)
 normal = lambda keys: random.normal(next(keys))
+half = lambda key: jnp.abs(random.normal(key))
 spike = lambda y, a: np.log(0.6) if y == 1 else np.log(0.4) + norm.logpdf(y, 1, a)
 
 CASES = {
@@ -30,6 +31,26 @@ CASES = {
         lambda k, a: jnp.where(a > np.array([0, 1]), a + random.normal(next(k), (2,)), 0.0),
         lambda y, a: norm.logpdf(y[0], a) + np.log(y[1] == 0),
         [np.array([0.3, 0.0]), np.array([0.3, 0.1])],
+    ),
+    "a dead zone": (
+        lambda k, a: jnp.where(jnp.abs(x := 1 + normal(k)) < a, 0, x),
+        lambda y, a: np.log(norm.pdf(y, 1) * (abs(y) > a) if y else np.ptp(norm.cdf([-a, a], 1))),
+        [0.0, -0.9, 0.3],
+    ),
+    "a mapped switch": (
+        lambda k, a: (
+            jax.vmap(lambda i, key: lax.switch(i, [random.normal, lambda _: 0.0, half], key))(
+                random.randint(next(k), (2,), 0, 3), random.split(next(k))
+            )
+            * a
+        ),
+        lambda y, a: np.log(np.where(y == 0, 1, norm.pdf(y, 0, a) * (1 + 2 * (y > 0))) / 3),
+        [np.array([0.0, 0.3]), np.array([-1.0, 0.3])],
+    ),
+    "one of two derived draws": (
+        lambda k, a: jnp.stack([jnp.floor(a * normal(k)), random.uniform(next(k), (3,)).max()])[1 * coin(k)],
+        lambda y, a: np.log(0.4 * 3 * y * y if y % 1 else 0.6 * np.ptp(norm.cdf([y, y + 1], 0, a))),
+        [-1.0, 0.3],
     ),
     "heaping": (
         lambda k, a: jnp.where(coin(k), jnp.round(t := a + normal(k)), t),
@@ -79,3 +100,18 @@ def test_a_hidden_draw_that_a_plate_shares_is_refused():
     for transform in (ppl.log_prob, ppl.log_cdf):
         with pytest.raises(ppl.NoDensityError, match="shared by the members of a plate"):
             jax.vmap(transform(sampler), axis_name="rows")(np.ones(2))
+
+
+@pytest.mark.parametrize(
+    "noise, mass",
+    [
+        (lambda k: 0.3 * jnp.maximum(normal(k), 0), 0.5),
+        (lambda k: 0.1 * random.poisson(next(k), 1.0), np.exp(-1)),
+        (lambda k: 0.1 * coin(k) + 0.37 * coin(k), 0.36),
+    ],
+)
+def test_an_atom_placed_by_a_sum_that_cancels(noise, mass):
+    """The sample's sum was rounded another way."""
+    terms = np.array([1000.0, 1e-3, -1000.0])
+    sampler = keyed(lambda k, terms: terms @ np.ones(3) + noise(k))
+    np.testing.assert_allclose(ppl.log_prob(sampler)(1e-3 + 2e-13, terms), np.log(mass))

@@ -21,6 +21,7 @@ from ppl._src.density.measures.measure import Fixed
 from ppl._src.errors import SAMPLE_IT, Refusal
 from ppl._src.inversion.derivation import Derivation
 from ppl._src.staging.flatten import Builder
+from ppl._src.staging.graph import Graph
 from ppl._src.staging.markers import draw_p
 from ppl._src.staging.program import Program
 from ppl._src.staging.source import location_of
@@ -143,8 +144,8 @@ def hidden_labels(density: Density) -> Hidden | None:
         """An output that the labels decide is an atom."""
         if var not in determined:
             return var
-        law = Fixed("a function of hidden labels", var.aval, derivation.ranges[var], (), var).law()
-        return emit_draw(builder, law, spare_key(index), [var], var.aval, where)
+        atom = Fixed("a function of hidden labels", var.aval, derivation.ranges[var], (), var)
+        return atom.emit(builder, Graph(program), spare_key(index), where, set(program.outputs) - {var})
 
     outputs = tuple(shown(index, var) for index, var in enumerate(outputs, 1))
     added = builder.program((), ())

@@ -27,7 +27,7 @@ from ppl._src.density.law import Atom, Law
 from ppl._src.density.logspace import Pair, certain, either
 from ppl._src.density.measures.derived import Deriver
 from ppl._src.density.measures.maps import Map
-from ppl._src.density.measures.measure import Measure, Values
+from ppl._src.density.measures.measure import Measure, Size, Values
 from ppl._src.density.search import searched
 from ppl._src.errors import Refusal
 from ppl._src.staging.compat import vary_like
@@ -81,8 +81,9 @@ class Chain(Measure):
             jnp.asarray(at[var] if var in at else self.map.constants[var]) for var in self.draw.invars[1:]
         ]
 
-    def _own(self, at: Values) -> dict[Var, Any]:
-        return {var: at[var] for var in self.parameters}
+    @property
+    def placing(self) -> list[Var]:
+        return self.map.known if self.has_atoms else []
 
     def _for_each_call(self, function: Any, x: Any, at: Values) -> Any:
         x = jnp.broadcast_to(x, self.aval.shape)
@@ -90,7 +91,7 @@ class Chain(Measure):
 
     def ordinary(self, at: Values) -> Any:
         x = vary_like(ordinary_value(self.draw, self.operands(at)), self.map.source.aval)
-        values = {**self.map.constants, **self._own(at), self.map.source: x}
+        values = {**self.map.constants, **self.only_own(at), self.map.source: x}
         run(self.map.steps, values)
         return values[self.map.result]
 
@@ -98,7 +99,9 @@ class Chain(Measure):
         y = jnp.broadcast_to(y, self.aval.shape)
         if self.base.atoms:
             return self._scored_among_atoms(y, at)
-        constants = {**self.map.constants, **self._own(at)}
+        if self.has_atoms and any(Size(var) in at for var in self.placing):
+            y = at_atom(y, self.atoms(y, at))[1].astype(y.dtype)
+        constants = {**self.map.constants, **{var: at[var] for var in self.parameters}}
         program = Program((self.draw.invars[0],), (self.draw, *self.map.steps), (self.map.result,), constants)
         return self.derive(program, [y], signs).per_element()[0].astype(self.real)
 
@@ -107,7 +110,9 @@ class Chain(Measure):
         if self.map.is_identity:
             return score(y)
         is_atom, source = self._found(y, at)
-        back = self.map.inverse(jnp.where(is_atom, lax.stop_gradient(self.ordinary(at)), y), self._own(at))
+        back = self.map.inverse(
+            jnp.where(is_atom, lax.stop_gradient(self.ordinary(at)), y), self.only_own(at)
+        )
         x = jnp.where(is_atom, source, back.x)
         is_atom |= at_atom(x, self._base_atoms(x, at))[0] & ~back.outside
         return jnp.where(back.outside & ~is_atom, -jnp.inf, score(x) + jnp.where(is_atom, 0, back.ildj))
@@ -129,7 +134,7 @@ class Chain(Measure):
 
     def _images(self, y: Any, at: Values) -> list[tuple[Atom, Atom]]:
         """The atoms of the draw that y may come from, each with its image."""
-        own = self._own(at)
+        own = self.only_own(at)
         near = lax.stop_gradient(self.map.inverse(y, own).x) if not self.map.is_identity else y
         pairs = []
         for atom in self._base_atoms(near, at):
@@ -162,7 +167,7 @@ class Chain(Measure):
     def ends(self, at: Values) -> Pair:
         if self.map.is_identity or self.map.obstacle:
             return self.bounds[:2] if not self.map.is_identity else self._base_ends(at)
-        first, last = self.map.course(self._base_ends(at), self._own(at)).ends
+        first, last = self.map.course(self._base_ends(at), self.only_own(at)).ends
         return jnp.minimum(first, last), jnp.maximum(first, last)
 
     def _base_tails(self, x: Any, at: Values, strict: bool) -> Pair:
@@ -175,7 +180,10 @@ class Chain(Measure):
         y = jnp.asarray(y, self.real)
         if self.map.is_identity:
             return self._base_tails(y, at, strict)
-        course, back = self.map.course(self._base_ends(at), self._own(at)), self.map.inverse(y, self._own(at))
+        course, back = (
+            self.map.course(self._base_ends(at), self.only_own(at)),
+            self.map.inverse(y, self.only_own(at)),
+        )
         x, outside = back.x, back.outside
         for var, side in course.poles.items():
             outside |= side * back.trail[var] < 0
@@ -191,14 +199,14 @@ class Chain(Measure):
         first, last = (jnp.nan_to_num(end) / 2 for end in course.ends)
         found = either(outside & ~jnp.isnan(y), certain(y > first + last, self.real), found)
         if self.has_atoms:
-            is_below = jnp.where(is_atom, not strict, self.map(self._base_ends(at)[0], self._own(at)) < y)
+            is_below = jnp.where(is_atom, not strict, self.map(self._base_ends(at)[0], self.only_own(at)) < y)
             found = either(course.is_point & ~jnp.isnan(y), certain(is_below, self.real), found)
         return either(course.fault, (jnp.nan, jnp.nan), found)
 
     def quantile(self, wanted: Pair, at: Values) -> Any:
         if self.map.is_identity:
             return self._base_quantile(wanted, at)
-        course = self.map.course(self._base_ends(at), self._own(at))
+        course = self.map.course(self._base_ends(at), self.only_own(at))
         if self.has_atoms and course.increasing is not True:
             # A falling map turns the least value of a flat stretch into its greatest.
             lower, upper = wanted
@@ -210,7 +218,7 @@ class Chain(Measure):
         else:
             falling = wanted[::-1]
         x = self._base_quantile(either(course.increasing, wanted, falling), at)
-        return jnp.where(course.fault, jnp.nan, self.map(x, self._own(at)))
+        return jnp.where(course.fault, jnp.nan, self.map(x, self.only_own(at)))
 
     def _base_quantile(self, wanted: Pair, at: Values) -> Any:
         lower, upper = (jnp.broadcast_to(tail, self.aval.shape).astype(self.real) for tail in wanted)

@@ -2,6 +2,7 @@
 
 There is an atom at d, whose mass is that of the other side. Elsewhere the density is that of h(x), where
 x lies on the kept side. x must be continuous, with a distribution function, and h one-to-one.
+The test may also be on |x|, as for a dead zone.
 """
 
 from __future__ import annotations
@@ -16,6 +17,7 @@ from jax.extend.core import JaxprEqn, Var
 
 from ppl._src.density.draws import ULPS, at_atom
 from ppl._src.density.law import Atom
+from ppl._src.density.logspace import log_add, log_between
 from ppl._src.density.measures.chains import Chain
 from ppl._src.density.measures.flags import COMPARISONS, ordered, with_flag
 from ppl._src.density.measures.maps import Map
@@ -32,6 +34,7 @@ class Cut(Measure):
     keeps_above: bool
     outer: Map
     kept_code: bool
+    is_two_sided: bool  # it is |x| that is compared
     flag: Var | None = None
 
     @property
@@ -57,11 +60,16 @@ class Cut(Measure):
         compared, kept, known = self.parts
         is_atom = at[self.flag] != self.kept_code if self.flag else at_atom(y, self.atoms(y, at))[0]
         limit = at[self.limit]
-        mass = compared.tails(limit, at)[0 if self.keeps_above else 1] + known.scored(y, at)
+        tails = compared.tails(limit, at)
+        if self.is_two_sided:
+            mirrored = compared.tails(-limit, at)
+            tails = log_between(mirrored, tails), jnp.minimum(log_add(mirrored[0], tails[1]), 0)
+        mass = tails[0 if self.keeps_above else 1] + known.scored(y, at)
         y = jnp.where(is_atom, lax.stop_gradient(kept.ordinary(at)), y)
         own = {var: at[var] for var in kept.parameters}
         x = self.outer.inverse(y, own).x if self.outer.steps else y
-        edge, size = self.outer.with_size(limit, jnp.abs(limit), own)
+        side = jnp.where(x < 0, -1, 1) if self.is_two_sided else 1
+        x, (edge, size) = side * x, self.outer.with_size(side * limit, jnp.abs(limit), own)
         is_near = jnp.abs(y - edge) <= ULPS * jnp.finfo(y.dtype).eps * size
         is_beyond = ((x < limit) if self.keeps_above else (x > limit)) & ~is_near
         return jnp.where(is_atom, mass, jnp.where(is_beyond, -jnp.inf, kept.scored(y, at)))
@@ -92,14 +100,24 @@ def cut(scope: Scope, equation: JaxprEqn) -> bool:
         kept = scope.chain(cases[kept_code], cone)
         if kept is None or kept.has_atoms:
             continue
-        for x, limit in ((smaller, larger), (larger, smaller)):
+        for side, limit in ((smaller, larger), (larger, smaller)):
+            fold = scope.graph.maker(side, ["abs"], ())
+            x = fold.invars[0] if fold and _from(kept, side, scope) is None else side
             compared, outer = scope.chain(x, cone), _from(kept, x, scope)
             if compared is None or outer is None or compared.draw is not kept.draw:
                 continue
             parts = [compared, kept, scope.fixed(cases[not kept_code])]
-            name, keeps_above = f"{kept.name} cut at a limit", (x is larger) == kept_code
+            name, keeps_above = f"{kept.name} cut at a limit", (side is larger) == kept_code
             measure = Cut(
-                name, result.aval, scope.ranges[result], parts, limit, keeps_above, outer, kept_code
+                name,
+                result.aval,
+                scope.ranges[result],
+                parts,
+                limit,
+                keeps_above,
+                outer,
+                kept_code,
+                x is not side,
             )
             if scope.only_reader(choice):
                 return scope.draw(equation, measure, cone, [compared])

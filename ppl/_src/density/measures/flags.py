@@ -43,6 +43,5 @@ def with_flag(
     support = counts(0, lambda: count - 1, lambda: count - 1)
     law = Law("flag", lambda x: 0.0 * x.astype(alone.real), support, takes_floats=False)
     which = emit_draw(builder, law, [first], [], flag.outvars[0].aval, flag.source_info)
-    measure = given(which)
-    drawn = emit_draw(builder, measure.law(), [second], measure.parameters, measure.aval, where)
+    drawn = scope.emit(builder, given(which), where, [second])
     return scope.define(builder, {flag.outvars[0]: which, value.outvars[0]: drawn})

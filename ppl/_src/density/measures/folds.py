@@ -40,9 +40,6 @@ class Folded(Measure):
     def own_parameters(self) -> Any:
         return self.whole.parameters
 
-    def _own(self, at: Values) -> Values:
-        return {var: at[var] for var in self.parameters}
-
     def ordinary(self, at: Values) -> Any:
         return self.whole.ordinary(at)
 
@@ -55,7 +52,7 @@ class Folded(Measure):
         (part,) = self.parts
         if not part.has_atoms:
             return log_add(*(self.whole.scored(y, at, {self.fold.result: sign}) for sign in (1, -1)))
-        back, masses, densities = self.fold.inverse(y, self._own(at), positive=True), [], []
+        back, masses, densities = self.fold.inverse(y, self.only_own(at), positive=True), [], []
         for side, counts in ((1, True), (-1, self._mirrors(at))):
             is_atom, x = jnp.zeros(self.aval.shape, bool), side * back.x
             for atom, image in self._images(y, side, at):
@@ -77,9 +74,9 @@ class Folded(Measure):
 
         The fold's inverse loses digits near zero, so it only finds the candidates.
         """
-        back, pairs = self.fold.inverse(y, self._own(at), positive=True), []
+        back, pairs = self.fold.inverse(y, self.only_own(at), positive=True), []
         for atom in self.parts[0].atoms(lax.stop_gradient(side * jnp.where(back.outside, 0, back.x)), at):
-            image = self.fold.with_size(atom.place, atom.size + jnp.abs(atom.place), self._own(at))
+            image = self.fold.with_size(atom.place, atom.size + jnp.abs(atom.place), self.only_own(at))
             pairs.append((atom, Atom(*image, atom.present & ((atom.place < 0) == (side < 0)))))
         return pairs
 
@@ -87,7 +84,7 @@ class Folded(Measure):
         return [image for side in (1, -1) if self.has_atoms for _, image in self._images(y, side, at)]
 
     def tails(self, y: Any, at: Values, strict: bool = False) -> Pair:
-        (part,), own = self.parts, self._own(at)
+        (part,), own = self.parts, self.only_own(at)
         back = self.fold.inverse(y, own, positive=True)
         near, far = (lax.stop_gradient(self.fold(x, own)) for x in (0.0, jnp.inf))
         rises, mirrors = near < far, self._mirrors(at)

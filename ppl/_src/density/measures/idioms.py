@@ -145,6 +145,12 @@ def settled_choice(scope: Scope, equation: JaxprEqn) -> bool:
     )
 
 
+def already_whole(scope: Scope, equation: JaxprEqn) -> bool:
+    """Rounding a whole number."""
+    (x,), (result,) = equation.invars, equation.outvars
+    return scope.ranges[x].whole and scope.define(Builder(), {result: x})
+
+
 def never_met(scope: Scope, equation: JaxprEqn) -> bool:
     """A `max` or `min` whose operands' ranges decide it."""
     for winner, loser in (equation.invars, equation.invars[::-1]):
@@ -247,6 +253,8 @@ def _may_vanish(scope: Scope, var: Var) -> bool:
     if _is_flag(scope, var) or maker is None or scope.graph.is_static(var):
         return _is_flag(scope, var)
     name = maker.primitive.name
+    if maker.primitive is draw_p:
+        return law_of(maker).atoms is not None and scope.ranges[var].low <= 0 <= scope.ranges[var].high
     if name in ("mul", "div", "neg", "sqrt", "square", "convert_element_type", "copy", *_SPREADING):
         return any(_may_vanish(scope, operand) for operand in maker.invars[: 1 + (name == "mul")])
     # A test of a real number for zero only guards a gradient.

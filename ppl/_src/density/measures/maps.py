@@ -20,7 +20,7 @@ from ppl._src.analysis.slopes import SMOOTH_PRIMITIVES, slope_bounds
 from ppl._src.density.lattice import size_after
 from ppl._src.density.law import ODD_FRACTION
 from ppl._src.density.logspace import Pair
-from ppl._src.density.measures.measure import Values
+from ppl._src.density.measures.measure import Size, Values
 from ppl._src.errors import Refusal
 from ppl._src.inversion.derivation import Derivation, Mode
 from ppl._src.inversion.diagnosis import find_stall
@@ -67,6 +67,12 @@ class Map:
     @property
     def result(self) -> Var:
         return self.steps[-1].outvars[0] if self.steps else self.source
+
+    @property
+    def known(self) -> list[Var]:
+        """The steps' other operands."""
+        own = {self.source, *(step.outvars[0] for step in self.steps)}
+        return list(dict.fromkeys(var for step in self.steps for var in step.invars if var not in own))
 
     @property
     def is_identity(self) -> bool:
@@ -125,7 +131,8 @@ class Map:
         """The image of x, and the size of what was rounded on the way."""
         values = lax.stop_gradient(list(self._values(x, at).values()))
         known = dict(zip(self._values(x, at), values))
-        sizes = {self._program.inputs[0]: size}
+        sizes = {new: at[Size(var)].astype(self.dtype) for var, new in self._real.items() if Size(var) in at}
+        sizes[self._program.inputs[0]] = size
         for step in self._program.equations:
             sizes[step.outvars[0]] = size_after(step, known.__getitem__, sizes)
         return self(x, at), sizes[self._program.outputs[0]]

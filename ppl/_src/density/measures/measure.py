@@ -6,21 +6,31 @@ import abc
 import dataclasses
 import functools
 import math
-from collections.abc import Mapping, Sequence
-from typing import Any
+from collections.abc import Container, Mapping, Sequence
+from typing import Any, NamedTuple
 
 import jax.numpy as jnp
 from jax.extend.core import JaxprEqn, Var
 
 from ppl._src.analysis.ranges import Interval
+from ppl._src.density.cancellation import summands_of
 from ppl._src.density.draws import at_atom, law_of
 from ppl._src.density.law import ODD_FRACTION, Atom, Law, Support, Tails, nearest_integer
 from ppl._src.density.logspace import Pair, certain, log_add, log_between
+from ppl._src.density.measures.derived import emit_draw
 from ppl._src.density.search import searched
 from ppl._src.errors import Refusal
+from ppl._src.staging.flatten import Builder
+from ppl._src.staging.graph import Graph
 from ppl._src.staging.primitives import is_float
 
-Values = Mapping[Var, Any]  # of the parameters
+Values = Mapping[Any, Any]  # of the parameters, and of their `Size`s
+
+
+class Size(NamedTuple):
+    """Stands for how large the numbers were that a variable was added up from."""
+
+    var: Var
 
 
 @dataclasses.dataclass(frozen=True, eq=False)
@@ -108,8 +118,26 @@ class Measure(abc.ABC):
     def holds_a_flag(self) -> bool:
         return False
 
-    def law(self) -> Law:
-        at = lambda values: dict(zip(self.parameters, values, strict=True))
+    @property
+    def placing(self) -> list[Var]:
+        """The known values that say where its atoms are."""
+        return list(dict.fromkeys(var for part in self.parts for var in part.placing))
+
+    def only_own(self, at: Values) -> Values:
+        return {key: x for key, x in at.items() if isinstance(key, Size) or key in self.parameters}
+
+    def emit(
+        self, builder: Builder, graph: Graph, keys: Sequence[Var], where: Any, returned: Container[Var] = ()
+    ) -> Var:
+        """A draw from this measure. A value that is `returned` is known exactly, however it was made."""
+        may_open = lambda step: step.outvars[0] not in returned
+        sums = {var: summands_of(graph, var, may_open) for var in (self.placing if self.has_atoms else ())}
+        sizes = {Size(v): builder.call(s.size, s.leaves, where)[0] for v, s in sums.items() if s}
+        law = self.law([*self.parameters, *sizes])
+        return emit_draw(builder, law, keys, [*self.parameters, *sizes.values()], self.aval, where)
+
+    def law(self, operands: Sequence[Var | Size]) -> Law:
+        at = lambda values: dict(zip(operands, values, strict=True))
         shaped = lambda x, array: jnp.broadcast_to(array, jnp.shape(x))
         log_density = lambda x, *p: shaped(x, self.scored(x, at(p)))
         both = lambda x, strict, *p: self.tails(shaped(self.aval, x).astype(self.real), at(p), strict)
@@ -154,12 +182,16 @@ class Fixed(Measure):
     def has_atoms(self) -> bool:
         return True
 
+    @property
+    def placing(self) -> list[Var]:
+        return [self.var]
+
     def ordinary(self, at: Values) -> Any:
         return jnp.asarray(at[self.var])
 
     def atoms(self, y: Any, at: Values) -> list[Atom]:
         place = self.ordinary(at).astype(self.real)
-        return [Atom(place, jnp.abs(place) * (not self.bounds.whole), True)]
+        return [Atom(place, 0.0 if self.bounds.whole else at.get(Size(self.var), jnp.abs(place)), True)]
 
     def _fault(self, at: Values) -> Any:
         return jnp.where(jnp.isnan(at[self.var]), jnp.nan, jnp.zeros((), self.real))

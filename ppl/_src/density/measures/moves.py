@@ -5,6 +5,7 @@ Independent elements that are moved about have the law of a new draw, whose para
 
 from __future__ import annotations
 
+import math
 from collections.abc import Callable, Sequence
 from typing import Any
 
@@ -49,9 +50,7 @@ def _movable(scope: Scope, var: Var, *readers: JaxprEqn) -> Chain | None:
 
 
 def _inputs(chain: Chain) -> list[Var]:
-    own = {chain.map.source, *(step.outvars[0] for step in chain.map.steps)}
-    known = dict.fromkeys(var for step in chain.map.steps for var in step.invars if var not in own)
-    return [*chain.draw.invars[1:], *known]
+    return [*chain.draw.invars[1:], *chain.map.known]
 
 
 def _spread(chain: Chain, values: Sequence[Any]) -> list[Any]:
@@ -201,6 +200,8 @@ def picked(scope: Scope, equation: JaxprEqn) -> bool:
         sizes = equation.params["slice_sizes"]
         if len(parts) != source.aval.shape[axis] or sizes[axis] != 1 or len(set(parts)) < len(parts):
             return False
+        if all(part.aval.size == result.aval.size == math.prod(sizes) for part in parts):
+            return _picked_whole(scope, equation, parts, axis)
     chains = [_movable(scope, part, equation, *filter(None, [joined])) for part in parts]
     drawn = [chain.draw for chain in chains if chain]
     if not drawn or len(set(drawn)) < len(drawn):
@@ -231,6 +232,24 @@ def picked(scope: Scope, equation: JaxprEqn) -> bool:
         )
 
     return scope.rewrite(equation, chosen, [*indices, *(var for own in operands for var in own)])
+
+
+def _picked_whole(scope: Scope, equation: JaxprEqn, parts: Sequence[Var], axis: int) -> bool:
+    """One index picks one of the parts as it is."""
+    (source, *indices), shape = equation.invars, equation.outvars[0].aval.shape
+    unstacked = (scope.graph.origin(part, ["broadcast_in_dim"]) for part in parts)
+    cases = [bare if bare.aval.size == part.aval.size else part for bare, part in zip(unstacked, parts)]
+    if not any(scope.only_reader(var) and var in scope.random for var in cases):
+        return False
+
+    def chosen(*values: Any) -> Any:
+        numbers = lax.broadcasted_iota(jnp.int32, source.aval.shape, axis)
+        (which,), own = bind(_unfilled(equation), [numbers, *values[: len(indices)]]), values[len(indices) :]
+        return lax.select_n(which.reshape(own[0].shape), *(x.reshape(own[0].shape) for x in own)).reshape(
+            shape
+        )
+
+    return scope.rewrite(equation, chosen, [*indices, *cases])
 
 
 def _behind(scope: Scope, variables: Sequence[Var]) -> set[Var]:

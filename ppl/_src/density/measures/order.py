@@ -80,8 +80,8 @@ class Sorted(Measure):
             total += weighted(below, lower[..., 0]) + weighted(above, upper[..., -1])
         return total + math.lgamma(column.count + 1) - math.lgamma(below + 1) - math.lgamma(above + 1)
 
-    def law(self) -> Law:
-        at = lambda values: dict(zip(self.parameters, values, strict=True))
+    def law(self, operands: Sequence[Any]) -> Law:
+        at = lambda values: dict(zip(operands, values, strict=True))
         log_density = lambda x, *p: self.scored(x, at(p))
         support = Support(
             lambda x, *p: log_density(x, *p) == -jnp.inf,
@@ -101,9 +101,10 @@ class OrderStatistic(Measure):
     rank: int
 
     def _one(self, function: Callable[[Any], Any], y: Any) -> Any:
-        first = lambda array: lax.slice_in_dim(jnp.broadcast_to(array, shape), 0, 1, axis=axis)
-        shape, (axis,) = self.column.shape, self.column.axes
-        return jax.tree.map(first, function(jnp.broadcast_to(y, shape)))
+        column = self.column
+        rows = [size for axis, size in enumerate(column.shape) if axis not in column.axes]
+        found = function(column.spread(jnp.broadcast_to(y, self.aval.shape).reshape(rows)))
+        return jax.tree.map(lambda array: column.collect(array)[..., 0].reshape(self.aval.shape), found)
 
     def _log_ways(self, below: Any, above: Any) -> Any:
         log_factorial = np.vectorize(lambda n: math.lgamma(n + 1))
@@ -144,9 +145,7 @@ def _is_alike(scope: Scope, chain: Measure, axis: int) -> bool:
         is_plain = not any(axes[index] is not None for axes in mapped) and chain.base.name != "categorical"
         if var.aval.size > 1 and (not is_plain or varies(var, axis - rank + var.aval.ndim)):
             return False
-    own = {chain.map.source, *(step.outvars[0] for step in chain.map.steps)}
-    known = (var for step in chain.map.steps for var in step.invars if var not in own)
-    return not any(varies(var, axis - rank + var.aval.ndim) for var in known)
+    return not any(varies(var, axis - rank + var.aval.ndim) for var in chain.map.known)
 
 
 def in_order(scope: Scope, equation: JaxprEqn) -> bool:
@@ -171,6 +170,7 @@ def in_order(scope: Scope, equation: JaxprEqn) -> bool:
     rows = [n for i, n in enumerate(operand.aval.shape) if i != axis]
     name = f"sorted {' and '.join(dict.fromkeys(part.name for part in parts))}"
     if len(kept) == 1 < size:
+        last = scope.only_reader(last.outvars[0], "squeeze") or last
         one = OrderStatistic(name, last.outvars[0].aval, bounds, parts, columns[0], kept.start)
         return scope.draw(last, one, cone, parts)
     measure = Sorted(name, operand.aval.update(shape=(*rows, len(kept))), bounds, parts, columns, alike, kept)

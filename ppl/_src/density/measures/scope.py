@@ -15,7 +15,7 @@ from ppl._src.analysis.ranges import Ranges
 from ppl._src.density.draws import law_of
 from ppl._src.density.law import Law
 from ppl._src.density.measures.chains import Chain, working_dtype
-from ppl._src.density.measures.derived import Deriver, emit_draw, in_order
+from ppl._src.density.measures.derived import Deriver, in_order
 from ppl._src.density.measures.maps import Map
 from ppl._src.density.measures.measure import Fixed, Measure
 from ppl._src.density.measures.powers import specialised
@@ -219,9 +219,9 @@ class Scope:
             self.declined.append(refusal)
         return refusal is None
 
-    def emit(self, builder: Builder, measure: Measure, where: Any) -> Var:
-        keys = list(dict.fromkeys(draw.invars[0] for draw in measure.draws))
-        return emit_draw(builder, measure.law(), keys, measure.parameters, measure.aval, where)
+    def emit(self, builder: Builder, measure: Measure, where: Any, keys: Sequence[Var] = ()) -> Var:
+        keys = keys or list(dict.fromkeys(draw.invars[0] for draw in measure.draws))
+        return measure.emit(builder, self.graph, keys, where, self._source.outputs)
 
     def draw(self, equation: JaxprEqn, measure: Measure, cone: Cone, needs: Sequence[Measure] = ()) -> bool:
         """Makes the equation's output a draw from the measure, if that is accepted."""

@@ -16,7 +16,6 @@ from jax.extend.core import JaxprEqn, Var
 
 from ppl._src.density.law import Atom
 from ppl._src.density.logspace import Pair
-from ppl._src.density.measures.chains import Chain
 from ppl._src.density.measures.measure import Measure, Values
 from ppl._src.density.measures.scope import Scope
 
@@ -70,11 +69,11 @@ def _may_share_keys(scope: Scope, choice: Var, draws: Sequence[JaxprEqn]) -> boo
     axes: Sequence[int] = range(choice.aval.ndim)
     if maker := scope.graph.maker(choice, ["broadcast_in_dim"], ()):
         axes = maker.params["broadcast_dimensions"]
-    return all(axis < len(draw.params["in_axes"]) for axis in axes for draw in draws)
+    return all(axis < draw.invars[0].aval.ndim for axis in axes for draw in draws)
 
 
 def selected(scope: Scope, equation: JaxprEqn, only_draws: bool = False) -> bool:
-    """With `only_draws`, every case must be a draw of its own."""
+    """With `only_draws`, every case must be a draw of its own, unless the cases share a key."""
     (choice, *cases), (result,) = equation.invars, equation.outvars
     # A constant mask only moves elements, unless it pads the sample itself.
     pads = scope.readers[result] == [None] and not scope.random.issuperset(cases) and not only_draws
@@ -86,8 +85,7 @@ def selected(scope: Scope, equation: JaxprEqn, only_draws: bool = False) -> bool
     measure = Selected(name, result.aval, scope.ranges[result], parts, choice)
     if not measure.draws or not _may_share_keys(scope, choice, measure.draws):
         return False
-    if only_draws and not (
-        all(isinstance(part, Chain) for part in parts) and len(measure.draws) == len(parts)
-    ):
+    shares_keys = len({draw.invars[0] for draw in measure.draws}) < len(measure.draws)
+    if only_draws and not shares_keys and len(measure.draws) < len(parts):
         return False
     return scope.draw(equation, measure, cone)
