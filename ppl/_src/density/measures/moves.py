@@ -99,7 +99,9 @@ def into_draw(scope: Scope, equation: JaxprEqn) -> bool:
     readers = list(scope.readers[operand])
     if readers[0] is not equation or not _reads_once(scope, operand, readers):
         return False
-    if (chain := _movable(scope, operand, *readers)) is None:
+    chain = _movable(scope, operand, *readers)
+    # A choice between draws goes first, since the other draws may not be movable.
+    if chain is None or any(step.primitive.name in ("select_n", "max", "min") for step in chain.map.steps):
         return False
 
     def parts(key: Any, *values: Any) -> list[Any]:
