@@ -144,7 +144,7 @@ def monotone(build, depth):
         ("exp({} / 2)", lambda x: jnp.exp(x / 2)),
         ("sigmoid(-{} / 2)", lambda x: nn.sigmoid(-x / 2)),
         ("softplus({} / 2)", lambda x: nn.softplus(x / 2)),
-        ("({} ** 3)", lambda x: x**3),
+        ("sinh({} / 2)", lambda x: jnp.sinh(x / 2)),
     ]
     if x.tame and build.rng.random() < 0.5:
         return build.node(saturating, x, tame=False)
