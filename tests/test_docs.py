@@ -70,7 +70,6 @@ def test_generated_pages_are_current(name):
 
 
 def test_links_lead_to_files():
-    links = [
-        (page, link) for page in PAGES for link in re.findall(r"\]\((?!http)([\w./-]+)", page.read_text())
-    ]
+    prose = lambda page: re.sub(r"(?s)```.*?```", "", page.read_text())
+    links = [(page, link) for page in PAGES for link in re.findall(r"\]\((?!http)([\w./-]+)", prose(page))]
     assert links and not [(page.name, link) for page, link in links if not (page.parent / link).exists()]

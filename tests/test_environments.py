@@ -133,3 +133,15 @@ EXTREMES = {
 def test_no_nan_in_the_gradient_at_an_extreme(name):
     f, sample = EXTREMES[name]
     assert not np.isnan(jax.tree.leaves(run(jax.value_and_grad(ppl.log_prob(f), (0, 1)), sample, 2.0))).any()
+
+
+def test_keys_that_coincide_only_under_another_generator_are_refused():
+    fold = random.fold_in
+    reordered = lambda k: (random.normal(fold(fold(k, 1), 2)), random.normal(fold(fold(k, 2), 1)))
+    lone_split = lambda k: (random.normal(random.split(k, 1)[0]), random.normal(fold(k, 1)))
+    for f, setting in [(reordered, GENERATORS["unsafe_rbg"]), (lone_split, GENERATORS["older threefry"])]:
+        assert_close(run(ppl.log_prob(f), (0.3, 0.3)), 2 * stats.norm.logpdf(0.3))
+        with setting():
+            assert np.ptp(f(random.key(0))) == 0
+            with pytest.raises(ppl.NoDensityError, match="key"):
+                ppl.log_prob(f)((0.3, 0.3))

@@ -99,7 +99,7 @@ def test_an_optimum_on_a_boundary_has_no_standard_error():
 
 
 def test_a_gap_is_not_maximised_over():
-    walk = lambda key, scale: jnp.cumsum(scale * random.normal(key, (4,)))
+    walk = lambda key, scale: jnp.cumsum(scale * random.laplace(key, (4,)))
     with_prior = lambda key: walk(random.fold_in(key, 0), random.exponential(random.fold_in(key, 1)))
     for model, options in ((walk, {"params": 1.0}), (with_prior, {})):
         with pytest.raises(ValueError, match=r"output\[1\] is missing.*would bias the fit"):

@@ -32,7 +32,7 @@ def call_of(name):
     programs = {label: row[0] for label, row in OTHERS.items()} | FINITE | {"choice": FINITE["choice, items"]}
     found = [f for label, f in programs.items() if label.partition(",")[0] == name]
     assert found, f"jax.random.{name} is new: give it a law, or list it as refused."
-    return found[0]
+    return programs.get(name, found[0])
 
 
 @pytest.mark.parametrize("name", sorted(INSTALLED - OPENED - (set(REFUSED) - {n[11:] for n in SAMPLERS})))
@@ -79,3 +79,10 @@ def test_an_unrecognised_sampler_is_refused_or_derived_from_its_parts(name, monk
         assert "test_samplers.py" in str(refusal)
     else:
         assert_close(found, exact(x, *parameters.values()).sum())
+
+
+@pytest.mark.parametrize("side", ["left", "right"])
+def test_a_search_keeps_its_side(side):
+    table = np.array([1.0, 2.0, 2.0])
+    program, _ = program_of(lambda x: jax.numpy.searchsorted(table, x, side=side), jax.typeof(table))
+    np.testing.assert_array_equal(program(table)[0], np.searchsorted(table, table, side=side))

@@ -16,15 +16,17 @@ from ppl._src.errors import Refusal
 from ppl._src.staging.program import Program
 
 
-def attempt(program: Program, sample: Sequence[jax.Array], record: Record) -> Density | Summed:
+def attempt(
+    program: Program, sample: Sequence[jax.Array], record: Record, integrates: bool = True
+) -> Density | Summed:
     """The best that can be done, which may have a `refusal`."""
     plain = Density(program, sample)  # this also checks the keys, which the rewrites count on
     if not plain.draws or not (plain.refusal or has_gates(plain.program, Density)):
         return plain
     rewritten = with_derived_draws(program, Density, density_of, record)
     density = Density(rewritten, sample, is_plain=True) if record.is_changed else plain
-    found = with_hidden_draws(density, sample, record)
-    if not found.refusal:
+    found = with_hidden_draws(density, sample, record, integrates)
+    if not found.refusal or (plain.refusal and not integrates):
         return found
     if not plain.refusal:
         record.steps.clear()
@@ -38,18 +40,21 @@ def attempt(program: Program, sample: Sequence[jax.Array], record: Record) -> De
     return found
 
 
-def with_hidden_draws(density: Density, sample: Sequence[jax.Array], record: Record) -> Density | Summed:
+def with_hidden_draws(
+    density: Density, sample: Sequence[jax.Array], record: Record, integrates: bool = True
+) -> Density | Summed:
     """Integrates hidden Gaussians out of a stalled density, and then sums its hidden labels out."""
-    while density.refusal and (program := gaussian.integrated(density.derivation)):
+    while integrates and density.refusal and (program := gaussian.integrated(density.derivation)):
         record.note_change(density.program, program)
         density = Density(program, sample, is_plain=True)
     hidden = density.refusal and hidden_labels(density)
     return Summed(density, hidden, sample) if hidden else density
 
 
-def density_of(program: Program, sample: Sequence[jax.Array]) -> Density | Summed:
+def density_of(program: Program, sample: Sequence[jax.Array], integrates: bool = True) -> Density | Summed:
+    """Without `integrates`, a hidden Gaussian that several elements share is refused."""
     record = Record()
-    density = attempt(program, sample, record)
+    density = attempt(program, sample, record, integrates)
     if density.refusal:
         raise likeliest(density.refusal, record)
     return density

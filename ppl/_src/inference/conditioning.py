@@ -96,9 +96,9 @@ class Conditioning:
         with numpy_promotion():
             program, shapes = staged_sampler(sampler, (), {})
             sample = [jnp.asarray(self.known_part(name, values[name])) for name in self.given]
-            return density_of(
-                program, sample + [jnp.zeros(term.shape, term.dtype) for term in shapes[len(sample) :]]
-            )
+            sample += [jnp.zeros(term.shape, term.dtype) for term in shapes[len(sample) :]]
+            # A gap in a series is sampled, not integrated out, so that the posterior has its draws.
+            return density_of(program, sample, integrates=all(mask.all() for mask in self.given.values()))
 
     def recovered(self, density: Density | Summed, key: Any) -> dict[Draw, tuple[Any, Any]]:
         """The value of each draw that the given values reveal, and a mask of the revealed elements.

@@ -6,6 +6,7 @@ what cannot change a value: weak types, shardings and `shard_map`'s variance mar
 
 from __future__ import annotations
 
+import enum
 import numbers
 import weakref
 from collections.abc import Callable, Iterable, Mapping
@@ -36,6 +37,13 @@ def _plain(value: Any) -> Any:
         return tuple(map(_plain, value))
     if isinstance(value, numbers.Number | str | np.dtype | np.generic):
         return value if value == value else "nan"
+    if isinstance(value, enum.Enum):
+        return value
+    if isinstance(value, dict):
+        return {name: _plain(item) for name, item in value.items() if name not in _COSMETIC_PARAMS}
+    # Newer JAX has one primitive for many operations, and an object that says which and holds its parameters.
+    if isinstance(getattr(value, "params", None), dict):
+        return type(value), _plain(value.params)
     return None
 
 
@@ -52,8 +60,7 @@ def _literal(atom: Literal) -> bytes | None:
 
 
 def _operation(equation: JaxprEqn) -> Any:
-    params = {name: _plain(value) for name, value in equation.params.items() if name not in _COSMETIC_PARAMS}
-    return equation.primitive, params, [_type(var) for var in equation.outvars]
+    return equation.primitive, _plain(dict(equation.params)), [_type(var) for var in equation.outvars]
 
 
 def _fingerprint(closed: Any) -> Any:

@@ -82,9 +82,15 @@ def _choice_of_one_key(builder: Builder, equation: JaxprEqn, operands: list[Var]
     return list(keys) if len(keys) == 1 else None
 
 
+def _same_shape(builder: Builder, equation: JaxprEqn, operands: list[Var], where: Any) -> Simpler:
+    """JAX traces a scalar's `reshape` even if it changes nothing."""
+    return operands if not operands[0].aval.shape and operands[0].aval == equation.outvars[0].aval else None
+
+
 _REWRITES: dict[str, Callable[..., Simpler]] = {
     "mul": _product_with_itself,
     "select_n": _choice_of_one_key,
+    "reshape": _same_shape,
     "split": _split,
     "unstack": _unstack,
     "slice": _slice_of_concatenation,

@@ -62,6 +62,11 @@ CASES = {
         lambda y, a: np.log(0.4 * norm.pdf(y, 1, a) + 0.6 * norm.pdf(y)),
         [0.3],
     ),
+    "a fold of counts at its crease": (
+        lambda k, a: jnp.hypot(random.poisson(next(k), a) + 0.5 * coin(k), 0.9),
+        lambda y, a: np.log(0.6) - a,
+        [0.9],
+    ),
     "a fold of atoms near its crease": (
         lambda k, a: jnp.hypot(jnp.round(a * normal(k), 1), 1.205),
         lambda y, a: np.log(np.ptp(norm.cdf([0.05, 0.15] if y > 1.205 else [0, 0.05], 0, a)) * 2),

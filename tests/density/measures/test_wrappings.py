@@ -35,6 +35,11 @@ CASES = {
         lambda y, a: wrapped(stats.laplace(a), y, 2 * np.sign(y), np.arange(99)),
         [0.3, -1.5],
     ),
+    "rem of a positive draw": (
+        lambda k, a: jnp.fmod(random.exponential(k) / a, 1.0),
+        lambda y, a: stats.truncexpon.logpdf(y, a, scale=1 / a),
+        [0.3, -0.4],
+    ),
     "cosine": (
         lambda k, a: jnp.cos(a + random.normal(k)),
         lambda y, a: (

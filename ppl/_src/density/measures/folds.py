@@ -15,7 +15,7 @@ from jax import lax
 from jax.extend.core import JaxprEqn
 
 from ppl._src.density.draws import at_atom
-from ppl._src.density.law import Atom
+from ppl._src.density.law import ODD_FRACTION, Atom
 from ppl._src.density.logspace import Pair, certain, either, log_add, log_between
 from ppl._src.density.measures.chains import Chain
 from ppl._src.density.measures.maps import Map
@@ -52,7 +52,10 @@ class Folded(Measure):
         (part,) = self.parts
         if not part.has_atoms:
             return log_add(*(self.whole.scored(y, at, {self.fold.result: sign}) for sign in (1, -1)))
-        back, masses, densities = self.fold.inverse(y, self.only_own(at), positive=True), [], []
+        # The fold's slope may be infinite at an atom, which takes no Jacobian.
+        is_mass, own = at_atom(y, self.atoms(y, at))[0], self.only_own(at)
+        plain = jnp.where(is_mass, lax.stop_gradient(self.fold(ODD_FRACTION, own)), y)
+        back, masses, densities = self.fold.inverse(plain, own, positive=True), [], []
         for side, counts in ((1, True), (-1, self._mirrors(at))):
             is_atom, x = jnp.zeros(self.aval.shape, bool), side * back.x
             for atom, image in self._images(y, side, at):
@@ -61,13 +64,8 @@ class Folded(Measure):
             score = part.scored(x, at)
             masses.append(jnp.where(is_atom, score, -jnp.inf))
             is_plain = counts & ~back.outside & ~is_atom & ~at_atom(x, part.atoms(x, at))[0]
-            densities.append(jnp.where(is_plain, score + back.ildj, -jnp.inf))
-        mass = log_add(*masses)
-        return (
-            mass
-            if self.bounds.whole
-            else jnp.where(at_atom(y, self.atoms(y, at))[0], mass, log_add(*densities))
-        )
+            densities.append(jnp.where(is_plain & (score != -jnp.inf), score + back.ildj, -jnp.inf))
+        return jnp.where(is_mass | self.bounds.whole, log_add(*masses), log_add(*densities))
 
     def _images(self, y: Any, side: int, at: Values) -> list[tuple[Atom, Atom]]:
         """The operand's atoms on one side of zero that y may come from, each with its image.

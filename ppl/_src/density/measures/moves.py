@@ -99,9 +99,11 @@ def into_draw(scope: Scope, equation: JaxprEqn) -> bool:
     readers = list(scope.readers[operand])
     if readers[0] is not equation or not _reads_once(scope, operand, readers):
         return False
-    chain = _movable(scope, operand, *readers)
-    # A choice between draws goes first, since the other draws may not be movable.
-    if chain is None or any(step.primitive.name in ("select_n", "max", "min") for step in chain.map.steps):
+    if (chain := _movable(scope, operand, *readers)) is None:
+        return False
+    # A choice between draws is scored first, since the other draws may not be movable.
+    cases = (var for step in chain.map.steps if step.primitive.name == "select_n" for var in step.invars[1:])
+    if any(var in chain.parameters and var in scope.random and scope.only_reader(var) for var in cases):
         return False
 
     def parts(key: Any, *values: Any) -> list[Any]:
@@ -117,6 +119,8 @@ def ahead_of_layout(scope: Scope, equation: JaxprEqn) -> bool:
     """An elementwise step on joined or rearranged draws is made on each, before they are joined."""
     shape = equation.outvars[0].aval.shape
     for index, var in enumerate(equation.invars):
+        while scope.only_reader(var) and (alias := scope.graph.maker(var, ["copy"], ())):
+            (var,) = alias.invars
         maker = scope.graph.maker(var, (*_JOINING, *REARRANGING), ())
         layout = maker and scope.only_reader(var) and layout_of(maker, scope.graph)
         if (
@@ -247,9 +251,8 @@ def _picked_whole(scope: Scope, equation: JaxprEqn, parts: Sequence[Var], axis: 
     def chosen(*values: Any) -> Any:
         numbers = lax.broadcasted_iota(jnp.int32, source.aval.shape, axis)
         (which,), own = bind(_unfilled(equation), [numbers, *values[: len(indices)]]), values[len(indices) :]
-        return lax.select_n(which.reshape(own[0].shape), *(x.reshape(own[0].shape) for x in own)).reshape(
-            shape
-        )
+        own = tuple(x if x.shape == own[0].shape else x.reshape(own[0].shape) for x in own)
+        return lax.select_n(which.reshape(own[0].shape), *own).reshape(shape)
 
     return scope.rewrite(equation, chosen, [*indices, *cases])
 

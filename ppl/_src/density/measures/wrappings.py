@@ -112,7 +112,11 @@ class Wrapped(Measure):
 
         def is_short(total: Any, done: Any) -> Any:
             below, above = (lax.stop_gradient(y + (middle + turn) * width) for turn in (-done, done - 1))
-            left = log_add(part.tails(below, fixed, True)[0], part.tails(above, fixed)[1])
+            lower, upper = part.tails(below, fixed, True)[0], part.tails(above, fixed)[1]
+            if self.keeps_sign:  # the far side of zero does not count
+                lower = jnp.where((y > 0) & (below <= 0), -jnp.inf, lower)
+                upper = jnp.where((y < 0) & (above >= 0), -jnp.inf, upper)
+            left = log_add(lower, upper)
             left -= 0 if self.bounds.whole else lax.stop_gradient(jnp.log(width))
             return left > lax.stop_gradient(total) + math.log(jnp.finfo(self.real).eps)
 
