@@ -46,13 +46,14 @@ def _full(value: Any, var: Var) -> Any:
     return vary_like(value if is_full else jnp.broadcast_to(value, var.aval.shape), var.aval)
 
 
-def run_narrow(program: Program, inputs: Sequence[Any], elementwise_calls: dict[str, Any]) -> list[Any]:
-    """The outputs, narrow where they can be. `elementwise_calls` names custom calls that take any shape."""
+def run_narrow(program: Program, inputs: Sequence[Any], elementwise_calls: Sequence[Any]) -> list[Any]:
+    """The outputs, narrow where they can be. `elementwise_calls` are `custom_jvp`s that take any shape."""
+    calls = {(f.fun.__name__, f.fun.__code__.co_filename): f for f in elementwise_calls}
     graph, values = Graph(program), program.constants | dict(zip(program.inputs, inputs, strict=True))
     for equation in program.equations:
         operands = [values[var] for var in equation.invars]
         with attributed_to(equation):
-            result = _narrowly(equation, operands, graph, elementwise_calls)
+            result = _narrowly(equation, operands, graph, calls)
         results = (
             [result] if result is not None else bind(equation, list(map(_full, operands, equation.invars)))
         )
@@ -60,7 +61,7 @@ def run_narrow(program: Program, inputs: Sequence[Any], elementwise_calls: dict[
     return [values[var] for var in program.outputs]
 
 
-def _narrowly(equation: JaxprEqn, operands: list[Any], graph: Graph, calls: dict[str, Any]) -> Any | None:
+def _narrowly(equation: JaxprEqn, operands: list[Any], graph: Graph, calls: dict[Any, Any]) -> Any | None:
     name, params = equation.primitive.name, equation.params
     if len(equation.outvars) != 1:
         return None
@@ -73,7 +74,7 @@ def _narrowly(equation: JaxprEqn, operands: list[Any], graph: Graph, calls: dict
         return None
     if name in ELEMENTWISE or name in IDENTITIES:
         return bind_elementwise(equation, operands)
-    if name == "custom_jvp_call" and (function := calls.get(definition_of(body_of(equation))[0])):
+    if name == "custom_jvp_call" and (function := calls.get(definition_of(body_of(equation)))):
         return function(*operands)
     before, shape = equation.invars[0].aval.shape, jnp.shape(operands[0])
     if name == "reshape" and params["dimensions"] is None:

@@ -22,6 +22,7 @@ from ppl._src.analysis.narrow import run_narrow
 from ppl._src.analysis.owners import Marking, module_for
 from ppl._src.density.labels.label import MAX_STATES, Label, too_many_states
 from ppl._src.errors import Refusal
+from ppl._src.inversion.rules.elementwise import quotient
 from ppl._src.inversion.terms import overwritten
 from ppl._src.staging.program import Program
 from ppl._src.staging.source import location_of
@@ -122,7 +123,7 @@ def _evaluated(program: Program, labels: Sequence[Label], own: Sequence[Label]) 
     def at(*values: Any) -> list[Any]:
         given = dict(zip(own, values))
         inputs = [given[label] if label in given else label.values[0] for label in labels]
-        return run_narrow(program, inputs, {"overwritten": overwritten})
+        return run_narrow(program, inputs, [overwritten, quotient])
 
     for index in reversed(range(len(own))):
         at = jax.vmap(at, tuple(0 if i == index else None for i in range(len(own))))

@@ -42,20 +42,20 @@ _MAX_INSPECTED = 100_000  # a larger constant is checked for faults at run time,
 
 
 @jax.custom_jvp
-def _quotient(y: Any, c: Any) -> Any:
+def quotient(y: Any, c: Any) -> Any:
     return y / c
 
 
-@functools.partial(_quotient.defjvp, symbolic_zeros=True)
+@functools.partial(quotient.defjvp, symbolic_zeros=True)
 def _quotient_jvp(primals: tuple[Any, ...], tangents: tuple[Any, ...]) -> tuple[Any, Any]:
     """In terms of the result, so that a shared scale's gradient stores fewer arrays than by JAX's rule."""
-    x, (dy, dc) = _quotient(*primals), tangents
+    x, (dy, dc) = quotient(*primals), tangents
     if not isinstance(dc, SymbolicZero):
         dy = x * -dc if isinstance(dy, SymbolicZero) else dy + x * -dc
     return x, dy / primals[1]
 
 
-_BY_QUOTIENT = dataclasses.replace(arithmetic.MUL, solve=_quotient)
+_BY_QUOTIENT = dataclasses.replace(arithmetic.MUL, solve=quotient)
 
 
 def formulas_for(equation: JaxprEqn) -> Sequence[Formula | None]:
