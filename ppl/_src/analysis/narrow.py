@@ -15,9 +15,10 @@ from jax import lax
 from jax.extend.core import JaxprEqn, Var
 
 from ppl._src.analysis.axes import axis_after
+from ppl._src.special.quotient import quotient
 from ppl._src.staging.compat import vary_like
 from ppl._src.staging.graph import Graph
-from ppl._src.staging.primitives import ELEMENTWISE, IDENTITIES, body_of
+from ppl._src.staging.primitives import ELEMENTWISE, IDENTITIES, body_of, is_float
 from ppl._src.staging.program import Program, attributed_to, bind
 from ppl._src.staging.source import definition_of
 
@@ -72,6 +73,8 @@ def _narrowly(equation: JaxprEqn, operands: list[Any], graph: Graph, calls: dict
         return lax.broadcast_in_dim(operands[0], narrow, params["broadcast_dimensions"])
     if all(jnp.shape(x) == var.aval.shape for x, var in zip(operands, equation.invars)):
         return None
+    if name == "div" and is_float(equation.outvars[0].aval) and np.size(operands[1]) < np.size(operands[0]):
+        return quotient(*map(jnp.asarray, operands))
     if name in ELEMENTWISE or name in IDENTITIES:
         return bind_elementwise(equation, operands)
     if name == "custom_jvp_call" and (function := calls.get(definition_of(body_of(equation)))):

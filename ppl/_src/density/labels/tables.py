@@ -22,8 +22,8 @@ from ppl._src.analysis.narrow import run_narrow
 from ppl._src.analysis.owners import Marking, module_for
 from ppl._src.density.labels.label import MAX_STATES, Label, too_many_states
 from ppl._src.errors import Refusal
-from ppl._src.inversion.rules.elementwise import quotient
 from ppl._src.inversion.terms import overwritten
+from ppl._src.special.quotient import quotient
 from ppl._src.staging.program import Program
 from ppl._src.staging.source import location_of
 

@@ -3,15 +3,12 @@
 from __future__ import annotations
 
 import dataclasses
-import functools
 import math
 from collections.abc import Callable, Iterator, Sequence
 from typing import Any
 
-import jax
 import jax.numpy as jnp
 from jax import lax
-from jax.custom_derivatives import SymbolicZero
 from jax.extend.core import JaxprEqn, Primitive, Var
 
 from ppl._src.analysis import masks
@@ -23,6 +20,7 @@ from ppl._src.inversion.forward import Cells
 from ppl._src.inversion.rules import arithmetic, exponential, special, trigonometric
 from ppl._src.inversion.rules.formula import PRINCIPAL, Application, Branch, Formula, apply, log_abs
 from ppl._src.inversion.terms import any_of, plus
+from ppl._src.special.quotient import quotient
 from ppl._src.staging.compat import vary_like
 from ppl._src.staging.library import FUNCTION_NAMES
 from ppl._src.staging.markers import LibraryPrimitive
@@ -39,20 +37,6 @@ FORMULAS: dict[str | Primitive, Sequence[Formula | None]] = {
 COMPOSITIONS = exponential.COMPOSITIONS | trigonometric.COMPOSITIONS
 
 _MAX_INSPECTED = 100_000  # a larger constant is checked for faults at run time, to keep deriving quick
-
-
-@jax.custom_jvp
-def quotient(y: Any, c: Any) -> Any:
-    return y / c
-
-
-@functools.partial(quotient.defjvp, symbolic_zeros=True)
-def _quotient_jvp(primals: tuple[Any, ...], tangents: tuple[Any, ...]) -> tuple[Any, Any]:
-    """In terms of the result, so that a shared scale's gradient stores fewer arrays than by JAX's rule."""
-    x, (dy, dc) = quotient(*primals), tangents
-    if not isinstance(dc, SymbolicZero):
-        dy = x * -dc if isinstance(dy, SymbolicZero) else dy + x * -dc
-    return x, dy / primals[1]
 
 
 _BY_QUOTIENT = dataclasses.replace(arithmetic.MUL, solve=quotient)
