@@ -39,7 +39,9 @@ class Summands(NamedTuple):
     leaves: Sequence[Var]
 
     def size(self, *values: Any) -> Any:
-        sizes = {var: jnp.abs(lax.stop_gradient(x)) for var, x in zip(self.leaves, values, strict=True)}
+        sizes: dict[Var, Any] = {
+            var: jnp.abs(lax.stop_gradient(x)) for var, x in zip(self.leaves, values, strict=True)
+        }
         made = {step.outvars[0]: step for step in self.steps}
 
         def size_of(var: Var) -> Any:
