@@ -103,7 +103,9 @@ def test_distribution_in_a_joint_distribution():
 
 
 def test_a_stale_install_gives_the_fix(monkeypatch):
-    def stale(name):
+    def stale(name, load=importlib.import_module):
+        if not name.startswith("tensorflow_probability"):
+            return load(name)
         raise AttributeError("module 'jax.interpreters.xla' has no attribute 'pytype_aval_mappings'")
 
     monkeypatch.setattr(importlib, "import_module", stale)
