@@ -7,8 +7,8 @@ from collections.abc import Iterable, Iterator
 from typing import Any
 
 import ppl
-from ppl._src.density.samplers import SAMPLERS
 from ppl._src.inversion.rules import RULES, arithmetic, calls, casts, cumulative, elementwise, moves, products
+from ppl._src.laws.samplers import SAMPLERS
 
 NOTE = "<!-- Written by docs/generate.py. -->"
 WORST = json.loads((pathlib.Path(__file__).parent.parent / "benchmarks/accuracy/worst.json").read_text())

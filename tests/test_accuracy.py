@@ -9,7 +9,7 @@ from jax.scipy.stats import poisson
 
 from benchmarks.accuracy import laws, rules, sweep
 from benchmarks.accuracy.cases import CASES
-from ppl._src.density.samplers import SAMPLERS
+from ppl._src.laws.samplers import SAMPLERS
 
 LIMIT = 80  # a log tail next to zero is an exponential, so it inherits the absolute error of the other tail
 

@@ -13,10 +13,10 @@ import pytest
 
 import ppl
 from ppl._src.density import rewriting
-from ppl._src.density.measures.derived import unsampled
 from ppl._src.inversion import invert
 from ppl._src.inversion.rules import elementwise
-from ppl._src.staging.markers import draw_p
+from ppl._src.ir.markers import draw_p
+from ppl._src.laws.derived import unsampled
 from tests.inversion.oracles import assert_close, check_inverse, run
 
 ROOT = pathlib.Path(__file__).parent.parent

@@ -19,7 +19,7 @@ from benchmarks.accuracy.exact import (
     symmetric,
 )
 from benchmarks.accuracy.sweep import Case, between, crossed, positives, reals
-from ppl._src.density.laws import continuous, discrete, multivariate, urns
+from ppl._src.laws import continuous, discrete, multivariate, urns
 
 SHAPES = (1e-6, 0.03, 0.5, 1, 2.5, 9.5, 10.5, 170, 1e4, 1e7)
 PAIRS = [(1e-4, 1e-2), (0.03, 40), (0.5, 0.5), (1, 1), (2.5, 9.5), (1e6, 0.3), (9, 3e4), (12, 30), (1e6, 2e5)]
@@ -30,15 +30,15 @@ def _total(terms):
     return sum(terms) if isinstance(terms, tuple) else terms
 
 
-def scalar(law, density, tails, rows, **more):
+def scalar(law, density, log_tails, rows, **more):
     def ours(x, *p):
         return (
             _total(law.log_density(x, *p)) + jnp.zeros_like(x),
-            law.tails.lower(x, *p),
-            law.tails.upper(x, *p),
+            law.log_tails.lower(x, *p),
+            law.log_tails.upper(x, *p),
         )
 
-    return Case(("density", "lower", "upper"), ours, lambda *a: (density(*a), *tails(*a)), rows, **more)
+    return Case(("density", "lower", "upper"), ours, lambda *a: (density(*a), *log_tails(*a)), rows, **more)
 
 
 def around(grid, moments, parameter_sets, keep=lambda x, *p: x > 0):
@@ -92,8 +92,8 @@ def wald_tails(x, mean):
 
 def triangle(x, left, mode, right):
     run, side = (x - left, mode - left) if x < mode else (right - x, right - mode)
-    tails = (from_lower if x < mode else from_upper)(log(run * run / side / (right - left)))
-    return log(2 * run / side / (right - left)), *tails
+    log_tails = (from_lower if x < mode else from_upper)(log(run * run / side / (right - left)))
+    return log(2 * run / side / (right - left)), *log_tails
 
 
 def binomial(x, n, odds):
@@ -153,7 +153,7 @@ def labelled(law, weight, vectors):
     def ours(x, *entries):
         p = jnp.stack(entries, -1)
         each_row = jnp.vectorize(
-            lambda *a: (_total(law.log_density(*a)), law.tails.lower(*a), law.tails.upper(*a)),
+            lambda *a: (_total(law.log_density(*a)), law.log_tails.lower(*a), law.log_tails.upper(*a)),
             signature="(),(n)->(),(),()",
         )
         return each_row(x, p)
@@ -185,8 +185,8 @@ def _randint(x, low, high):
     law, bounds = discrete.uniform_integers(jnp.dtype("int32")), (low.astype("int32"), high.astype("int32"))
     return (
         law.log_density(x, *bounds).astype(x.dtype),
-        law.tails.lower(x, *bounds),
-        law.tails.upper(x, *bounds),
+        law.log_tails.lower(x, *bounds),
+        law.log_tails.upper(x, *bounds),
     )
 
 

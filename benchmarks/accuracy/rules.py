@@ -98,8 +98,8 @@ def log_hazard(x):
     return -log(mills_ratio(-x)) if x < 0 else log_normal(x) - log_cdf(x)
 
 
-def log_odds(tails):
-    return tails[0] - tails[1]
+def log_odds(log_tails):
+    return log_tails[0] - log_tails[1]
 
 
 def logit(y):

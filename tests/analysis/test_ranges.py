@@ -10,8 +10,8 @@ from jax import lax, nn
 from jax.scipy import special
 
 from ppl._src.analysis.ranges import Interval, Ranges
-from ppl._src.staging.graph import Graph
-from ppl._src.staging.stage import program_of
+from ppl._src.ir.graph import Graph
+from ppl._src.ir.stage import program_of
 from tests.inversion.oracles import run
 
 INTERVALS = [pair for pair in itertools.combinations([-np.inf, -7, -2, -0.5, 0, 0.25, 1, 4, np.inf], 2)]

@@ -11,7 +11,7 @@ from scipy import special, stats
 from scipy.stats import norm
 
 import ppl
-from tests.density.measures.scoring import keyed
+from tests.density.scoring import keyed
 from tests.inversion.oracles import assert_close
 
 Y, SEEN = np.array([0.0, 0.4, 2.0]), np.array([True, False, True])

@@ -8,8 +8,8 @@ import numpy as np
 from jax.extend.core import JaxprEqn, Var
 
 from ppl._src.analysis.layout import Layout, layout_of
-from ppl._src.staging.graph import Graph
-from ppl._src.staging.primitives import CUMULATIVE, ELEMENTWISE, IDENTITIES
+from ppl._src.ir.graph import Graph
+from ppl._src.ir.primitives import CUMULATIVE, ELEMENTWISE, IDENTITIES
 
 _REDUCING = {*(f"reduce_{name}" for name in ("sum", "prod", "max", "min", "and", "or")), "argmax", "argmin"}
 

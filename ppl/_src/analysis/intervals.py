@@ -14,7 +14,7 @@ INF = math.inf
 class Interval(NamedTuple):
     low: float = -INF
     high: float = INF
-    whole: bool = False  # every value is an integer
+    is_integer: bool = False  # every value is an integer
 
     def within(self, low: float, high: float) -> bool:
         return low <= self.low and self.high <= high
@@ -28,17 +28,17 @@ def point(value: float) -> Interval:
 
 
 def hull(*intervals: Interval) -> Interval:
-    lows, highs, wholes = zip(*intervals)
-    return Interval(min(lows), max(highs), all(wholes))
+    lows, highs, are_integers = zip(*intervals)
+    return Interval(min(lows), max(highs), all(are_integers))
 
 
-def spanning(values: Sequence[float], whole: bool = False) -> Interval:
-    return REALS if any(map(math.isnan, values)) else Interval(min(values), max(values), whole)
+def spanning(values: Sequence[float], is_integer: bool = False) -> Interval:
+    return REALS if any(map(math.isnan, values)) else Interval(min(values), max(values), is_integer)
 
 
 def product(a: Interval, b: Interval) -> Interval:
     corners = [0.0 if 0 in (x, y) else x * y for x in a[:2] for y in b[:2]]
-    return spanning(corners, a.whole and b.whole)
+    return spanning(corners, a.is_integer and b.is_integer)
 
 
 def reciprocal(x: Interval) -> Interval:
@@ -48,11 +48,11 @@ def reciprocal(x: Interval) -> Interval:
 
 
 def magnitude(x: Interval) -> Interval:
-    return Interval(max(x.low, -x.high, 0), max(-x.low, x.high), x.whole)
+    return Interval(max(x.low, -x.high, 0), max(-x.low, x.high), x.is_integer)
 
 
 def power(x: Interval, p: Interval) -> Interval:
-    if p.whole and p.low == p.high and x.low < 0:
+    if p.is_integer and p.low == p.high and x.low < 0:
         if p.low % 2 == 0:
             return power(magnitude(x), p)
         if p.low < 0:
@@ -63,7 +63,7 @@ def power(x: Interval, p: Interval) -> Interval:
         x = Interval(0, max(x.high, 0))
     with np.errstate(all="ignore"):
         corners = [float(np.float64(a + 0.0) ** b) for a in x[:2] for b in p[:2]]
-    return spanning(corners, x.whole and p.whole and p.low >= 0)
+    return spanning(corners, x.is_integer and p.is_integer and p.low >= 0)
 
 
 def wave(x: Interval, peak: float) -> Interval:
@@ -75,15 +75,15 @@ def wave(x: Interval, peak: float) -> Interval:
 
 
 def negated(x: Interval) -> Interval:
-    return Interval(-x.high, -x.low, x.whole)
+    return Interval(-x.high, -x.low, x.is_integer)
 
 
 def total(a: Interval, b: Interval) -> Interval:
-    return spanning([a.low + b.low, a.high + b.high], a.whole and b.whole)
+    return spanning([a.low + b.low, a.high + b.high], a.is_integer and b.is_integer)
 
 
 def larger(a: Interval, b: Interval) -> Interval:
-    return Interval(max(a.low, b.low), max(a.high, b.high), a.whole and b.whole)
+    return Interval(max(a.low, b.low), max(a.high, b.high), a.is_integer and b.is_integer)
 
 
 def smaller(a: Interval, b: Interval) -> Interval:
@@ -91,8 +91,8 @@ def smaller(a: Interval, b: Interval) -> Interval:
 
 
 def remainder(x: Interval, divisor: Interval) -> Interval:
-    whole = x.whole and divisor.whole
+    is_integer = x.is_integer and divisor.is_integer
     if divisor.low <= 0 <= divisor.high:  # for integers, a divisor of zero gives x itself
-        return hull(x, point(0))._replace(whole=whole)
-    most = magnitude(divisor).high - whole
-    return Interval(max(min(x.low, 0), -most), min(max(x.high, 0), most), whole)
+        return hull(x, point(0))._replace(is_integer=is_integer)
+    most = magnitude(divisor).high - is_integer
+    return Interval(max(min(x.low, 0), -most), min(max(x.high, 0), most), is_integer)

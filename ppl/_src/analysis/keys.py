@@ -19,13 +19,13 @@ from jax.extend.core import JaxprEqn, Var
 
 from ppl._src.analysis.layout import layout_of
 from ppl._src.errors import Refusal
-from ppl._src.staging.flatten import flatten
-from ppl._src.staging.graph import Graph
-from ppl._src.staging.loops import Loop
-from ppl._src.staging.markers import draw_p
-from ppl._src.staging.primitives import is_key
-from ppl._src.staging.program import Program, trace
-from ppl._src.staging.source import location_of
+from ppl._src.ir.flatten import flatten
+from ppl._src.ir.graph import Graph
+from ppl._src.ir.loops import Loop
+from ppl._src.ir.markers import draw_p
+from ppl._src.ir.primitives import is_key
+from ppl._src.ir.program import Program, trace
+from ppl._src.ir.source import location_of
 
 _FOREIGN = np.uint64(0)  # an element that is not a key descended from the program's
 _SPLIT_REMEDY = "Give each draw a key of its own from `jax.random.split`."

@@ -20,9 +20,9 @@ from jax.extend.core import JaxprEqn
 
 from ppl._src.analysis import masks
 from ppl._src.analysis.masks import ALL, NONE, Mask
-from ppl._src.staging.compat import opened
-from ppl._src.staging.graph import Graph, evaluate
-from ppl._src.staging.primitives import IDENTITIES
+from ppl._src.ir.compat import opened
+from ppl._src.ir.graph import Graph, evaluate
+from ppl._src.ir.primitives import IDENTITIES
 
 Window = tuple[slice, ...]
 Transport = Callable[[Any], Any]

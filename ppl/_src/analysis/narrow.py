@@ -15,12 +15,12 @@ from jax import lax
 from jax.extend.core import JaxprEqn, Var
 
 from ppl._src.analysis.axes import axis_after
+from ppl._src.ir.compat import vary_like
+from ppl._src.ir.graph import Graph
+from ppl._src.ir.primitives import ELEMENTWISE, IDENTITIES, body_of, is_float
+from ppl._src.ir.program import Program, attributed_to, bind
+from ppl._src.ir.source import definition_of
 from ppl._src.special.quotient import quotient
-from ppl._src.staging.compat import vary_like
-from ppl._src.staging.graph import Graph
-from ppl._src.staging.primitives import ELEMENTWISE, IDENTITIES, body_of, is_float
-from ppl._src.staging.program import Program, attributed_to, bind
-from ppl._src.staging.source import definition_of
 
 _NO_SHAPE_PARAMETER = {
     *("reduce_sum", "reduce_max", "reduce_min", "reduce_and", "reduce_or", "argmax", "argmin"),

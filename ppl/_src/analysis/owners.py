@@ -18,13 +18,13 @@ from jax.extend.core import JaxprEqn, Var
 
 from ppl._src.analysis.axes import axis_after
 from ppl._src.analysis.layout import layout_of, moved_operands, on_element_numbers
-from ppl._src.staging import compat
-from ppl._src.staging.flatten import flatten
-from ppl._src.staging.graph import Graph
-from ppl._src.staging.loops import Loop
-from ppl._src.staging.primitives import ELEMENTWISE, IDENTITIES, body_of
-from ppl._src.staging.program import Program, bind, run
-from ppl._src.staging.stage import program_of
+from ppl._src.ir import compat
+from ppl._src.ir.flatten import flatten
+from ppl._src.ir.graph import Graph
+from ppl._src.ir.loops import Loop
+from ppl._src.ir.primitives import ELEMENTWISE, IDENTITIES, body_of
+from ppl._src.ir.program import Program, bind, run
+from ppl._src.ir.stage import program_of
 
 # Names a `cond` or `while` whose test only saves work: it changes no element by more than rounding.
 SHORTCUT = "ppl.shortcut"

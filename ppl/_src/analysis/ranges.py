@@ -34,12 +34,12 @@ from ppl._src.analysis.intervals import (
     wave,
 )
 from ppl._src.analysis.layout import moved_operands
-from ppl._src.staging.flatten import flatten
-from ppl._src.staging.graph import Graph, evaluate
-from ppl._src.staging.loops import Loop
-from ppl._src.staging.markers import draw_p, lookup_p
-from ppl._src.staging.primitives import IDENTITIES, body_of, is_key
-from ppl._src.staging.program import Program
+from ppl._src.ir.flatten import flatten
+from ppl._src.ir.graph import Graph, evaluate
+from ppl._src.ir.loops import Loop
+from ppl._src.ir.markers import draw_p, lookup_p
+from ppl._src.ir.primitives import IDENTITIES, body_of, is_key
+from ppl._src.ir.program import Program
 
 
 class Ranges:
@@ -48,7 +48,7 @@ class Ranges:
     def __init__(self, graph: Graph, inputs: dict[Var, Interval] | None = None) -> None:
         self._graph = graph
         self._found = dict(inputs or {})
-        self._whole_inputs = {var for var, interval in self._found.items() if interval.whole}
+        self._integer_inputs = {var for var, interval in self._found.items() if interval.is_integer}
 
     def __getitem__(self, var: Var) -> Interval:
         for equation in self._graph.ancestry([var], self):
@@ -61,8 +61,8 @@ class Ranges:
         """Sets an interval that the caller knows better, before anything is worked out from it."""
         self._found[var] = interval
 
-    def is_whole_input(self, var: Var) -> bool:
-        return var in self._whole_inputs
+    def is_integer_input(self, var: Var) -> bool:
+        return var in self._integer_inputs
 
     def __contains__(self, var: object) -> bool:
         """Whether the variable's interval needs no look at its operands."""
@@ -171,7 +171,7 @@ def _propagate(equation: JaxprEqn, operands: Sequence[Interval]) -> Sequence[Int
     if equation.primitive is lookup_p:
         is_interp = params["mark"].name == "interp"
         return [
-            hull(*operands[2:])._replace(whole=False)
+            hull(*operands[2:])._replace(is_integer=False)
             if is_interp
             else Interval(0, _table_size(equation), True)
         ]
@@ -232,7 +232,9 @@ def loop_intervals(loop: Loop, operands: Sequence[Interval]) -> tuple[list[Inter
         following, ys = loop.split_outputs(output_intervals(loop.body, [*consts, *carry, *xs]))
         hulls = [hull(old, new) for old, new in zip(carry, following)]
         # A label's range is all there after one step.
-        widened = [new if new.whole and not turn else _widened(old, new) for old, new in zip(carry, hulls)]
+        widened = [
+            new if new.is_integer and not turn else _widened(old, new) for old, new in zip(carry, hulls)
+        ]
         if widened == carry:
             break
         carry = widened
@@ -244,4 +246,4 @@ def _widened(old: Interval, new: Interval) -> Interval:
     landmarks = (-INF, -1.0, 0.0, 1.0, INF)
     low = new.low if new.low == old.low else max(end for end in landmarks if end <= new.low)
     high = new.high if new.high == old.high else min(end for end in landmarks if end >= new.high)
-    return Interval(low, high, new.whole)
+    return Interval(low, high, new.is_integer)

@@ -14,9 +14,9 @@ from ppl._src.analysis.axes import axis_after
 from ppl._src.analysis.layout import Layout, layout_of
 from ppl._src.analysis.masks import ALL, NONE, Mask
 from ppl._src.analysis.sparsity import nonzero
-from ppl._src.staging.flatten import flatten
-from ppl._src.staging.graph import Graph, evaluate
-from ppl._src.staging.primitives import CUMULATIVE, ELEMENTWISE, body_of, is_key
+from ppl._src.ir.flatten import flatten
+from ppl._src.ir.graph import Graph, evaluate
+from ppl._src.ir.primitives import CUMULATIVE, ELEMENTWISE, body_of, is_key
 
 
 def reach(equation: JaxprEqn, layout: Layout | None, known: Sequence[Mask]) -> Mask:
@@ -47,11 +47,11 @@ def reached(equations: Iterable[JaxprEqn], graph: Graph, known: dict[Var, Mask])
     for equation in equations:
         if not known.keys().isdisjoint(equation.invars):
             operands = [known.get(var, ALL) for var in equation.invars]
-            known.update(zip(equation.outvars, _keenly(equation, graph, operands)))
+            known.update(zip(equation.outvars, _reach_through(equation, graph, operands)))
     return known
 
 
-def _keenly(equation: JaxprEqn, graph: Graph, known: Sequence[Mask]) -> Sequence[Mask]:
+def _reach_through(equation: JaxprEqn, graph: Graph, known: Sequence[Mask]) -> Sequence[Mask]:
     name, layout = equation.primitive.name, layout_of(equation, graph)
     partial = [i for i, mask in enumerate(known) if mask is not ALL]
     if not partial or layout or name in ELEMENTWISE or name in CUMULATIVE:

@@ -9,8 +9,8 @@ import jax
 import jax.numpy as jnp
 from jax.extend.core import JaxprEqn, Var
 
-from ppl._src.staging.primitives import is_float
-from ppl._src.staging.program import bind
+from ppl._src.ir.primitives import is_float
+from ppl._src.ir.program import bind
 
 
 def rounding_errors(equations: Iterable[JaxprEqn], values: dict[Var, Any], x: Var) -> dict[Var, Any]:

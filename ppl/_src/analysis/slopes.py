@@ -12,7 +12,7 @@ from ppl._src.analysis import intervals
 from ppl._src.analysis.intervals import INF, POSITIVE, REALS, UNIT, Interval, hull, point, product
 from ppl._src.analysis.layout import LAYOUT_PRIMITIVES
 from ppl._src.analysis.ranges import Ranges
-from ppl._src.staging.primitives import IDENTITIES
+from ppl._src.ir.primitives import IDENTITIES
 
 Line = tuple[float, float]  # slope and intercept
 
@@ -64,7 +64,7 @@ _SMOOTH: dict[str, tuple[Interval, Interval]] = {
 
 
 def _power_slope(x: Interval, p: Interval) -> Interval:
-    return product(p, intervals.power(x, Interval(p.low - 1, p.high - 1, p.whole)))
+    return product(p, intervals.power(x, Interval(p.low - 1, p.high - 1, p.is_integer)))
 
 
 def _reciprocal_squared(x: Interval) -> Interval:
@@ -97,7 +97,7 @@ SMOOTH_PRIMITIVES = {
 
 def domain_of(equation: JaxprEqn, ranges: Ranges) -> Interval:
     """Where the first operand must lie for the result to be a number."""
-    if equation.primitive.name == "pow" and not ranges[equation.invars[1]].whole:
+    if equation.primitive.name == "pow" and not ranges[equation.invars[1]].is_integer:
         return POSITIVE
     return _SMOOTH.get(equation.primitive.name, (REALS,))[0]
 

@@ -9,7 +9,7 @@ from jax.extend.core import Var
 from ppl._src.analysis import masks
 from ppl._src.analysis.layout import layout_of
 from ppl._src.analysis.masks import ALL, Mask
-from ppl._src.staging.graph import Graph
+from ppl._src.ir.graph import Graph
 
 _MAX_DEPTH = 8  # equations looked back through
 _KEEP_ZEROS = {

@@ -13,9 +13,9 @@ import jax.numpy as jnp
 from jax import lax
 from jax.extend.core import JaxprEqn, Var
 
-from ppl._src.staging.graph import Graph
-from ppl._src.staging.primitives import is_float
-from ppl._src.staging.program import bind
+from ppl._src.ir.graph import Graph
+from ppl._src.ir.primitives import is_float
+from ppl._src.ir.program import bind
 
 _SUMS = {"add", "add_any", "sub", "dot_general", "reduce_sum", "cumsum"}
 _OTHERS = {

@@ -10,13 +10,14 @@ from jax.extend.core import JaxprEqn, Var
 from ppl._src import samplers
 from ppl._src.analysis import masks
 from ppl._src.analysis.masks import ALL, NONE
-from ppl._src.density.draws import law_of, whole_events
+from ppl._src.density.draws import whole_events
 from ppl._src.errors import SAMPLE_IT, WRAP_OBJECT, Refusal
 from ppl._src.inversion.derivation import Derivation
 from ppl._src.inversion.diagnosis import Cause, Stall, find_stall
-from ppl._src.staging.markers import draw_p
-from ppl._src.staging.primitives import is_key
-from ppl._src.staging.source import JAX_FOLDER, frames, is_inside_an_object, location_of
+from ppl._src.ir.markers import draw_p
+from ppl._src.ir.primitives import is_key
+from ppl._src.ir.source import JAX_FOLDER, frames, is_inside_an_object, location_of
+from ppl._src.laws.law import law_of
 
 UNKNOWN_SAMPLER = "has no known law as it is called here"
 _SAMPLER_FOLDERS = (os.path.join(JAX_FOLDER, "_src", "random"), os.path.dirname(samplers.__file__))

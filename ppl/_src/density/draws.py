@@ -14,7 +14,6 @@ from jax.extend.core import JaxprEqn, Var
 
 from ppl._src.analysis import masks
 from ppl._src.analysis.masks import ALL, NONE, Mask
-from ppl._src.density.law import Atom, Law, nearest_integer
 from ppl._src.inversion.derivation import Derivation
 from ppl._src.inversion.forward import Cells
 from ppl._src.inversion.terms import (
@@ -28,17 +27,12 @@ from ppl._src.inversion.terms import (
     spread,
     total,
 )
-from ppl._src.staging.caching import traced_once
-from ppl._src.staging.graph import Graph
-from ppl._src.staging.markers import Batching, batched
-from ppl._src.staging.primitives import is_float
-from ppl._src.staging.program import attributed_to
-
-ULPS = 4  # how far from an atom a value may lie and still be taken for it
-
-
-def law_of(draw: JaxprEqn) -> Law:
-    return draw.params["mark"].meaning
+from ppl._src.ir.caching import traced_once
+from ppl._src.ir.graph import Graph
+from ppl._src.ir.markers import Batching, batched
+from ppl._src.ir.primitives import is_float
+from ppl._src.ir.program import attributed_to
+from ppl._src.laws.law import ULPS, Atom, Law, law_of, nearest_integer
 
 
 def whole_events(mask: Mask, law: Law) -> Mask:
@@ -76,16 +70,18 @@ def fault_of(law: Law, parameters: Sequence[Any]) -> Any:
 
 
 @traced_once(1, 2)
-def tails_of(law: Law, in_axes: Batching, strict: bool, x: Any, parameters: Sequence[Any]) -> tuple[Any, Any]:
+def log_tails_of(
+    law: Law, in_axes: Batching, strict: bool, x: Any, parameters: Sequence[Any]
+) -> tuple[Any, Any]:
     """Both log tails at a float x. If `strict`, an atom at x counts in the upper."""
 
     def of_one_call(x: Any, *parameters: Any) -> tuple[Any, Any]:
-        assert law.tails
-        if law.tails.both:
-            return law.tails.both(x, strict, *parameters)
+        assert law.log_tails
+        if law.log_tails.both:
+            return law.log_tails.both(x, strict, *parameters)
         typed = [p.astype(x.dtype) if law.takes_floats else p for p in parameters]
         x, fault = jnp.ceil(x) - 1 if strict else x, fault_of(law, typed)
-        return law.tails.lower(x, *typed) + fault, law.tails.upper(x, *typed) + fault
+        return law.log_tails.lower(x, *typed) + fault, law.log_tails.upper(x, *typed) + fault
 
     lower, upper = for_each_call(of_one_call, in_axes, x, parameters)
     return jnp.broadcast_to(lower, x.shape).astype(x.dtype), jnp.broadcast_to(upper, x.shape).astype(x.dtype)
@@ -123,7 +119,7 @@ def _confined(
     return overwritten(flags if mask is None else flags | ~mask, point, x), flags
 
 
-def ordinary_value(draw: JaxprEqn, parameters: Sequence[Any]) -> Any:
+def support_point_of_draw(draw: JaxprEqn, parameters: Sequence[Any]) -> Any:
     """A possible result of the draw."""
     aval = draw.outvars[0].aval
     x = jnp.ones(aval.shape, aval.dtype)

@@ -11,13 +11,12 @@ import jax
 import jax.numpy as jnp
 from jax.extend.core import JaxprEqn
 
-from ppl._src.density.derive import Density
-from ppl._src.density.draws import law_of
-from ppl._src.density.finding import attempt, likeliest
-from ppl._src.density.labels.hidden import HOLDER, Hidden
-from ppl._src.density.labels.label import Label
-from ppl._src.density.labels.summed import Summed
+from ppl._src.density.integrate.discrete.hidden import HOLDER, Hidden
+from ppl._src.density.integrate.discrete.marginal import Marginal
+from ppl._src.density.inverted import Density
+from ppl._src.density.label import Label
 from ppl._src.density.log_prob import staged_sampler
+from ppl._src.density.pipeline import attempt, likeliest
 from ppl._src.density.rewriting import Record
 from ppl._src.errors import NoDensityError, NonInvertibleError, Refusal
 from ppl._src.inversion import invert
@@ -25,11 +24,12 @@ from ppl._src.inversion.api import numpy_promotion, staged_for_inversion, types_
 from ppl._src.inversion.derivation import Derivation, Step
 from ppl._src.inversion.diagnosis import name_of
 from ppl._src.inversion.rules import moves
-from ppl._src.staging.arguments import as_arguments
-from ppl._src.staging.matching import vocabulary
-from ppl._src.staging.program import Program, trace
-from ppl._src.staging.source import location_of, location_of_definition
-from ppl._src.staging.stage import require_callable
+from ppl._src.ir.arguments import as_arguments
+from ppl._src.ir.matching import vocabulary
+from ppl._src.ir.program import Program, trace
+from ppl._src.ir.source import location_of, location_of_definition
+from ppl._src.ir.stage import require_callable
+from ppl._src.laws.law import law_of
 
 
 class Row(NamedTuple):
@@ -130,7 +130,7 @@ def _explain_density(program: Program, rows: list[Row], *sample: Any) -> None:
     rows += [
         _row(equation, name_of(equation), "rewritten", text) for equation, text in dict.fromkeys(record.steps)
     ]
-    if isinstance(found, Summed):
+    if isinstance(found, Marginal):
         rows += _label_rows(found.hidden)
         first = lambda label: jnp.broadcast_to(label.values[0], label.var.aval.shape)
         density = found.hidden.assuming({label.var: first(label) for label in found.hidden.labels}, sample)

@@ -16,13 +16,13 @@ from jax.extend.core import JaxprEqn, Var
 
 from ppl._src.analysis.narrow import bind_elementwise
 from ppl._src.density.cancellation import summands_of
-from ppl._src.density.draws import ULPS, law_of
 from ppl._src.inversion.derivation import Derivation
 from ppl._src.inversion.rules.elementwise import FORMULAS, formulas_for
-from ppl._src.staging.compat import vary_like
-from ppl._src.staging.markers import draw_p
-from ppl._src.staging.primitives import is_float
-from ppl._src.staging.program import Program, bind
+from ppl._src.ir.compat import vary_like
+from ppl._src.ir.markers import draw_p
+from ppl._src.ir.primitives import is_float
+from ppl._src.ir.program import Program, bind
+from ppl._src.laws.law import ULPS, law_of
 
 _SIZES: dict[str, Callable[..., Any]] = {
     **dict.fromkeys(["add", "add_any", "sub"], jnp.add),

@@ -8,17 +8,17 @@ from collections.abc import Callable, Mapping, Sequence
 
 from jax.extend.core import JaxprEqn
 
-from ppl._src.density.draws import law_of
-from ppl._src.density.hoisting import hoisted
-from ppl._src.density.measures import (
+from ppl._src.density.integrate import conjugate as conjugacy
+from ppl._src.density.integrate import gaussian
+from ppl._src.density.integrate.conjugate import gumbel
+from ppl._src.density.lifting import branches
+from ppl._src.density.lifting.loops import hoisted
+from ppl._src.density.model import Construct, Scope
+from ppl._src.density.transforms import (
     atoms,
-    branches,
-    conjugacy,
     cuts,
     extrema,
     folds,
-    gaussian,
-    gumbel,
     idioms,
     moves,
     order,
@@ -27,14 +27,14 @@ from ppl._src.density.measures import (
     thresholds,
     wrappings,
 )
-from ppl._src.density.measures.derived import Deriver
-from ppl._src.density.measures.flags import COMPARISONS
-from ppl._src.density.measures.scope import Construct, Scope
+from ppl._src.density.transforms.flags import COMPARISONS
 from ppl._src.errors import Refusal
-from ppl._src.staging.loops import Loop
-from ppl._src.staging.markers import draw_p
-from ppl._src.staging.primitives import CUSTOM_CALLS, ELEMENTWISE, is_key
-from ppl._src.staging.program import Program
+from ppl._src.ir.loops import Loop
+from ppl._src.ir.markers import draw_p
+from ppl._src.ir.primitives import CUSTOM_CALLS, ELEMENTWISE, is_key
+from ppl._src.ir.program import Program
+from ppl._src.laws.derived import Deriver
+from ppl._src.laws.law import law_of
 
 Table = Mapping[str, Sequence[Construct]]
 

@@ -15,18 +15,18 @@ from jax import lax
 from jax.extend.core import Var
 
 from ppl._src.analysis.ranges import Interval
-from ppl._src.density.law import Atom
 from ppl._src.density.log_prob import as_sampler, staged_sampler
-from ppl._src.density.logspace import Pair, certain, either, log_add, log_between
-from ppl._src.density.marginals import Arranged, marginals_of
 from ppl._src.density.measures.measure import Measure, Values
+from ppl._src.density.output_laws import Arranged, output_laws
 from ppl._src.errors import NoDensityError, Refusal, refusing_with
 from ppl._src.inversion.api import numpy_promotion
+from ppl._src.ir.arguments import as_arguments, derived_once
+from ppl._src.ir.markers import Mark, draw_p
+from ppl._src.ir.primitives import is_key
+from ppl._src.ir.source import location_of_definition
+from ppl._src.laws.law import Atom
+from ppl._src.laws.logspace import Pair, certain, either, log_add, log_between
 from ppl._src.special.logarithms import from_smaller
-from ppl._src.staging.arguments import as_arguments, derived_once
-from ppl._src.staging.markers import Mark, draw_p
-from ppl._src.staging.primitives import is_key
-from ppl._src.staging.source import location_of_definition
 
 
 @dataclasses.dataclass(frozen=True, eq=False)
@@ -44,7 +44,7 @@ class Truncated(Measure):
     def _window(self, at: Values) -> tuple[Pair, Pair, Any]:
         """The tails at each limit, and the log of the mass between, which is NaN if there is none."""
         (part,), (low, high) = self.parts, self._limits(at)
-        start, stop = part.tails(low, at, True), part.tails(high, at)
+        start, stop = part.log_tails(low, at, True), part.log_tails(high, at)
         mass = part.mass_between(low, high, start, stop, at)
         return start, stop, jnp.where(mass == -jnp.inf, jnp.nan, mass)
 
@@ -61,13 +61,13 @@ class Truncated(Measure):
         inside = lambda atom: atom._replace(present=atom.present & (atom.place >= low) & (atom.place <= high))
         return list(map(inside, super().atoms(y, at)))
 
-    def ordinary(self, at: Values) -> Any:
+    def support_point(self, at: Values) -> Any:
         half = jnp.full(self.aval.shape, -math.log(2), self.real)
         return self.quantile((half, half), at).astype(self.aval.dtype)
 
-    def tails(self, y: Any, at: Values, strict: bool = False) -> Pair:
+    def log_tails(self, y: Any, at: Values, strict: bool = False) -> Pair:
         (low, high), (start, stop, mass) = self._limits(at), self._window(at)
-        here = self.parts[0].tails(y, at, strict)
+        here = self.parts[0].log_tails(y, at, strict)
         inside = from_smaller(log_between(start, here) - mass, log_between(here, stop) - mass)
         lower, upper = either((y < low) | (y > high), certain(y > high, self.real), inside)
         return lower + 0 * mass, upper + 0 * mass
@@ -77,14 +77,14 @@ class Truncated(Measure):
         x = self.parts[0].quantile(
             from_smaller(log_add(start[0], wanted[0] + mass), log_add(stop[1], wanted[1] + mass)), at
         )
-        low, high = (jnp.ceil(low), jnp.floor(high)) if self.bounds.whole else (low, high)
+        low, high = (jnp.ceil(low), jnp.floor(high)) if self.bounds.is_integer else (low, high)
         return jnp.where(x < low, low, jnp.where(x > high, high, x)) + 0 * mass
 
     def sample(self, key: Any, *values: Any) -> list[Any]:
         u = jax.random.uniform(key, self.aval.shape, self.real, minval=jnp.finfo(self.real).eps / 4)
         with numpy_promotion():
             x = self.quantile((jnp.log(u), jnp.log1p(-u)), dict(zip(self.parameters, values)))
-        return [(lax.stop_gradient(x) if self.bounds.whole else x).astype(self.aval.dtype)]
+        return [(lax.stop_gradient(x) if self.bounds.is_integer else x).astype(self.aval.dtype)]
 
 
 def _limit(value: Any, default: float, shape: tuple[int, ...]) -> tuple[Any, float]:
@@ -119,25 +119,25 @@ def truncate(f: Any, low: Any = None, high: Any = None) -> Callable[..., Any]:
                 raise TypeError(
                     f"ppl.truncate expects a sampler of one array, but it gave {jax.tree.structure(shapes)}."
                 )
-            (marginal,), at = marginals_of(program)
+            (output,), at = output_laws(program)
             (lows, least), (highs, most) = (
                 _limit(low, -math.inf, shapes.shape),
                 _limit(high, math.inf, shapes.shape),
             )
-            inner = marginal.bounds
-            bounds = Interval(max(least, inner.low), min(most, inner.high), inner.whole)
-            if inner.whole:
+            inner = output.bounds
+            bounds = Interval(max(least, inner.low), min(most, inner.high), inner.is_integer)
+            if inner.is_integer:
                 bounds = Interval(float(np.ceil(bounds.low)), float(np.floor(bounds.high)), True)
-            if not bounds.low <= bounds.high or (bounds.low == bounds.high and not marginal.has_atoms):
+            if not bounds.low <= bounds.high or (bounds.low == bounds.high and not output.has_atoms):
                 raise ValueError(f"The sampler has no mass between the limits {least:g} and {most:g}.")
             if (
-                marginal.has_atoms
-                and not inner.whole
-                and (marginal.has_labels or isinstance(marginal.parts[0], Arranged))
+                output.has_atoms
+                and not inner.is_integer
+                and (output.has_labels or isinstance(output.parts[0], Arranged))
             ):
                 raise Refusal("a mixture that has atoms is truncated", remedy="Truncate each component.")
             limits = [Var(jax.typeof(limit)) for limit in (lows, highs)]
-            measure = Truncated(f"truncated {marginal.name}", marginal.aval, bounds, [marginal], *limits)
+            measure = Truncated(f"truncated {output.name}", output.aval, bounds, [output], *limits)
             values = at | dict(zip(limits, (lows, highs)))
             key = key if is_key(key) else jax.random.wrap_key_data(key)
             mark = Mark(measure.name, measure.sample, measure.law(measure.parameters))

@@ -10,7 +10,7 @@ from typing import Any, Generic, TypeVar
 from jax.extend.core import JaxprEqn, Literal, Primitive, Var
 
 from ppl._src.engine.cell import Cell
-from ppl._src.staging.compat import is_jaxpr, opened
+from ppl._src.ir.compat import is_jaxpr, opened
 
 C = TypeVar("C", bound=Cell)
 

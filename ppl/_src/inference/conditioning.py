@@ -12,17 +12,17 @@ import jax.numpy as jnp
 import numpy as np
 
 from ppl._src.analysis.masks import ALL, NONE
-from ppl._src.density.derive import Density
-from ppl._src.density.finding import density_of
-from ppl._src.density.labels.summed import Summed
-from ppl._src.density.law import WEIGHT
+from ppl._src.density.integrate.discrete.marginal import Marginal
+from ppl._src.density.inverted import Density
 from ppl._src.density.log_prob import staged_sampler
+from ppl._src.density.pipeline import density_of
 from ppl._src.errors import Refusal
 from ppl._src.inference.noise import guess_noise
 from ppl._src.inference.simulator import Draw, Placer, Simulator
 from ppl._src.inversion.api import numpy_promotion
+from ppl._src.ir.markers import draw_p
+from ppl._src.laws.law import WEIGHT
 from ppl._src.model.joint import factor_draw
-from ppl._src.staging.markers import draw_p
 
 T = TypeVar("T")
 
@@ -66,7 +66,7 @@ class Conditioning:
         values: Mapping[str, Any],
         weigh: bool = True,
         kept: Sequence[Draw] = (),
-    ) -> Density | Summed:
+    ) -> Density | Marginal:
         """Its outputs are the given names; then, if `weigh`, a term for each fed draw and each factor.
 
         `place` reports a draw's term. The terms may depend on the noise, so the engine computes them too.
@@ -100,14 +100,14 @@ class Conditioning:
             # A gap in a series is sampled, not integrated out, so that the posterior has its draws.
             return density_of(program, sample, integrates=all(mask.all() for mask in self.given.values()))
 
-    def recovered(self, density: Density | Summed, key: Any) -> dict[Draw, tuple[Any, Any]]:
+    def recovered(self, density: Density | Marginal, key: Any) -> dict[Draw, tuple[Any, Any]]:
         """The value of each draw that the given values reveal, and a mask of the revealed elements.
 
         Labels that were summed out are drawn with the key, given everything else.
         """
         by_mark = {}
         with numpy_promotion():
-            if isinstance(density, Summed):
+            if isinstance(density, Marginal):
                 density, labels = density.sampled(key)
                 by_mark = {draw.params["mark"]: (value, ALL) for draw, value in labels.items()}
             cells = density.derivation.cells

@@ -18,7 +18,7 @@ from ppl._src.inference.optimise import Descent, as_parameters, decaying_adam, d
 from ppl._src.inference.running import as_key, compiled_quickly, require_count, warn
 from ppl._src.inference.starting import FLOAT64_ADVICE, starting_points
 from ppl._src.inference.target import Weights, simulator_of, target_of
-from ppl._src.staging.arguments import as_arguments
+from ppl._src.ir.arguments import as_arguments
 
 Function = Callable[..., Any]
 

@@ -10,12 +10,12 @@ import jax.numpy as jnp
 from jax.extend.core import Var
 
 from ppl._src.density.log_prob import staged_sampler
+from ppl._src.ir.program import Program
 from ppl._src.model.cultivate import assembled, cultivate
 from ppl._src.model.harvest import Traced
 from ppl._src.model.structure import Structure
-from ppl._src.model.survey import Fate, survey
+from ppl._src.model.survey import Action, survey
 from ppl._src.model.tagging import FACTOR, SITE
-from ppl._src.staging.program import Program
 
 OUTPUT = "output"  # names the result of a model that names nothing
 
@@ -32,7 +32,7 @@ def flat_names(tree: Any, prefix: Sequence[str] = (), is_leaf: Any = None) -> di
 def named_values(model: Callable[[Any], Any], key: Any) -> tuple[dict[str, Any], dict[str, Any]]:
     """Runs `model(key)`. Returns its sites and the entries of its dictionary, and its factors' weights."""
     traced = Traced.of(lambda: model(key))
-    field = survey(traced.jaxpr, lambda label, _: Fate.REAP if label.tag in (SITE, FACTOR) else Fate.KEEP)
+    field = survey(traced.jaxpr, lambda label, _: Action.REAP if label.tag in (SITE, FACTOR) else Action.KEEP)
     outputs, reaped = cultivate(field, [], {})
     sites = {slot: value for slot, value in reaped.items() if field.plots[slot].label.tag == SITE}
     values: dict[str, Any] = {}

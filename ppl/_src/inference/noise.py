@@ -14,7 +14,7 @@ from typing import NamedTuple
 from jax.extend.core import JaxprEqn
 
 from ppl._src.inference.simulator import Draw, Simulator
-from ppl._src.staging.primitives import IDENTITIES
+from ppl._src.ir.primitives import IDENTITIES
 
 # Each output element is an element of one operand, so every operand may hold noise.
 _JOINING = {"concatenate", "stack", "pad", "select_n", "dynamic_update_slice", "scatter"}
@@ -33,7 +33,7 @@ class Cost(NamedTuple):
     named: bool = False  # it shows in a name of its own on the way, so the user thinks of it as a parameter
     discrete: bool = False
     bounded: bool = False  # solving for it would put walls in the posterior
-    bends: int = 0  # steps on the way that are not affine
+    nonlinear_steps: int = 0  # steps on the way that are not affine
     earliness: int = 0  # noise is usually drawn last
 
 
@@ -75,14 +75,14 @@ class _Guessing:
         if name in _RIVALS:
             return _joined(list(enough))
         best = min(enough, key=lambda guess: guess.cost, default=Guess())
-        return best if name in _AFFINE else best.costing(bends=best.cost.bends + 1)
+        return best if name in _AFFINE else best.costing(nonlinear_steps=best.cost.nonlinear_steps + 1)
 
     def named(self, name: str, fact: Guess) -> Guess:
         return Guess() if name in self.given else fact.costing(named=True)
 
     def carried(self, first: Guess, following: Guess) -> Guess:
         both = _joined([first, following])
-        return both.costing(bends=both.cost.bends + 1)
+        return both.costing(nonlinear_steps=both.cost.nonlinear_steps + 1)
 
 
 def guess_noise(simulator: Simulator, given: Collection[str], barred: Container[Draw]) -> dict[str, Guess]:

@@ -9,8 +9,8 @@ import jax
 import numpy as np
 
 from ppl._src.inference.naming import OUTPUT, flat_names
+from ppl._src.ir.arguments import as_data, unlisted
 from ppl._src.model.names import unknown_name
-from ppl._src.staging.arguments import as_data, unlisted
 
 
 def require_name(name: str, names: Collection[str]) -> None:

@@ -12,7 +12,7 @@ from jax import lax
 
 from ppl._src.inference.extra import optional
 from ppl._src.inference.running import progress_bar, stretches
-from ppl._src.staging.primitives import is_float
+from ppl._src.ir.primitives import is_float
 
 _PATIENCE = 5  # steps without a gain, after which L-BFGS stops
 _LONGEST_STRETCH = 500

@@ -17,8 +17,8 @@ from ppl._src.inference.running import as_key, for_each_draw, require_count
 from ppl._src.inference.simulator import Draw, Simulator
 from ppl._src.inference.target import MISSING, simulator_of
 from ppl._src.inversion.api import numpy_promotion
+from ppl._src.ir.source import location_of_definition
 from ppl._src.model.names import as_names, error_at
-from ppl._src.staging.source import location_of_definition
 
 PRIOR_SAMPLES = 1000
 

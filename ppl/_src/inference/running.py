@@ -13,7 +13,7 @@ import jax
 import numpy as np
 
 from ppl._src.inference.extra import optional
-from ppl._src.staging.primitives import is_key
+from ppl._src.ir.primitives import is_key
 
 SECONDS_PER_CALL = 0.2
 _MAPPED_NUMBERS = 2**20  # results that one call of a mapped function makes, at most

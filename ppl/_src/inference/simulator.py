@@ -14,16 +14,16 @@ from jax import lax
 from jax.extend.core import JaxprEqn, Var
 
 from ppl._src.analysis.intervals import Interval
-from ppl._src.density.derive import require_independent_keys
-from ppl._src.density.law import Law
+from ppl._src.density.inverted import require_independent_keys
+from ppl._src.density.transforms.separating import with_separate_draws
 from ppl._src.errors import Location
 from ppl._src.inference.naming import named_program
-from ppl._src.inference.reshaping import with_separate_draws
-from ppl._src.staging.loops import Loop
-from ppl._src.staging.markers import Mark, draw_p
-from ppl._src.staging.primitives import is_key
-from ppl._src.staging.program import Program, attributed_to, bind
-from ppl._src.staging.source import location_of
+from ppl._src.ir.loops import Loop
+from ppl._src.ir.markers import Mark, draw_p
+from ppl._src.ir.primitives import is_key
+from ppl._src.ir.program import Program, attributed_to, bind
+from ppl._src.ir.source import location_of
+from ppl._src.laws.law import Law
 
 T = TypeVar("T")
 

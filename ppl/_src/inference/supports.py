@@ -10,15 +10,15 @@ import jax
 import jax.numpy as jnp
 
 from ppl._src.analysis.ranges import REALS, Interval
-from ppl._src.density.law import FromReals, Law
-from ppl._src.density.laws.continuous import abs_power
-from ppl._src.density.laws.multivariate import BALL, DIRICHLET
-from ppl._src.density.objects.description import Type
-from ppl._src.density.objects.from_reals import onto_interval, onto_simplex
 from ppl._src.errors import Refusal
 from ppl._src.inference.simulator import Draw
-from ppl._src.staging.markers import batched
-from ppl._src.staging.primitives import is_float
+from ppl._src.ir.markers import batched
+from ppl._src.ir.primitives import is_float
+from ppl._src.laws.continuous import abs_power
+from ppl._src.laws.law import FromReals, Law
+from ppl._src.laws.multivariate import BALL, DIRICHLET
+from ppl._src.laws.objects.description import Type
+from ppl._src.laws.objects.from_reals import onto_interval, onto_simplex
 
 
 def onto(interval: Interval, x: Type) -> FromReals:

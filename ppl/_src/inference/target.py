@@ -14,10 +14,8 @@ import numpy as np
 from jax.extend.core import JaxprEqn
 
 from ppl._src.analysis.ranges import REALS, Interval, Ranges
-from ppl._src.density.derive import Density
-from ppl._src.density.labels.summed import Summed
-from ppl._src.density.law import Atom, FromReals
-from ppl._src.density.objects.description import Type
+from ppl._src.density.integrate.discrete.marginal import Marginal
+from ppl._src.density.inverted import Density
 from ppl._src.errors import NoDensityError, Refusal, refusing_with
 from ppl._src.inference import supports
 from ppl._src.inference.conditioning import Conditioning, first_accepted, kept_where, partly
@@ -25,11 +23,13 @@ from ppl._src.inference.flat import FLAT
 from ppl._src.inference.observations import missing, named_arrays, require_name, require_shape, trailing
 from ppl._src.inference.simulator import Draw, Simulator
 from ppl._src.inversion.api import numpy_promotion
+from ppl._src.ir.arguments import as_arguments
+from ppl._src.ir.graph import Graph
+from ppl._src.ir.source import location_of, location_of_definition
+from ppl._src.ir.stage import require_callable
+from ppl._src.laws.law import Atom, FromReals
+from ppl._src.laws.objects.description import Type
 from ppl._src.model.names import as_names, error_at
-from ppl._src.staging.arguments import as_arguments
-from ppl._src.staging.graph import Graph
-from ppl._src.staging.source import location_of, location_of_definition
-from ppl._src.staging.stage import require_callable
 
 MISSING = "_missing"  # ends the name of an observed value's missing elements
 _MAX_PLANS = 9  # for missing values; each costs a derivation
@@ -115,7 +115,7 @@ class Target:
     def _range_of(self, name: str) -> Interval:
         interval = Ranges(Graph(self.simulator.program))[self.simulator.names[name]]
         if (
-            interval.whole
+            interval.is_integer
             or not jnp.issubdtype(self.simulator.type_of(name).dtype, jnp.floating)
             or any(draw.law.discrete or draw.law.support.manifold for draw in self.conditioning.noise[name])
         ):
@@ -170,7 +170,7 @@ class Target:
         terms = [term for term, counts in zip((prior, jacobian), self._weights) if counts]
         return x, sum(terms[1:], terms[0]) if terms else jnp.zeros_like(prior)
 
-    def _density(self, position: Any) -> tuple[Density | Summed, Any]:
+    def _density(self, position: Any) -> tuple[Density | Marginal, Any]:
         feeds, values, log_jacobian = self._parts(position)
         return self.conditioning.density(feeds, self._place, values), log_jacobian
 

@@ -19,9 +19,9 @@ from ppl._src.inference.running import as_key, for_each_draw, require_count, see
 from ppl._src.inference.simulator import Simulator
 from ppl._src.inference.starting import FLOAT64_ADVICE, starting_points
 from ppl._src.inference.target import Target, simulator_of, target_of
+from ppl._src.ir.arguments import as_arguments
 from ppl._src.model.names import error_at
 from ppl._src.special.logarithms import LOG_ROOT_2_PI
-from ppl._src.staging.arguments import as_arguments
 
 Function = Callable[..., Any]
 

@@ -15,11 +15,11 @@ from ppl._src.errors import NonInvertibleError, refusing_with
 from ppl._src.inversion import terms
 from ppl._src.inversion.cell import InverseAndILDJ
 from ppl._src.inversion.invert import invert, require_real_inputs
-from ppl._src.staging import compat
-from ppl._src.staging.arguments import as_arguments, as_data, derived_once, leaves_like, unlisted
-from ppl._src.staging.program import Program
-from ppl._src.staging.source import location_of_definition
-from ppl._src.staging.stage import program_of, require_callable
+from ppl._src.ir import compat
+from ppl._src.ir.arguments import as_arguments, as_data, derived_once, leaves_like, unlisted
+from ppl._src.ir.program import Program
+from ppl._src.ir.source import location_of_definition
+from ppl._src.ir.stage import program_of, require_callable
 
 Function = Callable[..., Any]
 

@@ -17,9 +17,9 @@ from ppl._src.errors import Location, NonInvertibleError, Refusal
 from ppl._src.inversion import jacobian
 from ppl._src.inversion.api import forward_and_fldj, inverse_and_ildj
 from ppl._src.inversion.terms import spread
-from ppl._src.staging.markers import Hoisted, Mark, custom_inverse_p, hoist
-from ppl._src.staging.source import location_of_definition
-from ppl._src.staging.stage import program_of, require_callable
+from ppl._src.ir.markers import Hoisted, Mark, custom_inverse_p, hoist
+from ppl._src.ir.source import location_of_definition
+from ppl._src.ir.stage import program_of, require_callable
 
 Function = Callable[..., Any]
 Solved = dict[int, tuple[Any, Any, Any]]  # operand number -> (value, ILDJ for each element, flags or None)

@@ -30,13 +30,13 @@ from ppl._src.inversion.cell import InverseAndILDJ
 from ppl._src.inversion.forward import Cells
 from ppl._src.inversion.terms import Flags, Terms, any_of, plus
 from ppl._src.inversion.uses import Uses
-from ppl._src.staging.compat import vary_like
-from ppl._src.staging.flatten import rewrite
-from ppl._src.staging.graph import Graph
-from ppl._src.staging.markers import draw_p
-from ppl._src.staging.primitives import ELEMENTWISE, is_float
-from ppl._src.staging.program import Program, attributed_to, bind, run
-from ppl._src.staging.source import location_of
+from ppl._src.ir.compat import vary_like
+from ppl._src.ir.flatten import rewrite
+from ppl._src.ir.graph import Graph
+from ppl._src.ir.markers import draw_p
+from ppl._src.ir.primitives import ELEMENTWISE, is_float
+from ppl._src.ir.program import Program, attributed_to, bind, run
+from ppl._src.ir.source import location_of
 
 # Called when an equation has given output elements left or a partly known operand. It reports
 # what it learns through `Derivation.give`, `.expand` or `.decline`.
@@ -154,7 +154,7 @@ class Derivation:
             if outside is not None:  # rounding put the output out of range, so the terms are a stand-in's
                 terms = plus(terms, jnp.where(outside, jnp.nan, 0.0))
             value, outside = self.forward_values[var], None
-        elif self.ranges.is_whole_input(var) and not only_moved and is_float(value):
+        elif self.ranges.is_integer_input(var) and not only_moved and is_float(value):
             value = jnp.round(value)
         self._arrive(var, mask, value, terms, outside, only_moved)
 
@@ -245,8 +245,8 @@ class Derivation:
         progress = False
         for equation in sorted(self._stalled, key=self.position.__getitem__):
             is_open = not all(self.cells[var].top() for var in equation.invars)
-            is_owing = self.unconsumed(equation) > 0 or equation.primitive.name in _CONTROL_FLOW
-            if equation in self._expanded or not (is_open and is_owing):
+            is_pending = self.unconsumed(equation) > 0 or equation.primitive.name in _CONTROL_FLOW
+            if equation in self._expanded or not (is_open and is_pending):
                 self._stalled.pop(equation, None)
                 continue
             with attributed_to(equation):
@@ -320,21 +320,21 @@ class Derivation:
             is_partial |= cell.known is not ALL and cell.known is not NONE
         if is_blank and not is_given:
             return
-        owing = is_given and self.unconsumed(equation) > 0
+        is_pending = is_given and self.unconsumed(equation) > 0
         is_control_flow = equation.primitive.name in _CONTROL_FLOW
-        if is_open and (owing or is_control_flow) and equation.primitive is not draw_p:
+        if is_open and (is_pending or is_control_flow) and equation.primitive is not draw_p:
             self._stalled[equation] = None
-        rule = self.rule_for(equation) if is_open and (owing or is_partial) else None
-        if rule and not (owing and is_partial and self._is_held_back(equation, inputs, outputs)):
+        rule = self.rule_for(equation) if is_open and (is_pending or is_partial) else None
+        if rule and not (is_pending and is_partial and self._is_held_back(equation, inputs, outputs)):
             with attributed_to(equation):
                 rule(self, equation, inputs, outputs)
             if equation in self._expanded:
                 return
             outputs = [self.cells[var] for var in equation.outvars]
-            owing = self.unconsumed(equation) > 0
+            is_pending = self.unconsumed(equation) > 0
         if any(map(self._awaits_forward, equation.outvars, outputs)):
             self._run_forward(equation, [self.cells[var] for var in equation.invars], outputs)
-        elif not owing:
+        elif not is_pending:
             self.cells.retire(equation)
             if not is_control_flow:
                 self._stalled.pop(equation, None)
@@ -357,17 +357,17 @@ class Derivation:
         # Unread elements would cost their computation, as part of the value that a backward step takes.
         live = known if known is ALL else masks.both(known, self.uses.live(equation.outvars[0], self.layout))
         fresh = [masks.without(live, cell.known) for cell in outputs]
-        ripe = [
+        settling = [
             masks.without(cell.given, cell.settled) if var in self._read_forward else NONE
             for var, cell in zip(equation.outvars, outputs)
         ]
-        if any(mask is not NONE for mask in ripe):
+        if any(mask is not NONE for mask in settling):
             settled = reach(equation, layout, [cell.settled for cell in inputs])
-            ripe = [masks.both(mask, settled) for mask in ripe]
+            settling = [masks.both(mask, settled) for mask in settling]
         # An output agrees with any stand-ins that it was solved with, so those call for no repair.
         sound = () if self.mode.track_stand_ins else self._checked.get(equation, ())
         suspects = [cell for var, cell in zip(equation.invars, inputs) if var not in sound]
-        repairs = forward.any_flag(suspects) and any(mask is not NONE for mask in ripe)
+        repairs = forward.any_flag(suspects) and any(mask is not NONE for mask in settling)
         values: Sequence[Any] = [None] * len(outputs)
         flags: Sequence[Flags] = values
         if repairs or any(mask is not NONE for mask in fresh):
@@ -376,7 +376,7 @@ class Derivation:
             if repairs or self.mode.track_stand_ins:
                 flags = forward.tainted(equation, layout, inputs, operands)
         for var, cell, new, checked, value, flag in zip(
-            equation.outvars, outputs, fresh, ripe, values, flags
+            equation.outvars, outputs, fresh, settling, values, flags
         ):
             if checked is not NONE:
                 repaired = cell.value if flag is None else jnp.where(flag, value, cell.value)

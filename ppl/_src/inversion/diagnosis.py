@@ -11,7 +11,7 @@ from jax.extend.core import JaxprEqn, Var
 from ppl._src.analysis.masks import ALL
 from ppl._src.errors import Refusal
 from ppl._src.inversion.derivation import Derivation
-from ppl._src.staging.source import location_of
+from ppl._src.ir.source import location_of
 
 CHOOSE_YOURSELF = "To choose one yourself, wrap the step in ppl.custom_inverse."
 SUPPLY_YOURSELF = "If you know the inverse, wrap the step in ppl.custom_inverse."

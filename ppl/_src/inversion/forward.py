@@ -13,9 +13,9 @@ from ppl._src.analysis.layout import Layout, moved_operands, on_element_numbers
 from ppl._src.analysis.masks import ALL, Mask
 from ppl._src.inversion.cell import InverseAndILDJ
 from ppl._src.inversion.terms import Flags, any_of
-from ppl._src.staging.compat import vary_like
-from ppl._src.staging.primitives import ELEMENTWISE, IDENTITIES, is_float
-from ppl._src.staging.program import bind
+from ppl._src.ir.compat import vary_like
+from ppl._src.ir.primitives import ELEMENTWISE, IDENTITIES, is_float
+from ppl._src.ir.program import bind
 
 Cells = Sequence[InverseAndILDJ]
 

@@ -14,8 +14,8 @@ from ppl._src.inversion.diagnosis import find_stall
 from ppl._src.inversion.rules import rule_for
 from ppl._src.inversion.solvers import SOLVERS
 from ppl._src.inversion.terms import Terms
-from ppl._src.staging.program import Program
-from ppl._src.staging.source import location_of
+from ppl._src.ir.program import Program
+from ppl._src.ir.source import location_of
 
 
 def require_real_inputs(program: Program) -> None:

@@ -14,11 +14,11 @@ from jax.flatten_util import ravel_pytree
 
 from ppl._src.errors import Refusal
 from ppl._src.inversion.rules.formula import log_abs
-from ppl._src.staging.compat import is_jaxpr, opened
-from ppl._src.staging.flatten import flatten
-from ppl._src.staging.primitives import CUSTOM_CALLS, ELEMENTWISE, IDENTITIES, body_of
-from ppl._src.staging.program import Program, trace
-from ppl._src.staging.source import is_users, location_of
+from ppl._src.ir.compat import is_jaxpr, opened
+from ppl._src.ir.flatten import flatten
+from ppl._src.ir.primitives import CUSTOM_CALLS, ELEMENTWISE, IDENTITIES, body_of
+from ppl._src.ir.program import Program, trace
+from ppl._src.ir.source import is_users, location_of
 
 MAX_DENSE_SIZE = 2048  # elements; the Jacobian has the square of this many
 

@@ -14,7 +14,7 @@ from jax.extend.core import Primitive
 from ppl._src.inversion.jacobian import bare_program
 from ppl._src.inversion.rules import RULES, elementwise
 from ppl._src.inversion.rules.formula import Formula, log_abs
-from ppl._src.staging.primitives import ELEMENTWISE
+from ppl._src.ir.primitives import ELEMENTWISE
 
 Function = Callable[..., Any]
 

@@ -9,7 +9,7 @@ from jax.extend.core import JaxprEqn, Var
 
 from ppl._src.analysis.layout import Layout
 from ppl._src.analysis.masks import ALL, Mask
-from ppl._src.staging.primitives import ELEMENTWISE, IDENTITIES
+from ppl._src.ir.primitives import ELEMENTWISE, IDENTITIES
 
 _LOOK_AHEAD = 32  # equations; keeps a long chain linear
 

@@ -16,8 +16,8 @@ from ppl._src.errors import Refusal
 from ppl._src.inversion.jacobian import bare_program
 from ppl._src.inversion.solvers.contraction import Contraction
 from ppl._src.inversion.solvers.monotone import bracketed_root
-from ppl._src.staging.markers import Hoisted, Mark, custom_inverse_p, hoist
-from ppl._src.staging.stage import require_callable
+from ppl._src.ir.markers import Hoisted, Mark, custom_inverse_p, hoist
+from ppl._src.ir.stage import require_callable
 
 Function = Callable[..., Any]
 

@@ -20,8 +20,8 @@ from jax.extend.core import JaxprEqn
 from jax.interpreters import ad
 from jax.sharding import AxisType, NamedSharding, PartitionSpec
 
-from ppl._src.staging import compat
-from ppl._src.staging.program import attributed_to, bind
+from ppl._src.ir import compat
+from ppl._src.ir.program import attributed_to, bind
 
 Function = Callable[..., Any]
 Channel = dict[Any, Any]

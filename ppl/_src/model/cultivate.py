@@ -16,16 +16,16 @@ import numpy as np
 from jax import lax
 from jax.extend.core import JaxprEqn
 
+from ppl._src.ir import compat
+from ppl._src.ir.arguments import as_data, leaves_like
+from ppl._src.ir.markers import batched
+from ppl._src.ir.primitives import is_key
+from ppl._src.ir.program import attributed_to
 from ppl._src.model.control import Channel, Passage, Results, rebind, through, where_leading
 from ppl._src.model.names import error_at, spelled
 from ppl._src.model.nesting import Path, fold
-from ppl._src.model.survey import Entry, Fate, Field, Plot, Plots, Slot, axis_order
+from ppl._src.model.survey import Action, Entry, Field, Plots, Slot, Sown, axis_order
 from ppl._src.model.tagging import sow_p
-from ppl._src.staging import compat
-from ppl._src.staging.arguments import as_data, leaves_like
-from ppl._src.staging.markers import batched
-from ppl._src.staging.primitives import is_key
-from ppl._src.staging.program import attributed_to
 
 
 def cultivate(field: Field, operands: Sequence[Any], plants: Channel) -> tuple[list[Any], Channel]:
@@ -34,7 +34,9 @@ def cultivate(field: Field, operands: Sequence[Any], plants: Channel) -> tuple[l
     fed = {slot: x for slot, x in plants.items() if slot not in clobbering}
     outputs, carried, made = _run(field, operands, clobbering, fed)
     found = carried | made
-    reaped = {slot: jnp.asarray(found[slot]) for slot, plot in field.plots.items() if plot.fate is Fate.REAP}
+    reaped = {
+        slot: jnp.asarray(found[slot]) for slot, plot in field.plots.items() if plot.action is Action.REAP
+    }
     return [jnp.asarray(output) for output in outputs], reaped
 
 
@@ -43,7 +45,7 @@ def _run(field: Field, operands: Sequence[Any], carried: Channel, fed: Channel) 
     made: dict[Slot, list[Any]] = collections.defaultdict(list)
     used: collections.Counter[Slot] = collections.Counter()
 
-    def portion(slot: Slot, plot: Plot) -> Any:
+    def portion(slot: Slot, plot: Sown) -> Any:
         if not plot.appends:
             return fed[slot]
         used[slot] += plot.shape[0]
@@ -67,7 +69,7 @@ def _run(field: Field, operands: Sequence[Any], carried: Channel, fed: Channel) 
     return outputs, carried, {s: xs[0] if len(xs) == 1 else jnp.concatenate(xs) for s, xs in made.items()}
 
 
-def _varying(value: Any, plot: Plot) -> Any:
+def _varying(value: Any, plot: Sown) -> Any:
     return compat.vary_like(value, compat.varying_type(jax.typeof(value), plot.varying))
 
 
@@ -77,7 +79,7 @@ def _sharded_like(value: Any, aval: Any) -> Any:
     return value if alike else jax.reshard(value, aval.sharding)
 
 
-def _held(plot: Plot, earlier: Any) -> Any:
+def _held(plot: Sown, earlier: Any) -> Any:
     """What a clobbering slot holds so far. The survey lets the type change only where it is overwritten."""
     if earlier is None or (jnp.shape(earlier), jax.typeof(earlier).dtype) != (plot.shape, plot.dtype):
         earlier = _sharded_like(jnp.zeros(plot.shape, plot.dtype), plot.tag.invars[0].aval)
@@ -94,11 +96,11 @@ def _at_tag(tag: JaxprEqn, entry: Entry, operands: list[Any], held: Channel, giv
         if len(operands) > 1:
             in_axes = tuple(axes for axes in tag.params["in_axes"] if axes[0] is not None)
             predicate = batched(lambda _, predicate: predicate, in_axes)(*operands)
-            chosen, otherwise = (value, held[slot]) if plot.fate is Fate.REAP else (held[slot], value)
+            chosen, otherwise = (value, held[slot]) if plot.action is Action.REAP else (held[slot], value)
             value = where_leading(predicate, chosen, otherwise)
-        elif plot.fate is Fate.PLANT:
+        elif plot.action is Action.PLANT:
             value = held[slot] if plot.clobbers else given[slot][0] if plot.appends else given[slot]
-        if plot.fate is Fate.PLANT:
+        if plot.action is Action.PLANT:
             value = lax.transpose(value, tuple(map(int, np.argsort(order))))
             return [compat.vary_like(_sharded_like(value, aval), aval)], held, {}
         if plot.clobbers:
@@ -141,7 +143,7 @@ def _at_construct(
         yields=[slot for slot in plots if slot not in held and slot not in given],
         mesh_axes=entry.mesh_axes,
         lockstep=_in_lockstep(equation, entry),
-        unchanged=all(plot.fate is Fate.REAP for plot in plots.values()),
+        unchanged=all(plot.action is Action.REAP for plot in plots.values()),
     )
     outputs, carried, made = through(equation, operands, passage)
     return outputs, each(leaving, carried), each(leaving, made)
@@ -150,7 +152,7 @@ def _at_construct(
 def _in_lockstep(equation: JaxprEqn, entry: Entry) -> list[Slot]:
     """The slots that must stop changing for each member of a vmapped `while_loop` when that member stops."""
     members = equation.params["cond_jaxpr"].out_avals[0].shape if equation.primitive.name == "while" else ()
-    reaped = {slot: plot for slot, plot in entry.plots.items() if members and plot.fate is Fate.REAP}
+    reaped = {slot: plot for slot, plot in entry.plots.items() if members and plot.action is Action.REAP}
     for slot, plot in reaped.items():
         if plot.axis_at(entry.place) != len(members) or plot.shape[: len(members)] != members:
             raise error_at(
@@ -208,7 +210,7 @@ def seeds(plots: Plots, values: Mapping[Path, Any]) -> Channel:
     return {slot: _converted(slot, plots[slot], x, values[slot.path]) for slot, x in arrays.items()}
 
 
-def _converted(slot: Slot, plot: Plot, value: jax.Array, whole: Any) -> jax.Array:
+def _converted(slot: Slot, plot: Sown, value: jax.Array, whole: Any) -> jax.Array:
     """`value` is a leaf of `whole`. Only the user's own object is still concrete under `jit`."""
     if value.dtype == plot.dtype:
         return lax.convert_element_type(value, plot.dtype) if jax.typeof(value).weak_type else value

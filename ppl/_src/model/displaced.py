@@ -9,8 +9,8 @@ from typing import Any
 
 from jax.extend.core import JaxprEqn
 
+from ppl._src.ir.source import JAX_FOLDER, frames
 from ppl._src.model.nesting import Place
-from ppl._src.staging.source import JAX_FOLDER, frames
 
 _CONDITIONALS = os.path.join("control_flow", "conditionals.py")
 

@@ -9,38 +9,38 @@ import jax
 import jax.numpy as jnp
 from jax.extend.core import JaxprEqn, Primitive
 
+from ppl._src.ir import compat
+from ppl._src.ir.program import attributed_to
+from ppl._src.ir.source import location_of
+from ppl._src.ir.stage import require_callable
 from ppl._src.model.control import Channel, Passage, Results, rebind, through
 from ppl._src.model.harvest import Traced
 from ppl._src.model.names import error_at
-from ppl._src.model.nesting import Trail, bodies_of, equations_of, fold
-from ppl._src.staging import compat
-from ppl._src.staging.program import attributed_to
-from ppl._src.staging.source import location_of
-from ppl._src.staging.stage import require_callable
+from ppl._src.model.nesting import Nesting, bodies_of, equations_of, fold
 
 Function = Callable[..., Any]
 
 
-def handled(traced: Traced, state: Any, handler_for: Callable[[Trail], Function | None]) -> tuple[Any, Any]:
+def handled(traced: Traced, state: Any, handler_for: Callable[[Nesting], Function | None]) -> tuple[Any, Any]:
     """The function's output and the last state. A handler is chosen for each equation, at any depth."""
 
-    def holds_handled(trail: Trail) -> bool:
-        inner = ((*trail, equation) for body in bodies_of(trail[-1]) for equation in equations_of(body))
+    def holds_handled(nesting: Nesting) -> bool:
+        inner = ((*nesting, equation) for body in bodies_of(nesting[-1]) for equation in equations_of(body))
         return any(handler_for(deeper) or holds_handled(deeper) for deeper in inner)
 
-    def run(jaxpr: Any, operands: Sequence[Any], state: Any, above: Trail) -> tuple[list[Any], Any]:
+    def run(jaxpr: Any, operands: Sequence[Any], state: Any, above: Nesting) -> tuple[list[Any], Any]:
         def visit(equation: JaxprEqn, values: list[Any]) -> list[Any]:
             nonlocal state
-            trail = (*above, equation)
-            if handler := handler_for(trail):
+            nesting = (*above, equation)
+            if handler := handler_for(nesting):
                 with attributed_to(equation):
                     outputs, state = _checked(equation, handler(state, *values, **equation.params))
                 return outputs
-            if not holds_handled(trail):
+            if not holds_handled(nesting):
                 return rebind(equation, values)
 
             def step(number: int, inputs: Sequence[Any], carried: Channel, _: Channel) -> Results:
-                results, after = run(bodies_of(equation)[number], inputs, carried["state"], trail)
+                results, after = run(bodies_of(equation)[number], inputs, carried["state"], nesting)
                 return results, {"state": after}, {}
 
             outputs, carried, _ = through(equation, values, Passage(step, {"state": state}))
@@ -94,7 +94,7 @@ def make_effect_handler(handlers: Mapping[Primitive, Function]) -> Callable[[Fun
 
         def transformed(state: Any, /, *args: Any, **kwargs: Any) -> tuple[Any, Any]:
             traced = Traced.of(lambda: f(*args, **kwargs))
-            return handled(traced, state, lambda trail: handlers.get(trail[-1].primitive))
+            return handled(traced, state, lambda nesting: handlers.get(nesting[-1].primitive))
 
         return transformed
 

@@ -7,11 +7,11 @@ from typing import Any, NamedTuple
 
 from jax.extend.core import JaxprEqn
 
+from ppl._src.ir import compat
+from ppl._src.ir.primitives import is_key
+from ppl._src.ir.source import is_users
 from ppl._src.model.control import manual_axes, while_operands
-from ppl._src.model.nesting import Place, Trail, bodies_of, fold, holds_tags
-from ppl._src.staging import compat
-from ppl._src.staging.primitives import is_key
-from ppl._src.staging.source import is_users
+from ppl._src.model.nesting import Nesting, Place, bodies_of, fold, holds_tags
 
 Sources = set[Any]  # each variable has a set of its own, which a rule may rewrite
 
@@ -24,7 +24,7 @@ class Axis(NamedTuple):
 
 # `(trail, place, the operands' sources)` -> the sources of every output; or None for the usual: those of the
 # equation's bodies, or else of all its operands.
-Rule = Callable[[Trail, Place, list[Sources]], Sources | None]
+Rule = Callable[[Nesting, Place, list[Sources]], Sources | None]
 
 
 def union(sets: Iterable[Sources]) -> Sources:
@@ -46,19 +46,19 @@ def flow(
     jaxpr: Any,
     operands: Sequence[Sources],
     rule: Rule,
-    above: Trail = (),
+    above: Nesting = (),
     place: Place | None = None,
 ) -> list[Sources]:
     """The sources of the outputs. The rule sees a loop's body several times, with growing sources."""
 
     def visit(equation: JaxprEqn, inputs: list[Sources]) -> list[Sources]:
-        trail, here, bodies = (*above, equation), (place or Place()).at(equation), bodies_of(equation)
-        found = rule(trail, here, inputs)
+        nesting, here, bodies = (*above, equation), (place or Place()).at(equation), bodies_of(equation)
+        found = rule(nesting, here, inputs)
         if found is not None or not bodies:
             return [set(union(inputs) if found is None else found) for _ in equation.outvars]
         if (construct := _CONSTRUCTS.get(equation.primitive.name)) is None:
-            return flow(bodies[0], inputs, rule, trail, here)
-        body = lambda number, sets: flow(bodies[number], list(map(set, sets)), rule, trail, here)
+            return flow(bodies[0], inputs, rule, nesting, here)
+        body = lambda number, sets: flow(bodies[number], list(map(set, sets)), rule, nesting, here)
         return construct(equation, inputs, body)
 
     return fold(jaxpr, operands, visit, lambda constant: set())

@@ -9,18 +9,18 @@ from typing import Any
 import jax
 
 from ppl._src.errors import NoDensityError, Refusal, refusing_with
+from ppl._src.ir.arguments import as_arguments
+from ppl._src.ir.compat import varying_axes
+from ppl._src.ir.source import location_of_definition
+from ppl._src.ir.stage import require_callable
 from ppl._src.model.control import manual_axes
 from ppl._src.model.names import spelled
 from ppl._src.model.nesting import Place
 from ppl._src.model.picture import Box, ModelGraph, Vertex
 from ppl._src.model.sites import UnboundPlate
-from ppl._src.model.structure import Draw, Structure
+from ppl._src.model.structure import Randomness, Structure
 from ppl._src.model.survey import Slot
 from ppl._src.model.tagging import FACTOR
-from ppl._src.staging.arguments import as_arguments
-from ppl._src.staging.compat import varying_axes
-from ppl._src.staging.source import location_of_definition
-from ppl._src.staging.stage import require_callable
 
 
 def graph(f: Callable[..., Any], /, *args: Any, **kwargs: Any) -> ModelGraph:
@@ -61,7 +61,7 @@ def _described(structure: Structure) -> ModelGraph:
             vertices[name] = Vertex(kind, tuple(_boxes(structure, slot)))
         sources = structure.nodes[slot].sources
         parents = {source for source in sources if isinstance(source, Slot)}
-        for draw in (source for source in sources if isinstance(source, Draw)):
+        for draw in (source for source in sources if isinstance(source, Randomness)):
             readers = structure.revealers.get(draw, [])
             parents.update(r for r in readers[:1] if order[r] < order[slot] and slot not in random)
         for parent in sorted(parents, key=order.__getitem__):
@@ -76,13 +76,13 @@ def _boxes(structure: Structure, slot: Slot) -> Iterator[Box]:
     outer = sorted(structure.plates_of(slot))
     yield from (Box(name, name) for name in outer)
     depths, place = list(plot.depths), Place()
-    for length, equation in enumerate(node.trail, 1):
+    for length, equation in enumerate(node.nesting, 1):
         place = place.at(equation)
-        while depths and (depths[0] < place.vmaps or length == len(node.trail)):
+        while depths and (depths[0] < place.vmaps or length == len(node.nesting)):
             name, size = plot.tag.params["vmaps"][depths.pop(0)]
             yield Box(f"{name or 'vmap'}: {size}", name)
         if equation.primitive.name == "scan":
-            yield Box(f"scan: {equation.params['length']}", tuple(map(id, node.trail[:length])))
+            yield Box(f"scan: {equation.params['length']}", tuple(map(id, node.nesting[:length])))
         elif equation.primitive.name == "shard_map":
             for name in filter(varying_axes([plot.tag.invars[0].aval]).__contains__, manual_axes(equation)):
                 yield Box(f"{name}: {equation.params['mesh'].shape[name]}", name)

@@ -8,13 +8,13 @@ from typing import Any
 
 import jax
 
+from ppl._src.ir.program import trace
+from ppl._src.ir.stage import require_callable
 from ppl._src.model.cultivate import assembled, cultivate, seeds
 from ppl._src.model.names import as_names, by_path, nested, spelled
 from ppl._src.model.nesting import Path, tags_in
-from ppl._src.model.survey import Choice, Fate, survey
+from ppl._src.model.survey import Action, Choice, survey
 from ppl._src.model.tagging import Label
-from ppl._src.staging.program import trace
-from ppl._src.staging.stage import require_callable
 
 Function = Callable[..., Any]
 Names = Iterable[str]
@@ -53,7 +53,7 @@ def defined_at(f: Function, transformed: Function) -> Function:
 
 
 def _harvester(
-    f: Function, tag: Hashable, allowlist: Names | None, blocklist: Names, exclusive: bool, unplanted: Fate
+    f: Function, tag: Hashable, allowlist: Names | None, blocklist: Names, exclusive: bool, unplanted: Action
 ) -> Function:
     allowed = None if allowlist is None else set(as_names(allowlist))
     blocked = set(as_names(blocklist))
@@ -66,12 +66,12 @@ def _harvester(
         traced = Traced.of(lambda: f(*args, **kwargs))
         planted = by_path(plants, traced.paths(tag), noun=None)
 
-        def choose(label: Label, path: Path) -> Fate:
+        def choose(label: Label, path: Path) -> Action:
             if label.tag != tag:
-                return Fate.ERASE if exclusive else Fate.KEEP
+                return Action.ERASE if exclusive else Action.KEEP
             if not is_admitted(path):
-                return Fate.ERASE
-            return Fate.PLANT if path in planted else unplanted
+                return Action.ERASE
+            return Action.PLANT if path in planted else unplanted
 
         output, reaped = traced.run(choose, planted)
         return output, nested(reaped)
@@ -100,7 +100,7 @@ def harvest(
       exclusive: whether to remove the tags of other kinds too.
     """
     require_callable(f, "harvest")
-    return _harvester(f, tag, allowlist, blocklist, exclusive, Fate.REAP)
+    return _harvester(f, tag, allowlist, blocklist, exclusive, Action.REAP)
 
 
 def plant(
@@ -113,7 +113,7 @@ def plant(
 ) -> Function:
     """Returns `(plants, *args, **kwargs) -> output`. Values not planted stay tagged. See `harvest`."""
     require_callable(f, "plant")
-    harvested = _harvester(f, tag, allowlist, blocklist, exclusive, Fate.KEEP)
+    harvested = _harvester(f, tag, allowlist, blocklist, exclusive, Action.KEEP)
     return lambda plants, /, *args, **kwargs: harvested(plants, *args, **kwargs)[0]
 
 
@@ -127,7 +127,7 @@ def call_and_reap(
 ) -> Function:
     """Returns `(*args, **kwargs) -> (output, reaps)`. See `harvest`."""
     require_callable(f, "call_and_reap")
-    harvested = _harvester(f, tag, allowlist, blocklist, exclusive, Fate.REAP)
+    harvested = _harvester(f, tag, allowlist, blocklist, exclusive, Action.REAP)
     return lambda *args, **kwargs: harvested({}, *args, **kwargs)
 
 
@@ -141,5 +141,5 @@ def reap(
 ) -> Function:
     """Returns `(*args, **kwargs) -> reaps`. See `harvest`."""
     require_callable(f, "reap")
-    harvested = _harvester(f, tag, allowlist, blocklist, exclusive, Fate.REAP)
+    harvested = _harvester(f, tag, allowlist, blocklist, exclusive, Action.REAP)
     return lambda *args, **kwargs: harvested({}, *args, **kwargs)[1]

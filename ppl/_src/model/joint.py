@@ -9,10 +9,17 @@ from typing import Any
 import jax
 import jax.numpy as jnp
 
-from ppl._src.density.law import WEIGHT
+from ppl._src.analysis.plates import summed_over
 from ppl._src.density.log_prob import log_prob
-from ppl._src.density.plates import summed_over
 from ppl._src.errors import NoDensityError, refusing_with
+from ppl._src.ir import compat
+from ppl._src.ir.arguments import as_arguments, as_data, derived_once
+from ppl._src.ir.markers import draw_p
+from ppl._src.ir.primitives import is_float, is_key
+from ppl._src.ir.program import attributed_to
+from ppl._src.ir.source import location_of_definition
+from ppl._src.ir.stage import require_callable
+from ppl._src.laws.law import WEIGHT
 from ppl._src.model.cultivate import taken_apart
 from ppl._src.model.harvest import defined_at
 from ppl._src.model.names import by_path, listing, nested
@@ -21,13 +28,6 @@ from ppl._src.model.sites import plate, site
 from ppl._src.model.structure import Structure
 from ppl._src.model.survey import Slot
 from ppl._src.model.tagging import FACTOR, SITE
-from ppl._src.staging import compat
-from ppl._src.staging.arguments import as_arguments, as_data, derived_once
-from ppl._src.staging.markers import draw_p
-from ppl._src.staging.primitives import is_float, is_key
-from ppl._src.staging.program import attributed_to
-from ppl._src.staging.source import location_of_definition
-from ppl._src.staging.stage import require_callable
 
 Function = Callable[..., Any]
 

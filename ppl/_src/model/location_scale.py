@@ -8,9 +8,9 @@ from typing import Any
 import jax.numpy as jnp
 from jax.extend.core import JaxprEqn
 
-from ppl._src.density.objects import draw_from
+from ppl._src.ir.markers import batched
+from ppl._src.laws.objects import draw_from
 from ppl._src.model.tagging import annotation
-from ppl._src.staging.markers import batched
 
 # Operands: the draw, its key, the location, the scale, and the family's other parameters.
 location_scale_p = annotation("location_scale")

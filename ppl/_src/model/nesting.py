@@ -9,15 +9,15 @@ from typing import Any
 
 from jax.extend.core import JaxprEqn, Literal, jaxprs_in_params
 
-from ppl._src.density.plates import PLATE_PREFIX
+from ppl._src.analysis.plates import PLATE_PREFIX
+from ppl._src.ir import compat
+from ppl._src.ir.markers import Batching, Mark, batched, custom_inverse_p
+from ppl._src.ir.primitives import body_of
+from ppl._src.ir.program import trace
 from ppl._src.model.tagging import NEST_PREFIX, sow_p
-from ppl._src.staging import compat
-from ppl._src.staging.markers import Batching, Mark, batched, custom_inverse_p
-from ppl._src.staging.primitives import body_of
-from ppl._src.staging.program import trace
 
 Path = tuple[str, ...]
-Trail = tuple[JaxprEqn, ...]  # an equation, after those that enclose it: one jaxpr may be called many times
+Nesting = tuple[JaxprEqn, ...]  # an equation, after those that enclose it: one jaxpr may be called many times
 
 
 @dataclasses.dataclass(frozen=True)

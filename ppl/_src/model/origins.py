@@ -4,8 +4,8 @@ from __future__ import annotations
 
 from jax.extend.core import JaxprEqn
 
+from ppl._src.ir.markers import Batching
 from ppl._src.model.survey import axis_order
-from ppl._src.staging.markers import Batching
 
 Origins = tuple[int | None, ...]  # for each axis of a value, the axis of the source that it came from
 

@@ -5,12 +5,12 @@ from __future__ import annotations
 from collections.abc import Callable, Iterable, Mapping, Sequence
 from typing import Any
 
+from ppl._src.ir.stage import require_callable
 from ppl._src.model.harvest import Traced, call_and_reap, defined_at, reap
 from ppl._src.model.names import as_names, by_path, nested, paths_named, spelled
 from ppl._src.model.nesting import Path
-from ppl._src.model.survey import Fate
+from ppl._src.model.survey import Action
 from ppl._src.model.tagging import FACTOR, SITE, Label
-from ppl._src.staging.stage import require_callable
 
 Function = Callable[..., Any]
 Names = str | Iterable[str]
@@ -31,10 +31,10 @@ def trace(f: Function) -> Function:
 def _run(traced: Traced, values: Mapping[str, Any], wanted: Sequence[Path] = ()) -> tuple[Any, Any]:
     planted, reaped = by_path(values, traced.paths(SITE)), set(wanted)
 
-    def choose(label: Label, path: Path) -> Fate:
+    def choose(label: Label, path: Path) -> Action:
         if label.tag != SITE:
-            return Fate.KEEP
-        return Fate.PLANT if path in planted else Fate.REAP if path in reaped else Fate.KEEP
+            return Action.KEEP
+        return Action.PLANT if path in planted else Action.REAP if path in reaped else Action.KEEP
 
     output, found = traced.run(choose, planted)
     return output, planted | found
@@ -111,6 +111,6 @@ def block(f: Function, names: Names) -> Function:
         traced = Traced.of(lambda: f(*args, **kwargs))
         hidden = set(paths_named(listed, traced.paths(SITE, FACTOR)))
         is_hidden = lambda label, path: label.tag in (SITE, FACTOR) and path in hidden
-        return traced.run(lambda label, path: Fate.ERASE if is_hidden(label, path) else Fate.KEEP, {})[0]
+        return traced.run(lambda label, path: Action.ERASE if is_hidden(label, path) else Action.KEEP, {})[0]
 
     return defined_at(f, blocked)

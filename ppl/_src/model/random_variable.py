@@ -6,7 +6,7 @@ import functools
 from collections.abc import Callable
 from typing import Any
 
-from ppl._src.density.objects import draw_from, is_distribution
+from ppl._src.laws.objects import draw_from, is_distribution
 from ppl._src.model import sites
 from ppl._src.model.location_scale import noted
 from ppl._src.model.tagging import require_name

@@ -10,10 +10,10 @@ import jax
 import jax.numpy as jnp
 from jax import lax
 
-from ppl._src.density.plates import PLATE_PREFIX
+from ppl._src.analysis.plates import PLATE_PREFIX
+from ppl._src.ir.primitives import is_float
+from ppl._src.ir.stage import require_callable
 from ppl._src.model.tagging import FACTOR, SITE, STACKED, require_name, tagged
-from ppl._src.staging.primitives import is_float
-from ppl._src.staging.stage import require_callable
 
 Function = Callable[..., Any]
 

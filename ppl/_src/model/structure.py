@@ -13,40 +13,40 @@ import jax
 import jax.numpy as jnp
 from jax.extend.core import JaxprEqn, Literal
 
-from ppl._src.density.derive import Density
+from ppl._src.analysis.plates import plate_opened_by, plates_after
+from ppl._src.density.inverted import Density
 from ppl._src.density.log_prob import staged_sampler
-from ppl._src.density.plates import plate_opened_by, plates_after
 from ppl._src.density.rewriting import with_plain_draws
 from ppl._src.errors import Location, Refusal
 from ppl._src.inversion.api import numpy_promotion
 from ppl._src.inversion.derivation import Derivation, Mode
 from ppl._src.inversion.rules import rule_for
 from ppl._src.inversion.solvers import SOLVERS
+from ppl._src.ir.compat import opened, varying_axes
+from ppl._src.ir.program import Program
+from ppl._src.ir.source import JAX_FOLDER, frames, location_of
 from ppl._src.model.control import manual_axes
 from ppl._src.model.cultivate import cultivate
 from ppl._src.model.flow import Axis, Sources, flow, is_draw, union
 from ppl._src.model.harvest import Traced
 from ppl._src.model.location_scale import location_scale_p
-from ppl._src.model.nesting import Path, Place, Trail, bodies_of
-from ppl._src.model.survey import Fate, Slot, survey
+from ppl._src.model.nesting import Nesting, Path, Place, bodies_of
+from ppl._src.model.survey import Action, Slot, survey
 from ppl._src.model.tagging import FACTOR, SITE, Label, sow_p, tie_p
-from ppl._src.staging.compat import opened, varying_axes
-from ppl._src.staging.program import Program
-from ppl._src.staging.source import JAX_FOLDER, frames, location_of
 
 Sampler = Callable[[Any], Any]
 
 _KEY = "key"
 
 
-class Draw(NamedTuple):
+class Randomness(NamedTuple):
     """The source of one draw's randomness, until a site names it."""
 
-    trail: Trail
+    nesting: Nesting
 
 
-def _sites_and_factors(label: Label, path: Path) -> Fate:
-    return Fate.REAP if label.tag in (SITE, FACTOR) else Fate.KEEP
+def _sites_and_factors(label: Label, path: Path) -> Action:
+    return Action.REAP if label.tag in (SITE, FACTOR) else Action.KEEP
 
 
 def _is_jacfwd(frame: Location) -> bool:
@@ -63,9 +63,9 @@ def _traced(model: Sampler) -> Traced:
 
 @dataclasses.dataclass
 class Node:
-    """One slot of a site or a factor. Its `sources` are other slots, unnamed `Draw`s and plates' `Axis`es."""
+    """One slot of a site or a factor. Its `sources` are slots, unnamed `Randomness` and plates' axes."""
 
-    trail: Trail
+    nesting: Nesting
     place: Place
     sources: Sources
 
@@ -82,14 +82,14 @@ class Structure:
         self._producers: dict[Any, tuple[int, JaxprEqn]] = {}  # numbered in program order
         flow(jaxpr, [{_KEY}], self._follow)
 
-    def _follow(self, trail: Trail, place: Place, inputs: list[Sources]) -> Sources | None:
-        equation = trail[-1]
+    def _follow(self, nesting: Nesting, place: Place, inputs: list[Sources]) -> Sources | None:
+        equation = nesting[-1]
         number = len(self._producers)
         for var in equation.outvars:
             self._producers.setdefault(var, (number, equation))
         if equation.primitive is sow_p and equation.params["label"].tag in (SITE, FACTOR):
             slot = Slot(place.path_of(equation), equation.params["leaf"])
-            self.nodes.setdefault(slot, Node(trail, place, set())).sources |= inputs[0]
+            self.nodes.setdefault(slot, Node(nesting, place, set())).sources |= inputs[0]
             if equation.params["label"].tag == SITE:  # the untagged value is the same one
                 inputs[0].intersection_update([x for x in inputs[0] if isinstance(x, Axis)])
                 inputs[0].add(slot)
@@ -97,7 +97,7 @@ class Structure:
             return inputs[0]
         sources = union(inputs)
         if _KEY in sources and is_draw(equation):
-            return sources - {_KEY} | {Draw(trail)}
+            return sources - {_KEY} | {Randomness(nesting)}
         if bodies_of(equation):
             return None
         self._plates |= plate_opened_by(equation)
@@ -125,7 +125,7 @@ class Structure:
         axes = {source.name for source in node.sources if isinstance(source, Axis)}
         if self.plots[slot].label.tag == FACTOR:
             axes |= self._plates.intersection(node.place.plates)
-        inner = (equation.params.get("newly_manual_axes", ()) for equation in node.trail)
+        inner = (equation.params.get("newly_manual_axes", ()) for equation in node.nesting)
         return frozenset(axes.difference(*inner))
 
     def repeats_of(self, slot: Slot) -> int:
@@ -134,15 +134,15 @@ class Structure:
         Along a named axis, only what is inside the plate belongs to the members.
         """
         node = self.nodes[slot]
-        tag, plates = node.trail[-1], node.place.plates
+        tag, plates = node.nesting[-1], node.place.plates
         pairs = zip(tag.params["in_axes"], tag.params["vmaps"])
         sizes = [size for axes, (name, size) in pairs if axes[0] is None and name in (None, *plates)]
-        if jacobians := sum(_is_jacfwd(frame) for equation in node.trail for frame in frames(equation)):
+        if jacobians := sum(_is_jacfwd(frame) for equation in node.nesting for frame in frames(equation)):
             if len(sizes) > jacobians:
                 reason = "a factor is inside both `jacfwd` and a `vmap` that does not map it"
                 raise Refusal(reason, location_of(tag), remedy="Add the factor outside the derivative.")
             sizes = []  # `jacfwd` maps over directions, which are not members
-        for outer in node.trail:
+        for outer in node.nesting:
             if outer.primitive.name != "shard_map":
                 continue
             if outer.params["check_vma"]:
@@ -160,19 +160,19 @@ class Structure:
         return [reaped[slot] for slot in slots]
 
     @functools.cached_property
-    def revealers(self) -> dict[Draw, list[Slot]]:
+    def revealers(self) -> dict[Randomness, list[Slot]]:
         """The sites whose values read each draw directly."""
         found = collections.defaultdict(list)
         for slot in self.slots(SITE):
             for source in self.nodes[slot].sources:
-                if isinstance(source, Draw):
+                if isinstance(source, Randomness):
                     found[source].append(slot)
         return found
 
     @functools.cached_property
     def maybe_random(self) -> list[Slot]:
         """The slots that are not plain functions of earlier sites."""
-        is_noise = lambda source: source == _KEY or isinstance(source, Draw)
+        is_noise = lambda source: source == _KEY or isinstance(source, Randomness)
         return [slot for slot in self.slots(SITE) if any(map(is_noise, self.nodes[slot].sources))]
 
     def random(self) -> list[Slot]:

@@ -11,23 +11,23 @@ import jax
 from jax.extend.core import JaxprEqn
 
 from ppl._src.errors import Location
+from ppl._src.ir import compat
+from ppl._src.ir.source import frames, location_of
 from ppl._src.model.control import manual_axes
 from ppl._src.model.displaced import flattened_branches, hoisted_from_loops
 from ppl._src.model.names import error_at, spelled
 from ppl._src.model.nesting import Path, Place, bodies_of, equations_of, holds_tags, inner_jaxprs
 from ppl._src.model.tagging import CONDITIONAL, FACTOR, STACKED, Label, sow_p
-from ppl._src.staging import compat
-from ppl._src.staging.source import frames, location_of
 
 
-class Fate(enum.Enum):
+class Action(enum.Enum):
     KEEP = enum.auto()  # left for an outer harvest
     ERASE = enum.auto()
     PLANT = enum.auto()
     REAP = enum.auto()
 
 
-Choice = Callable[[Label, Path], Fate]
+Choice = Callable[[Label, Path], Action]
 
 
 class Slot(NamedTuple):
@@ -38,7 +38,7 @@ class Slot(NamedTuple):
 
 
 @dataclasses.dataclass(frozen=True)
-class Plot:
+class Sown:
     """All that a stretch of program sows in one slot.
 
     The axes of `shape` are the entries (in the mode "append"), then one for each `vmap`, `shard_map` axis
@@ -46,7 +46,7 @@ class Plot:
     """
 
     label: Label
-    fate: Fate
+    action: Action
     tag: JaxprEqn
     shape: tuple[int, ...]
     varying: frozenset[Any]
@@ -74,7 +74,7 @@ class Plot:
         return self.appends + sum(depth < place.vmaps for depth in self.depths)
 
 
-Plots = dict[Slot, Plot]
+Plots = dict[Slot, Sown]
 
 
 @dataclasses.dataclass(frozen=True)
@@ -145,13 +145,13 @@ def _entry(equation: JaxprEqn, choose: Choice, place: Place) -> Entry | None:
 
 def _tag(equation: JaxprEqn, choose: Choice, place: Place) -> Entry | None:
     label, path, aval = equation.params["label"], place.path_of(equation), equation.invars[0].aval
-    fate = choose(label, path)
-    if fate in (Fate.KEEP, Fate.ERASE):
-        return None if fate is Fate.KEEP else Entry(place, {})
+    action = choose(label, path)
+    if action in (Action.KEEP, Action.ERASE):
+        return None if action is Action.KEEP else Entry(place, {})
     shape = (1,) * (label.mode == "append") + tuple(aval.shape[axis] for axis in axis_order(equation))
     depths = tuple(depth for depth, axes in enumerate(equation.params["in_axes"]) if axes[0] is not None)
     varying = compat.varying_axes(atom.aval for atom in equation.invars)
-    plot = Plot(label, fate, equation, shape, varying, depths, label.mode != CONDITIONAL)
+    plot = Sown(label, action, equation, shape, varying, depths, label.mode != CONDITIONAL)
     return Entry(place, {Slot(path, equation.params["leaf"]): plot})
 
 
@@ -161,23 +161,23 @@ def axis_order(tag: JaxprEqn) -> list[int]:
     return [rest.pop(axes[0]) for axes in tag.params["in_axes"] if axes[0] is not None] + rest
 
 
-def _type_of(plot: Plot, whole: bool = True) -> str:
+def _type_of(plot: Sown, whole: bool = True) -> str:
     return jax.core.ShapedArray(plot.shape[plot.appends and not whole :], plot.dtype).str_short()
 
 
-def _require_alike(slot: Slot, one: Plot, other: Plot, describe: Callable[[Plot], Any]) -> None:
+def _require_alike(slot: Slot, one: Sown, other: Sown, describe: Callable[[Sown], Any]) -> None:
     if describe(one) != describe(other):
         message = f"{spelled(slot.path)!r} is tagged as {describe(one)} and as {describe(other)}."
         raise error_at(message, one.location, other.location)
 
 
-def _require_same_kind(slot: Slot, one: Plot, other: Plot) -> None:
+def _require_same_kind(slot: Slot, one: Sown, other: Sown) -> None:
     _require_alike(slot, one, other, lambda plot: f"mode {'clobber' if plot.clobbers else plot.label.mode!r}")
     _require_alike(slot, one, other, lambda plot: plot.label.tag)
     _require_alike(slot, one, other, lambda plot: plot.label.tree)
 
 
-def _lines_of_both(one: Plot, other: Plot) -> list[Location | None]:
+def _lines_of_both(one: Sown, other: Sown) -> list[Location | None]:
     """If one line made both tags, that line and then the two calls that led to it."""
     if one.location != other.location:
         return [one.location, other.location]
@@ -185,26 +185,26 @@ def _lines_of_both(one: Plot, other: Plot) -> list[Location | None]:
     return [one.location, *next(calls, ())]
 
 
-def _in_sequence(slot: Slot, first: Plot, second: Plot) -> Plot:
+def _in_sequence(slot: Slot, first: Sown, second: Sown) -> Sown:
     if modes := {first.label.mode, second.label.mode} & {"strict", STACKED}:
         remedy = "Rename one, or give each a scope with ppl.nest."
         remedy += "" if STACKED in modes else ' To allow repeats, use mode="append" or mode="clobber".'
         message = f"The name {spelled(slot.path)!r} is used twice."
         raise error_at(message, *_lines_of_both(first, second), remedy=remedy)
     _require_same_kind(slot, first, second)
-    if second.clobbers and second.certain and second.fate is Fate.REAP:
+    if second.clobbers and second.certain and second.action is Action.REAP:
         return dataclasses.replace(second, varying=first.varying | second.varying)
     _require_alike(slot, first, second, lambda plot: _type_of(plot, whole=False))
     shape = (first.shape[0] + second.shape[0], *first.shape[1:]) if first.appends else first.shape
     return dataclasses.replace(first, shape=shape, varying=first.varying | second.varying)
 
 
-def _with_axes(plot: Plot, place: Place, sizes: Sequence[int]) -> Plot:
+def _with_axes(plot: Sown, place: Place, sizes: Sequence[int]) -> Sown:
     axis = plot.axis_at(place)
     return dataclasses.replace(plot, shape=(*plot.shape[:axis], *sizes, *plot.shape[axis:]))
 
 
-def _scanned(slot: Slot, plot: Plot, length: int, place: Place) -> Plot:
+def _scanned(slot: Slot, plot: Sown, length: int, place: Place) -> Sown:
     if plot.clobbers:
         return dataclasses.replace(plot, certain=plot.certain and length > 0)
     if plot.appends:

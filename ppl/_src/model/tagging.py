@@ -13,7 +13,7 @@ import numpy as np
 from jax.extend.core import Primitive
 from jax.interpreters import ad, batching, mlir
 
-from ppl._src.staging.stage import require_callable
+from ppl._src.ir.stage import require_callable
 
 MODES = ("strict", "append", "clobber")
 CONDITIONAL = "cond_clobber"

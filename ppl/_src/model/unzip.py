@@ -11,18 +11,18 @@ import jax.numpy as jnp
 import numpy as np
 from jax.extend.core import JaxprEqn, Literal
 
+from ppl._src.ir import compat
+from ppl._src.ir.arguments import as_arguments, derived_once
+from ppl._src.ir.program import bind, trace
+from ppl._src.ir.source import location_of
+from ppl._src.ir.stage import require_callable
 from ppl._src.model.control import rebind
 from ppl._src.model.flow import Sources, flow, is_draw, union
 from ppl._src.model.harvest import Traced
 from ppl._src.model.names import by_path, error_at, listing, nested, spelled
-from ppl._src.model.nesting import Path, Place, Trail, bodies_of, fold, holds_tags
-from ppl._src.model.survey import Choice, Fate, survey
+from ppl._src.model.nesting import Nesting, Path, Place, bodies_of, fold, holds_tags
+from ppl._src.model.survey import Action, Choice, survey
 from ppl._src.model.tagging import sow, sow_p
-from ppl._src.staging import compat
-from ppl._src.staging.arguments import as_arguments, derived_once
-from ppl._src.staging.program import bind, trace
-from ppl._src.staging.source import location_of
-from ppl._src.staging.stage import require_callable
 
 Function = Callable[..., Any]
 
@@ -53,7 +53,7 @@ def unzip(f: Function, *, tag: Hashable, key_args: int | Sequence[int] | None = 
     """
     require_callable(f, "unzip")
     positions = [] if key_args is None else [key_args] if isinstance(key_args, int) else list(key_args)
-    only = lambda fate: lambda label, path: fate if label.tag == tag else Fate.KEEP
+    only = lambda action: lambda label, path: action if label.tag == tag else Action.KEEP
 
     def unzipped(*args: Any, **defaults: Any) -> tuple[Function, Function]:
         if len(set(positions) & set(range(len(args)))) < len(positions):
@@ -71,7 +71,7 @@ def unzip(f: Function, *, tag: Hashable, key_args: int | Sequence[int] | None = 
             return f(*merged, **kwargs)
 
         numbers = [i for i in range(len(args)) if i not in positions]
-        _require_separable(call, keys, dict(zip(numbers, others)), _types(defaults), tag, only(Fate.REAP))
+        _require_separable(call, keys, dict(zip(numbers, others)), _types(defaults), tag, only(Action.REAP))
 
         @derived_once
         def init(*given: Any) -> dict[str, Any]:
@@ -79,7 +79,7 @@ def unzip(f: Function, *, tag: Hashable, key_args: int | Sequence[int] | None = 
                 raise TypeError(f"Expected {len(keys)} key argument(s) for `init`, but got {len(given)}.")
 
             def variables(rest: Any) -> Any:
-                return nested(Traced.of(lambda: call(given, *rest)).run(only(Fate.REAP), {})[1])
+                return nested(Traced.of(lambda: call(given, *rest)).run(only(Action.REAP), {})[1])
 
             return _without(variables, (others, _types(defaults)), keep_tags=False)
 
@@ -87,7 +87,7 @@ def unzip(f: Function, *, tag: Hashable, key_args: int | Sequence[int] | None = 
         def apply(variables: Any, given: Sequence[Any], kwargs: dict[str, Any]) -> Any:
             def output(keys: Any) -> Any:
                 traced = Traced.of(lambda: call(keys, given, kwargs))
-                return traced.run(only(Fate.PLANT), _every_variable(variables, traced.paths(tag)))[0]
+                return traced.run(only(Action.PLANT), _every_variable(variables, traced.paths(tag)))[0]
 
             return _without(output, keys, keep_tags=True)
 
@@ -140,19 +140,19 @@ def _require_separable(
     each = jax.tree.map(lambda word, part: [word for x in jax.tree.leaves(part) if _is_type(x)], words, types)
     jaxpr = _traced_on(lambda parts: call(*parts), types).jaxpr
     survey(jaxpr, choose)
-    selectors: dict[Trail, Sources] = {}
+    selectors: dict[Nesting, Sources] = {}
 
-    def follow(trail: Trail, place: Place, inputs: list[Sources]) -> Sources | None:
-        equation = trail[-1]
+    def follow(nesting: Nesting, place: Place, inputs: list[Sources]) -> Sources | None:
+        equation = nesting[-1]
         if equation.primitive.name == "cond":
-            selectors[trail] = inputs[0]
+            selectors[nesting] = inputs[0]
         if equation.primitive is not sow_p or equation.params["label"].tag != tag:
             return union(inputs) | {equation} if is_draw(equation) and _KEY in union(inputs) else None
         subject = f"The variable {spelled(place.path_of(equation))!r}"
-        if any(outer.primitive.name == "while" for outer in trail):
+        if any(outer.primitive.name == "while" for outer in nesting):
             message = f"{subject} is made inside a `while_loop`, which may not run at all."
             raise error_at(message, location_of(equation), remedy="Make it before the loop.")
-        sources = union([*inputs, *(selectors.get(trail[:n], set()) for n in range(len(trail)))])
+        sources = union([*inputs, *(selectors.get(nesting[:n], set()) for n in range(len(nesting)))])
         if culprits := sorted(source for source in sources if isinstance(source, str) and source != _KEY):
             raise error_at(
                 f"{subject} depends on {culprits[0]}, which is not a key argument.",

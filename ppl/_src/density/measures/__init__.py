@@ -1,1 +1,1 @@
-"""Rewrites of a program, before inversion, that turn a construct into a draw from a derived law."""
+"""The algebra of derived laws. A `Measure` gives a density, a log CDF and atoms from those of its parts."""

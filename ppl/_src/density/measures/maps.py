@@ -18,8 +18,6 @@ from ppl._src.analysis.narrow import bind_elementwise
 from ppl._src.analysis.ranges import Interval, Ranges
 from ppl._src.analysis.slopes import SMOOTH_PRIMITIVES, slope_bounds
 from ppl._src.density.lattice import size_after
-from ppl._src.density.law import ODD_FRACTION
-from ppl._src.density.logspace import Pair
 from ppl._src.density.measures.measure import Size, Values
 from ppl._src.errors import Refusal
 from ppl._src.inversion.derivation import Derivation, Mode
@@ -28,11 +26,13 @@ from ppl._src.inversion.rules import rule_for
 from ppl._src.inversion.rules.elementwise import COMPOSITIONS, FORMULAS, branch_of, formulas_for
 from ppl._src.inversion.solvers import SOLVERS
 from ppl._src.inversion.terms import collapsed, overwritten
-from ppl._src.staging.graph import Graph
-from ppl._src.staging.markers import custom_inverse_p
-from ppl._src.staging.primitives import IDENTITIES, is_float
-from ppl._src.staging.program import Program
-from ppl._src.staging.source import location_of
+from ppl._src.ir.graph import Graph
+from ppl._src.ir.markers import custom_inverse_p
+from ppl._src.ir.primitives import IDENTITIES, is_float
+from ppl._src.ir.program import Program
+from ppl._src.ir.source import location_of
+from ppl._src.laws.law import ODD_FRACTION
+from ppl._src.laws.logspace import Pair
 
 _ON_INTEGERS = {"add", "sub", "mul", "neg", "convert_element_type", "integer_pow", "square", *IDENTITIES}
 
@@ -44,7 +44,7 @@ class Preimage(NamedTuple):
     trail: Mapping[Var, Any]  # the value of each step's result
 
 
-class Course(NamedTuple):
+class Image(NamedTuple):
     """What a monotone map makes of an interval."""
 
     ends: Pair  # the images of its lower and its upper end
@@ -111,7 +111,7 @@ class Map:
     @functools.cached_property
     def _bounds(self) -> dict[Var, Interval]:
         bounds = {new: self.intervals[v] for v, new in self._real.items() if v in self.intervals}
-        return bounds | {self._program.inputs[0]: self.intervals[self.source]._replace(whole=False)}
+        return bounds | {self._program.inputs[0]: self.intervals[self.source]._replace(is_integer=False)}
 
     def _given(self, at: Values) -> dict[Var, Any]:
         known = self._program.constants
@@ -201,7 +201,7 @@ class Map:
         is_whole = Ranges(
             Graph(Program((), tuple(self.steps), (), dict(self.constants))), dict(self.intervals)
         )
-        return dtype.kind == "i" and dtype.itemsize >= 4 and is_whole[operand].whole
+        return dtype.kind == "i" and dtype.itemsize >= 4 and is_whole[operand].is_integer
 
     def _is_monotone(self, start: Var, segment: list[JaxprEqn]) -> bool:
         step, ranges = segment[0], self._ranges
@@ -225,7 +225,7 @@ class Map:
         formula = formulas[index] if formulas else None
         return formula is not None and branch_of(ranges, step, index, formula) is not None
 
-    def course(self, ends: Pair, at: Values) -> Course:
+    def image_of(self, ends: Pair, at: Values) -> Image:
         """For a map with no obstacle. The ends are moved a little inwards, since rounding may pass them."""
         limits = jnp.finfo(self.dtype)
         far = math.sqrt(float(limits.max)) / 4
@@ -251,7 +251,7 @@ class Map:
         slopes = self._slopes
         if slopes is not None and (slopes.low >= 0 or slopes.high <= 0):
             increasing = slopes.low >= 0
-        return Course((first[result], last[result]), increasing, fault, is_point, poles)
+        return Image((first[result], last[result]), increasing, fault, is_point, poles)
 
     @functools.cached_property
     def _slopes(self) -> Interval | None:

@@ -14,15 +14,15 @@ from jax.extend.core import JaxprEqn, Var
 
 from ppl._src.analysis.ranges import Interval
 from ppl._src.density.cancellation import summands_of
-from ppl._src.density.draws import at_atom, law_of
-from ppl._src.density.law import ODD_FRACTION, Atom, Law, Support, Tails, nearest_integer
-from ppl._src.density.logspace import Pair, certain, log_add, log_between
-from ppl._src.density.measures.derived import emit_draw
-from ppl._src.density.search import searched
+from ppl._src.density.draws import at_atom
 from ppl._src.errors import Refusal
-from ppl._src.staging.flatten import Builder
-from ppl._src.staging.graph import Graph
-from ppl._src.staging.primitives import is_float
+from ppl._src.ir.flatten import Builder
+from ppl._src.ir.graph import Graph
+from ppl._src.ir.primitives import is_float
+from ppl._src.laws.derived import emit_draw
+from ppl._src.laws.law import ODD_FRACTION, Atom, Law, LogTails, Support, law_of, nearest_integer
+from ppl._src.laws.logspace import Pair, certain, log_add, log_between
+from ppl._src.laws.quantiles import searched
 
 Values = Mapping[Any, Any]  # of the parameters, and of their `Size`s
 
@@ -47,10 +47,10 @@ class Measure(abc.ABC):
         """The log mass at an atom, and the log density anywhere else."""
 
     @abc.abstractmethod
-    def ordinary(self, at: Values) -> Any:
+    def support_point(self, at: Values) -> Any:
         """A possible value."""
 
-    def tails(self, y: Any, at: Values, strict: bool = False) -> Pair:
+    def log_tails(self, y: Any, at: Values, strict: bool = False) -> Pair:
         """log P(Y <= y) and log P(Y > y), or if `strict` log P(Y < y) and log P(Y >= y)."""
         raise NotImplementedError
 
@@ -59,12 +59,12 @@ class Measure(abc.ABC):
         return [atom for part in self.parts for atom in part.atoms(y, at)]
 
     def quantile(self, wanted: Pair, at: Values) -> Any:
-        return searched(lambda y: self.tails(y, at), wanted, self.bounds.whole, self.has_atoms)
+        return searched(lambda y: self.log_tails(y, at), wanted, self.bounds.is_integer, self.has_atoms)
 
     def censored(self, y: Any, limit: Any, is_limit: Any, impossible: Any, side: int, at: Values) -> Any:
-        """The lower or the upper of `tails` where y counts as the limit, and `scored` elsewhere."""
+        """The lower or the upper of `log_tails` where y counts as the limit, and `scored` elsewhere."""
         y = jnp.where(is_limit | jnp.isnan(limit), limit, y)
-        terms = jnp.where(is_limit, self.tails(y, at)[side], self.scored(y, at))
+        terms = jnp.where(is_limit, self.log_tails(y, at)[side], self.scored(y, at))
         return jnp.where(impossible & ~jnp.isnan(terms), -jnp.inf, terms)
 
     def mass_between(self, first: Any, last: Any, start: Pair, stop: Pair, at: Values) -> Any:
@@ -101,11 +101,11 @@ class Measure(abc.ABC):
 
     @property
     def has_atoms(self) -> bool:
-        return self.bounds.whole or any(part.has_atoms for part in self.parts)
+        return self.bounds.is_integer or any(part.has_atoms for part in self.parts)
 
     @property
     def obstacle(self) -> Refusal | None:
-        """Why it has no `tails`, if it has none."""
+        """Why it has no `log_tails`, if it has none."""
         return next(filter(None, (part.obstacle for part in self.parts)), None)
 
     @property
@@ -140,8 +140,8 @@ class Measure(abc.ABC):
         at = lambda values: dict(zip(operands, values, strict=True))
         shaped = lambda x, array: jnp.broadcast_to(array, jnp.shape(x))
         log_density = lambda x, *p: shaped(x, self.scored(x, at(p)))
-        both = lambda x, strict, *p: self.tails(shaped(self.aval, x).astype(self.real), at(p), strict)
-        tails = Tails(
+        both = lambda x, strict, *p: self.log_tails(shaped(self.aval, x).astype(self.real), at(p), strict)
+        log_tails = LogTails(
             lambda x, *p: both(x, False, *p)[0],
             lambda x, *p: both(x, False, *p)[1],
             lambda lower, upper, *p: self.quantile((lower, upper), at(p)),
@@ -149,19 +149,19 @@ class Measure(abc.ABC):
         )
         support = Support(
             lambda x, *p: log_density(x, *p) == -jnp.inf,
-            lambda x, *p: self.ordinary(at(p)),
+            lambda x, *p: self.support_point(at(p)),
             lambda *_: self.bounds,
-            nearest_integer if self.bounds.whole else None,
+            nearest_integer if self.bounds.is_integer else None,
             ends=lambda *p: self.ends(at(p)),
             is_implicit=True,
         )
-        is_mixed = self.has_atoms and not self.bounds.whole
+        is_mixed = self.has_atoms and not self.bounds.is_integer
         return Law(
             self.name,
             log_density,
             support,
             takes_floats=False,
-            tails=None if self.obstacle else tails,
+            log_tails=None if self.obstacle else log_tails,
             atoms=(lambda x, *p: self.atoms(x, at(p))) if is_mixed else None,
             holds_a_flag=self.holds_a_flag,
             depth=1 + max((law_of(draw).depth for draw in self.draws), default=0),
@@ -186,12 +186,12 @@ class Fixed(Measure):
     def placing(self) -> list[Var]:
         return [self.var]
 
-    def ordinary(self, at: Values) -> Any:
+    def support_point(self, at: Values) -> Any:
         return jnp.asarray(at[self.var])
 
     def atoms(self, y: Any, at: Values) -> list[Atom]:
-        place = self.ordinary(at).astype(self.real)
-        return [Atom(place, 0.0 if self.bounds.whole else at.get(Size(self.var), jnp.abs(place)), True)]
+        place = self.support_point(at).astype(self.real)
+        return [Atom(place, 0.0 if self.bounds.is_integer else at.get(Size(self.var), jnp.abs(place)), True)]
 
     def _fault(self, at: Values) -> Any:
         return jnp.where(jnp.isnan(at[self.var]), jnp.nan, jnp.zeros((), self.real))
@@ -200,13 +200,13 @@ class Fixed(Measure):
         is_there = at_atom(y, self.atoms(y, at))[0] if is_float(self.aval) else y == at[self.var]
         return certain(is_there, self.real)[0] + self._fault(at)
 
-    def tails(self, y: Any, at: Values, strict: bool = False) -> Pair:
+    def log_tails(self, y: Any, at: Values, strict: bool = False) -> Pair:
         is_there = at_atom(y, self.atoms(y, at))[0]
         lower, upper = certain(jnp.where(is_there, not strict, at[self.var] < y), self.real)
         return lower + self._fault(at), upper + self._fault(at)
 
     def quantile(self, wanted: Pair, at: Values) -> Any:
-        return self.ordinary(at).astype(self.real)
+        return self.support_point(at).astype(self.real)
 
     def ends(self, at: Values) -> Pair:
-        return (self.ordinary(at).astype(self.real),) * 2
+        return (self.support_point(at).astype(self.real),) * 2

@@ -19,14 +19,14 @@ from jax.extend.core import Var
 
 from ppl._src.analysis.owners import SHORTCUT
 from ppl._src.analysis.ranges import Ranges
-from ppl._src.density.laws.continuous import EXPONENTIAL
-from ppl._src.density.logspace import Pair, certain, either
-from ppl._src.density.measures.chains import Chain
 from ppl._src.density.measures.measure import Values
+from ppl._src.density.measures.pushforward import Pushforward
 from ppl._src.inversion.terms import overwritten
+from ppl._src.ir.graph import Graph
+from ppl._src.ir.source import JAX_FOLDER, frames
+from ppl._src.laws.continuous import EXPONENTIAL
+from ppl._src.laws.logspace import Pair, certain, either
 from ppl._src.special.logarithms import log_complement
-from ppl._src.staging.graph import Graph
-from ppl._src.staging.source import JAX_FOLDER, frames
 
 _POWERS = {"sqrt": 0.5, "rsqrt": -0.5, "square": 2.0, "cbrt": 1 / 3}
 _PLAIN = ("neg", "copy", "convert_element_type")
@@ -44,7 +44,7 @@ class _Point(NamedTuple):
 
 
 @dataclasses.dataclass(frozen=True, eq=False)
-class PowerOfExponential(Chain):
+class PowerOfExponential(Pushforward):
     logs: Mapping[Var, Var]  # the factors that the program made by `exp`, and their logs
     is_weibull: bool  # s and p are positive, or else they are invalid parameters of `weibull_min`
 
@@ -102,7 +102,7 @@ class PowerOfExponential(Chain):
         terms = self._hazard(point, at) + jnp.where(point.inside, self._upper(point), 0)
         return jnp.where(terms == -jnp.inf, -jnp.inf, terms)
 
-    def tails(self, y: Any, at: Values, strict: bool = False) -> Pair:
+    def log_tails(self, y: Any, at: Values, strict: bool = False) -> Pair:
         (_, power, sign), point = self._line(at), self._point(y, at)
         above = jnp.where((upper := self._upper(point)) == -jnp.inf, -jnp.inf, upper)
         below = jnp.where(point.log_e < -40, point.log_e, log_complement(above))
@@ -131,7 +131,7 @@ class PowerOfExponential(Chain):
             edge = jnp.where(is_zero & ~impossible & (shape < 1), jnp.inf, -jnp.inf)
             return overwritten(is_edge & ~jnp.isnan(log_e), edge, terms)
 
-        general = lambda: Chain.censored(self, y, limit, is_limit, impossible, side, at)
+        general = lambda: Pushforward.censored(self, y, limit, is_limit, impossible, side, at)
         if not side:
             return general()
         if self.is_weibull:
@@ -140,7 +140,7 @@ class PowerOfExponential(Chain):
             return lax.cond(jnp.all(rises), by_hazard, jax.checkpoint(general))
 
 
-def specialised(chain: Chain, graph: Graph, ranges: Ranges) -> Chain:
+def specialised(chain: Pushforward, graph: Graph, ranges: Ranges) -> Pushforward:
     """The chain, as a power of an exponential if it is one."""
     x, logs, is_weibull = chain.map.source, {}, True
     if chain.base is not EXPONENTIAL or not chain.map.steps:
@@ -169,5 +169,5 @@ def specialised(chain: Chain, graph: Graph, ranges: Ranges) -> Chain:
     return PowerOfExponential(**vars(dataclasses.replace(chain)), logs=logs, is_weibull=is_weibull)
 
 
-def _is_known(chain: Chain, var: Var) -> bool:
+def _is_known(chain: Pushforward, var: Var) -> bool:
     return var in chain.map.constants or var in chain.parameters

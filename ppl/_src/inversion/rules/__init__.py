@@ -7,8 +7,8 @@ from jax.extend.core import JaxprEqn, Primitive
 from ppl._src.analysis.layout import LAYOUT_PRIMITIVES
 from ppl._src.inversion.derivation import Rule
 from ppl._src.inversion.rules import calls, casts, cumulative, elementwise, moves, products
-from ppl._src.staging.markers import custom_inverse_p
-from ppl._src.staging.primitives import CUSTOM_CALLS
+from ppl._src.ir.markers import custom_inverse_p
+from ppl._src.ir.primitives import CUSTOM_CALLS
 
 # JAX's primitives by name; ours and the user's by the primitive itself.
 RULES: dict[str | Primitive, Rule] = {

@@ -15,8 +15,8 @@ from ppl._src.errors import Refusal
 from ppl._src.inversion.derivation import Derivation, Wording
 from ppl._src.inversion.forward import Cells
 from ppl._src.inversion.terms import Flags, any_of, collapsed, plus
-from ppl._src.staging.primitives import body_of
-from ppl._src.staging.source import location_of
+from ppl._src.ir.primitives import body_of
+from ppl._src.ir.source import location_of
 
 
 def open_call(derivation: Derivation, equation: JaxprEqn, inputs: Cells, outputs: Cells) -> None:

@@ -24,7 +24,7 @@ def _exact_up_to(dtype: Any) -> int:
 
 def _holds(source: Any, target: Any, values: Interval) -> bool:
     """Whether the target type tells all these values apart, or `_merged` can check that it does."""
-    if not values.whole or target.kind == "c":
+    if not values.is_integer or target.kind == "c":
         return False
     if target.kind == "b":
         return values.within(0, 1)

@@ -18,7 +18,7 @@ from ppl._src.inversion.rules.arithmetic import ADD, MUL
 from ppl._src.inversion.rules.exponential import LOGADDEXP
 from ppl._src.inversion.rules.formula import Application, apply
 from ppl._src.inversion.terms import any_of
-from ppl._src.staging.markers import LibraryPrimitive
+from ppl._src.ir.markers import LibraryPrimitive
 
 # The formula and primitive of one step, and the value that comes before the first element.
 OPERATIONS = {

@@ -20,12 +20,12 @@ from ppl._src.inversion.forward import Cells
 from ppl._src.inversion.rules import arithmetic, exponential, special, trigonometric
 from ppl._src.inversion.rules.formula import PRINCIPAL, Application, Branch, Formula, apply, log_abs
 from ppl._src.inversion.terms import any_of, plus
+from ppl._src.ir.compat import vary_like
+from ppl._src.ir.library import FUNCTION_NAMES
+from ppl._src.ir.markers import LibraryPrimitive
+from ppl._src.ir.primitives import is_float
+from ppl._src.ir.program import bind
 from ppl._src.special.quotient import quotient
-from ppl._src.staging.compat import vary_like
-from ppl._src.staging.library import FUNCTION_NAMES
-from ppl._src.staging.markers import LibraryPrimitive
-from ppl._src.staging.primitives import is_float
-from ppl._src.staging.program import bind
 
 # JAX's primitives by name; a user's own by the primitive itself.
 FORMULAS: dict[str | Primitive, Sequence[Formula | None]] = {

@@ -16,7 +16,7 @@ from jax.extend.core import Primitive
 from ppl._src.analysis.ranges import Interval
 from ppl._src.inversion.derivation import Wording
 from ppl._src.inversion.terms import Flags, Terms, any_of, overwritten, plus
-from ppl._src.staging.primitives import is_float
+from ppl._src.ir.primitives import is_float
 
 
 class Branch(NamedTuple):

@@ -18,10 +18,10 @@ from ppl._src.inversion.derivation import Derivation, Wording
 from ppl._src.inversion.diagnosis import SUPPLY_YOURSELF
 from ppl._src.inversion.forward import Cells
 from ppl._src.inversion.terms import Flags, Terms, collapsed, plus
-from ppl._src.staging.compat import vary_like
-from ppl._src.staging.graph import evaluate
-from ppl._src.staging.primitives import is_float
-from ppl._src.staging.program import bind
+from ppl._src.ir.compat import vary_like
+from ppl._src.ir.graph import evaluate
+from ppl._src.ir.primitives import is_float
+from ppl._src.ir.program import bind
 
 WORDING = Wording("move back")
 

@@ -22,10 +22,10 @@ from ppl._src.inversion.derivation import Derivation, Wording
 from ppl._src.inversion.forward import Cells
 from ppl._src.inversion.rules.moves import carried
 from ppl._src.inversion.terms import any_of, collapsed, plus
-from ppl._src.staging.compat import opened
-from ppl._src.staging.flatten import flatten
-from ppl._src.staging.matching import vocabulary
-from ppl._src.staging.primitives import is_float
+from ppl._src.ir.compat import opened
+from ppl._src.ir.flatten import flatten
+from ppl._src.ir.matching import vocabulary
+from ppl._src.ir.primitives import is_float
 
 
 def _lone_unknown(derivation: Derivation, equation: JaxprEqn, inputs: Cells, outputs: Cells) -> int | None:

@@ -16,6 +16,7 @@ from jax.scipy import special
 from ppl._src.inversion.roots import Monotone, root
 from ppl._src.inversion.rules.exponential import outside_unit
 from ppl._src.inversion.rules.formula import Formula, log_abs, log_abs_or_zero, positive_only
+from ppl._src.ir.integrals import expn, minus_expn_slope
 from ppl._src.special import saddle
 from ppl._src.special.incomplete import beta_tails, gamma_tails
 from ppl._src.special.logarithms import Pair, bounded_exp, log1p, log_sigmoid
@@ -25,7 +26,6 @@ from ppl._src.special.normal import (
     log_normal_cdf,
     log_slope_of_log_normal_cdf,
 )
-from ppl._src.staging.integrals import expn, minus_expn_slope
 
 _LOG_ERF_SLOPE = math.log(2 / math.sqrt(math.pi))
 INF = math.inf

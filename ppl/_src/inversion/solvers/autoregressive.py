@@ -22,8 +22,8 @@ from ppl._src.inversion.derivation import Derivation, Wording
 from ppl._src.inversion.solvers.monotone import inner_points
 from ppl._src.inversion.solvers.parts import Given, Outcome, Part, Traced, with_statics
 from ppl._src.inversion.solvers.regions import Diagonal, Region, square_region
-from ppl._src.staging.compat import vary_like
-from ppl._src.staging.primitives import CUMULATIVE
+from ppl._src.ir.compat import vary_like
+from ppl._src.ir.primitives import CUMULATIVE
 
 MAX_LEVELS = 4096
 _FEW_LEVELS = 8  # the rules alone do better on these, if they can start at all

@@ -18,7 +18,7 @@ from ppl._src.analysis.masks import ALL, NONE
 from ppl._src.inversion.derivation import Derivation, Wording
 from ppl._src.inversion.solvers.regions import growing, narrows
 from ppl._src.inversion.terms import plus
-from ppl._src.staging.graph import Graph
+from ppl._src.ir.graph import Graph
 
 _FORWARD = (lax.FftType.FFT, lax.FftType.RFFT)
 

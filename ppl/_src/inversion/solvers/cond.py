@@ -21,9 +21,9 @@ from ppl._src.analysis.masks import NONE
 from ppl._src.inversion.derivation import Derivation, Wording
 from ppl._src.inversion.solvers.parts import Given, Outcome, Part, Traced, with_statics
 from ppl._src.inversion.terms import any_of
-from ppl._src.staging.compat import vary_like
-from ppl._src.staging.flatten import Builder
-from ppl._src.staging.program import Program
+from ppl._src.ir.compat import vary_like
+from ppl._src.ir.flatten import Builder
+from ppl._src.ir.program import Program
 
 
 def branches_of(equation: JaxprEqn, constants: dict[Var, Any]) -> tuple[list[Var], list[Program]]:

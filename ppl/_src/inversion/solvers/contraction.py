@@ -16,7 +16,7 @@ from ppl._src.errors import Refusal
 from ppl._src.inversion import jacobian
 from ppl._src.inversion.derivation import Derivation, Wording
 from ppl._src.inversion.terms import plus, spread
-from ppl._src.staging.markers import Hoisted, batched
+from ppl._src.ir.markers import Hoisted, batched
 
 MAX_ITERATIONS = 10_000
 

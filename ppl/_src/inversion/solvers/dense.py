@@ -28,9 +28,9 @@ from ppl._src.inversion.derivation import Derivation, Wording
 from ppl._src.inversion.jacobian import MAX_DENSE_SIZE
 from ppl._src.inversion.solvers.regions import Region, growing, narrows, offered
 from ppl._src.inversion.terms import any_of, collapsed
-from ppl._src.staging.compat import vary_like
-from ppl._src.staging.primitives import is_float
-from ppl._src.staging.program import Program
+from ppl._src.ir.compat import vary_like
+from ppl._src.ir.primitives import is_float
+from ppl._src.ir.program import Program
 
 MAX_ENTRIES = 2**26  # in all the matrices together
 

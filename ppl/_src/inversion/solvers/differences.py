@@ -11,8 +11,8 @@ from ppl._src.analysis import masks
 from ppl._src.analysis.masks import ALL
 from ppl._src.inversion.derivation import Derivation, Wording
 from ppl._src.inversion.rules.moves import carried
-from ppl._src.staging.graph import Graph
-from ppl._src.staging.primitives import is_float
+from ppl._src.ir.graph import Graph
+from ppl._src.ir.primitives import is_float
 
 
 def _start(graph: Graph, part: Var, whole: Var) -> np.ndarray | None:

@@ -9,7 +9,7 @@ from typing import Any, NamedTuple
 
 from jax.extend.core import JaxprEqn
 
-from ppl._src.staging.primitives import IDENTITIES
+from ppl._src.ir.primitives import IDENTITIES
 
 Polynomial = tuple[Any, ...]  # the constant first; None stands for zero
 ONE: Polynomial = (1,)

@@ -18,7 +18,7 @@ from ppl._src.analysis.intervals import Interval
 from ppl._src.inversion.derivation import Derivation, Wording
 from ppl._src.inversion.rules.formula import log_abs
 from ppl._src.inversion.terms import any_of, plus
-from ppl._src.staging.markers import batched, lookup_p
+from ppl._src.ir.markers import batched, lookup_p
 
 MAX_KNOTS = 256  # of a table whose search is written out as comparisons
 

@@ -19,9 +19,9 @@ from ppl._src.inversion.cell import InverseAndILDJ
 from ppl._src.inversion.derivation import Derivation, Step
 from ppl._src.inversion.diagnosis import find_stall
 from ppl._src.inversion.terms import Flags, Terms, collapsed
-from ppl._src.staging.compat import vary_like
-from ppl._src.staging.flatten import flatten
-from ppl._src.staging.program import Program, trace
+from ppl._src.ir.compat import vary_like
+from ppl._src.ir.flatten import flatten
+from ppl._src.ir.program import Program, trace
 
 
 class Given(NamedTuple):

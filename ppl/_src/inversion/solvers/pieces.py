@@ -30,7 +30,7 @@ from ppl._src.inversion.solvers.monotone import inner_points
 from ppl._src.inversion.solvers.parts import Given, Outcome, Part, Traced, with_statics
 from ppl._src.inversion.solvers.regions import Diagonal, Region, is_elementwise, square_region
 from ppl._src.inversion.terms import collapsed
-from ppl._src.staging.program import Program, bind
+from ppl._src.ir.program import Program, bind
 
 MAX_PIECES = 32
 _ULPS = 4  # times the bound on rounding error

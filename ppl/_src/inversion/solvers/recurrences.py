@@ -14,9 +14,9 @@ from jax.extend.core import Var
 from ppl._src.analysis.masks import ALL, NONE
 from ppl._src.analysis.reach import reached
 from ppl._src.inversion.solvers.parts import Traced
-from ppl._src.staging.graph import Graph
-from ppl._src.staging.matching import vocabulary
-from ppl._src.staging.program import Program
+from ppl._src.ir.graph import Graph
+from ppl._src.ir.matching import vocabulary
+from ppl._src.ir.program import Program
 
 MAX_MEMORY = 32  # steps; a carry that remembers more is followed by a loop
 _FEW_STEPS = 8  # equations; so few cost less in the loop than their results do to store

@@ -18,10 +18,10 @@ from ppl._src.analysis.reach import reach
 from ppl._src.inversion.derivation import Derivation, Wording
 from ppl._src.inversion.rules.moves import carried
 from ppl._src.inversion.terms import Flags, Terms, any_of, plus
-from ppl._src.staging.compat import vary_like
-from ppl._src.staging.markers import draw_p
-from ppl._src.staging.primitives import ELEMENTWISE, IDENTITIES, is_float
-from ppl._src.staging.program import Program
+from ppl._src.ir.compat import vary_like
+from ppl._src.ir.markers import draw_p
+from ppl._src.ir.primitives import ELEMENTWISE, IDENTITIES, is_float
+from ppl._src.ir.program import Program
 
 Allowed = Callable[[JaxprEqn], bool]
 

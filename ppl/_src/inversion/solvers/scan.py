@@ -25,9 +25,9 @@ from ppl._src.inversion.derivation import Derivation, Wording
 from ppl._src.inversion.solvers import recurrences
 from ppl._src.inversion.solvers.parts import Given, Outcome, Part, Traced, with_statics
 from ppl._src.inversion.terms import any_of
-from ppl._src.staging.compat import vary_like
-from ppl._src.staging.loops import Loop
-from ppl._src.staging.primitives import is_key
+from ppl._src.ir.compat import vary_like
+from ppl._src.ir.loops import Loop
+from ppl._src.ir.primitives import is_key
 
 MAX_STRETCHES = 8  # a loop is cut wherever the set of given outputs changes, into at most this many
 

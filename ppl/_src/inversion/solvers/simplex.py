@@ -16,7 +16,7 @@ from ppl._src.analysis.masks import ALL, NONE
 from ppl._src.inversion.derivation import Derivation, Wording
 from ppl._src.inversion.rules.formula import log_abs
 from ppl._src.inversion.terms import any_of, collapsed, plus
-from ppl._src.staging.graph import COPIES
+from ppl._src.ir.graph import COPIES
 
 
 def _summed(derivation: Derivation, division: JaxprEqn) -> tuple[int, Var | None] | None:

@@ -24,8 +24,8 @@ from ppl._src.inversion.rules.formula import log_abs
 from ppl._src.inversion.solvers import fractions, lookups
 from ppl._src.inversion.solvers.fractions import Fraction
 from ppl._src.inversion.solvers.regions import Diagonal, Region, is_elementwise, narrows, square_region
-from ppl._src.staging.compat import vary_like
-from ppl._src.staging.primitives import is_float
+from ppl._src.ir.compat import vary_like
+from ppl._src.ir.primitives import is_float
 
 _COMPARISONS = {"lt", "le", "gt", "ge"}
 _CHOICES = {"max", "min", "abs"}

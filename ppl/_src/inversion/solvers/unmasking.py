@@ -12,8 +12,8 @@ from jax.extend.core import JaxprEqn
 from ppl._src.analysis import masks
 from ppl._src.inversion.derivation import Derivation
 from ppl._src.inversion.solvers.regions import is_elementwise, square_region
-from ppl._src.staging.compat import vary_like
-from ppl._src.staging.primitives import CUSTOM_CALLS, body_of
+from ppl._src.ir.compat import vary_like
+from ppl._src.ir.primitives import CUSTOM_CALLS, body_of
 
 
 class _Masked(NamedTuple):

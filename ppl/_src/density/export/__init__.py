@@ -1,0 +1,1 @@
+"""Samplers and functions as TFP distributions and bijectors."""

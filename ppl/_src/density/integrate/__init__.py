@@ -1,0 +1,1 @@
+"""Removes hidden draws from a density: in closed form (`conjugate`, `gaussian`) or by sums (`discrete`)."""

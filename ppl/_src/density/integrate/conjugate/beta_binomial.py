@@ -1,0 +1,113 @@
+"""Binomial or Bernoulli draws whose chance is a hidden p ~ Beta(a, b), or 1 - p.
+
+With S successes and F failures among all the draws that share one p:
+
+    p(y) = prod(choose(n, y)) * B(a + S, b + F) / B(a, b).
+
+Nothing but the chances may read p, and no number of trials may depend on a draw that shares its p.
+A unit uniform counts as Beta(1, 1).
+"""
+
+from __future__ import annotations
+
+import functools
+from typing import Any
+
+import jax.numpy as jnp
+from jax.extend.core import JaxprEqn, Var
+
+from ppl._src.density.integrate.conjugate.editing import Edit, Member
+from ppl._src.density.integrate.conjugate.pooling import group_sums, log_multisets, pooled_law
+from ppl._src.density.integrate.conjugate.trails import Readers, Trail, is_private, only_moves
+from ppl._src.ir.program import Program
+from ppl._src.laws.continuous import BETA, log_beta
+from ppl._src.laws.discrete import BERNOULLI, BINOMIAL
+from ppl._src.laws.law import Law, counts, law_of
+
+
+def _log_choices(successes: Any, failures: Any) -> Any:
+    return -log_beta(successes + 1, failures + 1) - jnp.log1p(successes + failures)
+
+
+def _log_mass(successes: Any, failures: Any, a: Any, b: Any) -> Any:
+    return (
+        log_multisets(a, successes) + log_multisets(b, failures) - log_multisets(a + b, successes + failures)
+    )
+
+
+def _shared(y: Any, a: Any, b: Any, groups: Any, n: Any, is_flipped: Any) -> Any:
+    rest = jnp.floor(n) - y
+    hits, misses = (group_sums(jnp.where(is_flipped, *pair), groups, a) for pair in ((rest, y), (y, rest)))
+    return _log_choices(y, rest).sum() + (_log_mass(hits, misses, a, b) - _log_choices(hits, misses)).sum()
+
+
+BETA_BINOMIAL = Law(
+    "beta-binomial",
+    lambda y, n, a, b: _log_mass(y, jnp.floor(n) - y, a, b),
+    counts(0, lambda n, a, b: jnp.floor(n), lambda n, a, b: n.high),
+    lambda n, a, b: (n < 0) | (a <= 0) | (b <= 0),
+)
+_SHARED = pooled_law(
+    "binomial with a shared beta",
+    _shared,
+    counts(0, lambda a, b, groups, n, _: jnp.floor(n), lambda a, b, groups, n, _: n.high),
+    lambda a, b, groups, n, _: (n < 0).any() | ((a <= 0) | (b <= 0)).any(),
+    groups_at=2,
+)
+
+
+def _flipped(readers: Readers, equation: JaxprEqn, position: int, is_flipped: bool) -> bool | None:
+    if equation.primitive.name == "sub" and position == 1 and readers.number(equation.invars[0]) == 1:
+        return not is_flipped
+    return is_flipped if only_moves(equation, position) else None
+
+
+def _mean(a: Any, b: Any) -> Any:
+    return jnp.where((a <= 0) | (b <= 0), jnp.nan, a / (a + b))
+
+
+def beta_binomial(program: Program) -> Program | None:
+    readers = Readers(program)
+
+    def is_chance(trail: Trail, reader: JaxprEqn) -> bool:
+        return readers.is_draw(reader, BINOMIAL, BERNOULLI) and reader.invars[-1] is trail.end
+
+    for hidden in [*readers.draws(BETA), *readers.unit_uniforms()]:
+        start = Trail(hidden, hidden.outvars[0], False)
+        arrivals = readers.arrivals(start, functools.partial(_flipped, readers), is_chance)
+        if not arrivals or not readers.in_same_plates(hidden, *(draw for _, draw in arrivals)):
+            continue
+        trail, draw = arrivals[0]
+        edit = Edit(program, draw)
+        priors = [_prior(edit, hidden, position) for position in (1, 2)]
+        if is_private(arrivals):
+            values = [_private(edit, trail, draw, priors)]
+        else:
+            values = edit.pooled(_SHARED, hidden, priors, [_part(edit, *arrival) for arrival in arrivals])
+        for (_, draw), value in zip(arrivals, values):
+            edit.define(draw.outvars[0], value)
+        return edit.done()
+    return None
+
+
+def _prior(edit: Edit, hidden: JaxprEqn, position: int) -> Var:
+    dtype = hidden.outvars[0].aval.dtype
+    if law_of(hidden) is BETA:
+        return edit.call(lambda a: a.astype(dtype), edit.aligned(hidden, position))
+    return edit.call(lambda: jnp.ones((), dtype))
+
+
+def _private(edit: Edit, trail: Trail, draw: JaxprEqn, priors: list[Var]) -> Var:
+    priors = [edit.aligned(draw, -1, edit.moved(trail, prior)) for prior in priors][
+        :: -1 if trail.form else 1
+    ]
+    replaced, aval = [trail.draw, draw], draw.outvars[0].aval
+    if law_of(draw) is BERNOULLI:
+        return edit.draw(BERNOULLI, replaced, [edit.call(_mean, *priors)], aval)
+    return edit.draw(BETA_BINOMIAL, replaced, [edit.aligned(draw, 1), *priors], aval)
+
+
+def _part(edit: Edit, trail: Trail, draw: JaxprEqn) -> Member:
+    trials = edit.aligned(draw, 1) if law_of(draw) is BINOMIAL else edit.call(lambda: jnp.ones((), int))
+    groups = edit.aligned(draw, -1, edit.numbers(trail))
+    return Member(draw, draw.outvars[0].aval, [groups, trials, edit.call(lambda: jnp.asarray(trail.form))])

@@ -1,0 +1,104 @@
+"""The winner of a race: `argmax(offset + scale * gumbel)` is categorical, with logits `offset / scale`.
+
+The scale must be positive, and the same along the axis; for `argmin` it must be negative. Entries may be
+masked by `where` with an infinity. A Gumbel is minus the log of an exponential, so `-log(-log(uniform))` and
+`argmin(exponential / rate)` are covered too. Nothing else may read the noise, and no two entries share it.
+"""
+
+from __future__ import annotations
+
+import functools
+from typing import Any
+
+import jax.numpy as jnp
+import numpy as np
+from jax.extend.core import JaxprEqn, Var
+
+from ppl._src.analysis.axes import varies_along
+from ppl._src.density.integrate.conjugate.editing import Edit
+from ppl._src.density.integrate.conjugate.powers import Power, gammas, raised, set_to_one
+from ppl._src.density.integrate.conjugate.trails import Readers, Trail, long_axes
+from ppl._src.ir.graph import Graph
+from ppl._src.ir.program import Program
+from ppl._src.laws.continuous import EXPONENTIAL, GUMBEL, UNIFORM
+from ppl._src.laws.discrete import categorical
+from ppl._src.laws.law import law_of, safe_log
+
+
+def _advance(readers: Readers, equation: JaxprEqn, position: int, form: Power) -> Power | None:
+    """On the log scale the exponent leaves out the factors, which need not be known at trace time."""
+    name = equation.primitive.name
+    if not form.is_log:
+        return raised(readers, equation, position, form)
+    if name == "select_n" and position:
+        graph, others = readers.graph, [v for i, v in enumerate(equation.invars) if i not in (0, position)]
+        return form if all(graph.is_static(v) and np.isinf(graph.static(v)).all() for v in others) else None
+    if name == "mul" or (name, position) == ("div", 0):
+        return form
+    return None if name == "exp" else raised(readers, equation, position, form)
+
+
+def arg_max(program: Program) -> Program | None:
+    if not any(equation.primitive.name in ("argmax", "argmin") for equation in program.equations):
+        return None
+    readers = Readers(program)
+    for noise in gammas(readers):
+        trail = readers.chain(noise, functools.partial(_advance, readers))[-1]
+        race = readers.sole(trail.end)
+        is_race = race and race.primitive.name in ("argmax", "argmin") and not trail.may_repeat
+        if race and is_race and law_of(noise.draw) in (GUMBEL, EXPONENTIAL, UNIFORM):
+            rewritten = _as_categorical(readers, trail, race)
+            if rewritten:
+                return rewritten
+    return None
+
+
+def _as_categorical(readers: Readers, trail: Trail, race: JaxprEqn) -> Program | None:
+    (axis,), (winner,), shape = race.params["axes"], race.outvars, trail.end.aval.shape
+    edit, sign = Edit(readers.program, race), 1 if race.primitive.name == "argmax" else -1
+    set_to_one(edit, trail)  # which leaves the offsets, or else the factors of g**exponent
+    slope, factor = -trail.form.exponent * sign, None
+    if not trail.form.is_log:
+        factor = edit.call(lambda c: c if slope > 0 else -c, trail.end)
+        logits = edit.call(lambda c: safe_log(c) / -trail.form.exponent, factor)
+    elif slope == sign == 1 and [step.primitive.name for step in trail.steps] == ["add"]:
+        # The program's own logits, so that a `log` of weights, or of a Dirichlet, stays in sight.
+        (own,) = (var for var in trail.steps[0].invars if var is not trail.start)
+        logits = edit.call(lambda x: jnp.broadcast_to(x, shape), own)
+    elif scale := _scale(readers, edit, trail, axis):
+        factor = edit.call(lambda scale: slope * scale, scale)
+        logits = edit.call(lambda x, scale: _divided(sign * x, scale), trail.end, factor)
+    else:
+        return None
+    law = categorical(axis - len(shape), shape[axis])
+    edit.define(winner, edit.draw(law, [trail.draw], [logits], winner.aval))
+    program = edit.done()
+    graph = Graph(program)
+    return None if factor and graph.is_static(factor) and (graph.static(factor) < 0).any() else program
+
+
+def _divided(offset: Any, scale: Any) -> Any:
+    """An infinite offset stays out of the scale's gradient."""
+    is_masked = jnp.isinf(offset)
+    quotient = jnp.where(is_masked, offset, jnp.where(is_masked, 0, offset) / scale)
+    return jnp.where(scale > 0, quotient, jnp.nan)
+
+
+def _scale(readers: Readers, edit: Edit, trail: Trail, axis: int) -> Var | None:
+    """The product of the factors since the last `log`, unless one of them varies along the axis."""
+    links = list(trail.links())
+    first = max((i + 1 for i, step in enumerate(trail.steps) if step.primitive.name == "log"), default=0)
+    scale = edit.call(lambda: jnp.ones((), trail.end.aval.dtype))
+    for index, (step, var) in list(enumerate(links))[first:]:
+        if step.primitive.name not in ("mul", "div"):
+            scale = edit.moved(Trail(trail.draw, var, None, (step,)), scale)
+            continue
+        factor = step.invars[1 - step.invars.index(var)]
+        for along in long_axes(factor):
+            lands = readers.axis_along(trail.steps[index + 1 :], step.outvars[0], along)
+            if varies_along(readers.graph, factor, along) and lands in (None, axis):
+                return None
+        apply = jnp.multiply if step.primitive.name == "mul" else jnp.divide
+        shape = step.outvars[0].aval.shape if scale.aval.shape or factor.aval.shape else ()
+        scale = edit.call(lambda s, c, f=apply, to=shape: jnp.broadcast_to(f(s, c), to), scale, factor)
+    return scale

@@ -1,0 +1,97 @@
+"""Gammas u ~ Gamma(b) over a hidden g ~ Gamma(a), to any fixed power and times known factors.
+
+With a gamma of its own, u / g is b / a times a draw from Fisher's F(2b, 2a). The elements x that share one,
+with totals B and X, have an inverted Dirichlet law:
+
+    p(x) = prod(x**(b - 1) / Gamma(b)) * Gamma(a + B) / (Gamma(a) * (1 + X)**(a + B)).
+
+Nothing else may read u or g. An exponential over a gamma, which has the Lomax law, is the case b = 1.
+"""
+
+from __future__ import annotations
+
+from typing import Any
+
+import jax.numpy as jnp
+from jax.extend.core import Var
+from jax.scipy.special import gammaln
+
+from ppl._src.density.integrate.conjugate.editing import Edit, Member
+from ppl._src.density.integrate.conjugate.pooling import group_sums, log_gamma_mixture, pooled_law
+from ppl._src.density.integrate.conjugate.powers import (
+    Power,
+    concentration,
+    gammas,
+    meetings,
+    powers,
+    set_to_one,
+)
+from ppl._src.density.integrate.conjugate.trails import Readers, Trail
+from ppl._src.ir.program import Program
+from ppl._src.laws.continuous import FISHER
+from ppl._src.laws.law import positive
+from ppl._src.special.logarithms import times_log
+
+
+def _shared(x: Any, a: Any, groups: Any, b: Any) -> Any:
+    b = jnp.broadcast_to(b, x.shape)
+    own = (times_log(b - 1, x) - gammaln(b)).sum()
+    return own + log_gamma_mixture(a, group_sums(b, groups, a), jnp.log1p(group_sums(x, groups, a)))
+
+
+_SHARED = pooled_law(
+    "inverted Dirichlet",
+    _shared,
+    positive(lambda a, _, b: b > 1),
+    lambda a, _, b: (a <= 0).any() | (b <= 0).any(),
+)
+
+
+def _are_opposite(form: Power, other: Power) -> bool:
+    return form == other._replace(exponent=-other.exponent)
+
+
+def gamma_ratio(program: Program) -> Program | None:
+    readers = Readers(program)
+    hiddens = list(gammas(readers))
+    chains = [trail for start in hiddens for trail in readers.chain(start, powers(readers))]
+    for hidden in hiddens:
+        numerators = [trail for trail in chains if trail.draw is not hidden.draw and not trail.may_repeat]
+        pairs = meetings(readers, hidden, numerators, _are_opposite)
+        if not pairs:
+            continue
+        (trail, numerator), *others = pairs
+        is_private = not (others or trail.may_repeat)
+        if is_private and numerator.form.exponent < 0:  # it is simpler the other way up
+            continue
+        edit = Edit(program, trail.steps[-1])
+        set_to_one(edit, hidden)
+        a = concentration(edit, hidden)
+        shape_of = lambda trail, edit=edit: edit.moved(trail, concentration(edit, trail))
+        if is_private:
+            ratios = [_private(edit, trail, numerator, edit.moved(trail, a), shape_of(numerator))]
+        else:
+            parts = [Member(top.draw, top.end.aval, [edit.numbers(t), shape_of(top)]) for t, top in pairs]
+            ratios = edit.pooled(_SHARED, hidden.draw, [a], parts)
+        for (_, numerator), ratio in zip(pairs, ratios):
+            _scale(edit, numerator, ratio)
+        return edit.done()
+    return None
+
+
+def _private(edit: Edit, trail: Trail, numerator: Trail, a: Var, b: Var) -> Var:
+    freedoms = [edit.call(lambda shape: 2 * shape, shape) for shape in (b, a)]
+    f = edit.draw(FISHER, [trail.draw, numerator.draw], freedoms, trail.end.aval)
+    return edit.call(lambda f, a, b: f * (b / a).astype(f.dtype), f, a, b)
+
+
+def _scale(edit: Edit, numerator: Trail, ratio: Var) -> None:
+    exponent, is_log = numerator.form
+
+    def scaled(known: Any, ratio: Any) -> Any:
+        if is_log:
+            return known + exponent * jnp.log(ratio)
+        return known * (ratio if exponent == 1 else ratio ** float(exponent))
+
+    set_to_one(edit, numerator)
+    edit.define(numerator.end, edit.call(scaled, edit.again(numerator.steps[-1]), ratio))

@@ -1,0 +1,140 @@
+"""The density of a program with hidden labels."""
+
+from __future__ import annotations
+
+import functools
+import math
+from collections.abc import Sequence
+from typing import Any
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+from jax.extend.core import JaxprEqn, Var
+
+from ppl._src.analysis.owners import module_for
+from ppl._src.analysis.plates import Plates
+from ppl._src.density.integrate.discrete.elimination import Elimination, Entangled
+from ppl._src.density.integrate.discrete.hidden import Hidden
+from ppl._src.density.integrate.discrete.tables import Factor, tabulated
+from ppl._src.density.inverted import Density
+from ppl._src.density.label import MAX_STATES, too_many_states
+from ppl._src.errors import Refusal
+from ppl._src.inversion.terms import any_of
+from ppl._src.ir.markers import draw_p
+from ppl._src.ir.source import location_of
+from ppl._src.ir.stage import program_of
+from ppl._src.laws.law import Atom, law_of
+
+
+class Marginal:
+    """Has the methods of `Density` that give numbers. `stalled` is the density that lacks the labels."""
+
+    def __init__(self, stalled: Density, hidden: Hidden, sample: Sequence[Any]) -> None:
+        self.hidden, self.dtype, self._sample = hidden, stalled.dtype, sample
+        self._plates = Plates(stalled.program)
+        self._outputs = stalled.program.outputs
+        for label in hidden.drawn:
+            self._plates.require_own(label.equation)
+
+    @functools.cached_property
+    def refusal(self) -> Refusal | None:
+        try:
+            self._summed  # noqa: B018
+        except Refusal as refusal:
+            return refusal
+        return None
+
+    @functools.cached_property
+    def _summed(self) -> tuple[list[Factor], Elimination, Any]:
+        return self._eliminated(by_output=False)
+
+    def _eliminated(self, by_output: bool) -> tuple[list[Factor], Elimination, Any]:
+        """The tables of the terms, the sums over them, and NaN if those are unsound or else zero."""
+        hidden, labels, plates = self.hidden, self.hidden.labels, list[Var]()
+
+        def joint(*values: Any) -> list[Any]:
+            assumed = {label.var: value for label, value in zip(labels, values)}
+            density = hidden.assuming(assumed, self._sample)
+            if density.refusal:
+                raise density.refusal
+            shares = density.output_shares() if by_output else density.shares()
+            shares += [(var, term, None) for var, term in hidden.priors(density.derivation, assumed)]
+            own = dict(zip(density.program.outputs, self._outputs))
+            plates.extend(own.get(var, density.key_of(var)) for var, _, _ in shares)
+            flags = (False if is_mass is None else is_mass for _, _, is_mass in shares)
+            return [*(jnp.asarray(term, self.dtype) for _, term, _ in shares), *flags]
+
+        program = program_of(joint, *(label.var.aval for label in labels))[0]
+        chained = [label for chain in hidden.chains for label in chain.labels]
+        while True:
+            factors, clashes = tabulated(program, labels, plates, chained)
+            try:
+                elimination = Elimination(factors, labels, hidden.chains)
+            except Entangled as knot:  # as with crossed groups: take the smallest array as one label
+                loose = [label for label in knot.labels if label.size > 1 and label not in chained]
+                if loose:
+                    smallest = min(loose, key=lambda label: label.size * math.log(label.count))
+                    smallest.tied = tuple(range(len(smallest.shape)))
+                if not loose or smallest.count > MAX_STATES:
+                    raise too_many_states(knot.labels) from None
+            else:
+                clash = any_of([*clashes, *elimination.clashes])
+                return factors, elimination, 0.0 if clash is None else jnp.where(clash, jnp.nan, 0.0)
+
+    def total(self) -> jax.Array:
+        _, elimination, fault = self._summed
+        roots = (root for root in elimination.roots if math.prod(root.shape))
+        sums = ((root.plate, root.logs.sum() * (math.prod(root.shape) // root.logs.size)) for root in roots)
+        total = jnp.asarray(self._plates.total(sums) + fault, self.dtype)
+        return jnp.where(total == -jnp.inf, -jnp.inf, total)
+
+    def per_element(self, independent: bool = False) -> list[jax.Array]:
+        """The outputs that share a label share their term evenly; with `independent`, none may."""
+        factors, elimination, fault = self._eliminated(by_output=True)
+        outputs = factors[: len(self._outputs)]
+        counts: dict[Factor, Any] = {factor: np.ones(factor.shape, np.int32) for factor in outputs}
+        for source, owners, target in (link for link in elimination.links if link.source in counts):
+            size, xp = math.prod(target.shape), module_for(owners, counts[source])
+            places = xp.broadcast_to(xp.where(owners < 0, size, owners), source.shape).ravel()
+            options = {"length": size + 1} if xp is jnp else {"minlength": size + 1}
+            added = xp.bincount(places, counts[source].ravel(), **options)[:size].reshape(target.shape)
+            counts[target] = counts.get(target, 0) + added.astype(np.int32)
+        shares = {}
+        for root in (root for root in elimination.roots if root in counts):
+            count = counts[root]
+            if independent and not isinstance(count, jax.Array) and (count > 1).any():
+                reason = "the outputs share a hidden label, so they are not independent"
+                raise Refusal(reason, *(location_of(label.equation) for label in self.hidden.drawn[:3]))
+            share = root.logs / jnp.maximum(count, 1).astype(self.dtype)
+            shares[root] = jnp.where(count > 1, jnp.nan, share) if independent else share
+        for source, owners, target in (link for link in reversed(elimination.links) if link.source in counts):
+            share = jnp.where(owners < 0, 0, jnp.broadcast_to(shares[target], target.shape).ravel()[owners])
+            shares[source] = shares.get(source, 0) + share
+        return [jnp.broadcast_to(shares[factor] + fault, factor.shape) for factor in outputs]
+
+    @property
+    def mixed_draws(self) -> list[JaxprEqn]:
+        return [e for e in self.hidden.program.equations if e.primitive is draw_p and law_of(e).atoms]
+
+    def atoms(self) -> list[Atom]:
+        """As all the labels run through their values together, along a last axis."""
+        labels = self.hidden.labels
+
+        def at(index: Any) -> list[Atom]:
+            picked = ((label.var, jnp.asarray(label.values)[index % label.count]) for label in labels)
+            return self.hidden.assuming(
+                {v: jnp.broadcast_to(x, v.aval.shape) for v, x in picked}, self._sample
+            ).atoms()
+
+        return jax.vmap(at, out_axes=-1)(jnp.arange(max(label.count for label in labels)))
+
+    def sampled(self, key: Any) -> tuple[Density, dict[JaxprEqn, Any]]:
+        """The joint density at one draw of the labels given the sample, and each hidden draw's value."""
+        chosen, values = self._summed[1].sample(key), {}
+        for label, index in chosen.items():
+            picked = jnp.take_along_axis(jnp.asarray(label.values), index[None], 0)[0]
+            values[label.var] = jnp.broadcast_to(picked, label.var.aval.shape)
+        density = self.hidden.assuming(values, self._sample)
+        draws = (label.equation for label in self.hidden.drawn)
+        return density, {draw: density.derivation.cells[draw.outvars[0]].value for draw in draws}

@@ -1,0 +1,123 @@
+"""The forward algorithm: a'(after) = log sum over `before` of exp(a(before) + the terms of the step)."""
+
+from __future__ import annotations
+
+import functools
+import math
+from collections.abc import Sequence
+from typing import Any
+
+import jax
+import jax.numpy as jnp
+from jax import lax
+
+from ppl._src.laws.logspace import finite_peak, log_sum
+
+
+def _joint(state: Any, factors: Sequence[Any]) -> tuple[Any, Any]:
+    """One step's terms that depend on the state before it, with that state's own; and those that do not."""
+    factors = sorted(factors, key=jnp.size)
+    paired = functools.reduce(jnp.add, (logs for logs in factors if len(logs) > 1), state[:, None])
+    return paired, sum(logs[0] for logs in factors if len(logs) == 1)
+
+
+def _befores(first: Any, afters: Any, reverse: bool) -> Any:
+    return jnp.concatenate([afters[1:], first[None]] if reverse else [first[None], afters[:-1]])
+
+
+@functools.partial(jax.custom_jvp, nondiff_argnums=(0, 1))
+def _filtered(length: int, reverse: bool, first: Any, timed: list[Any], fixed: list[Any]) -> tuple[Any, Any]:
+    """The state after each step, and what was taken from it: float32 needs it kept near zero."""
+
+    def step(state: Any, terms: list[Any]) -> tuple[Any, Any]:
+        paired, after = _joint(state, [*terms, *fixed])
+        following = jnp.broadcast_to(log_sum(paired) + after, state.shape)
+        peak = finite_peak(following.max(0))
+        return following - peak, (following - peak, peak)
+
+    return lax.scan(step, first, timed, length, reverse)[1]
+
+
+@_filtered.defjvp
+def _filtered_jvp(length: int, reverse: bool, primals: Any, tangents: Any) -> tuple[Any, Any]:
+    """The weights come for all steps at once. That leaves a loop small enough for XLA to fuse whole."""
+    (first, timed, fixed), (first_change, timed_changes, fixed_changes) = primals, tangents
+    afters, peaks = _filtered(length, reverse, *primals)
+
+    def linearised(state: Any, terms: list[Any], changes: list[Any]) -> tuple[Any, Any]:
+        paired = _joint(state, [*terms, *fixed])[0]
+        weights = jnp.exp(paired - finite_peak(paired.max(0)))
+        weights /= jnp.maximum(weights.sum(0), 0.5)  # the sum is at least 1, unless it is 0
+        pushes = [(weights * c).sum(0) if len(c) > 1 else c[0] for c in (*changes, *fixed_changes)]
+        return weights, functools.reduce(jnp.add, pushes)
+
+    def step(change: Any, sliced: tuple[Any, Any]) -> tuple[Any, Any]:
+        return (jnp.broadcast_to((change[:, None] * sliced[0]).sum(0) + sliced[1], change.shape),) * 2
+
+    steps = jax.vmap(linearised)(_befores(first, afters, reverse), timed, timed_changes)
+    return (afters, peaks), (lax.scan(step, first_change, steps, reverse=reverse)[1], jnp.zeros_like(peaks))
+
+
+class Forward:
+    """`shape` is that of a state at every step: time, and then independent chains.
+
+    A table has `lead` axes for other labels, then an axis for each state, then axes that broadcast to the
+    chains. One in `by_step` has each state twice, before the step and after it, and has time too.
+    """
+
+    def __init__(
+        self,
+        at_start: Sequence[Any],
+        by_step: Sequence[Any],
+        lead: int,
+        counts: tuple[int, ...],
+        shape: tuple[int, ...],
+        reverse: bool,
+    ) -> None:
+        self._counts, self._length, self._reverse = counts, shape[0], reverse
+        states = len(counts)
+
+        def joint(logs: Any, sides: int) -> Any:
+            """With one axis for all the states on each side, ahead of the others."""
+            logs = jnp.moveaxis(logs, range(lead, lead + sides * states), range(sides * states))
+            each = (logs.shape[side * states : (side + 1) * states] for side in range(sides))
+            wide = [counts if math.prod(own) > 1 else own for own in each]
+            rest = logs.shape[sides * states :]
+            return jnp.broadcast_to(logs, (*sum(wide, ()), *rest)).reshape(*map(math.prod, wide), *rest)
+
+        # Terms are kept apart by what they vary with, so that no table is larger than it must be.
+        kinds: dict[tuple[bool, ...], Any] = {}
+        for logs in (jnp.moveaxis(joint(logs, 2), 2 + lead, 0) for logs in by_step):
+            kind = tuple(size > 1 for size in logs.shape[:3])
+            kinds[kind] = kinds[kind] + logs if kind in kinds else logs
+        self._timed = [logs for kind, logs in kinds.items() if kind[0]]
+        self._fixed = [logs[0] for kind, logs in kinds.items() if not kind[0]]
+        first = functools.reduce(jnp.add, (joint(logs, 1) for logs in at_start))
+        rest = jnp.broadcast_shapes(first.shape[1:], shape[1:], *(logs.shape[3:] for logs in kinds.values()))
+        dtype = jnp.result_type(first, *kinds.values())
+        self._first = jnp.broadcast_to(first, (math.prod(counts), *rest)).astype(dtype)
+        for logs in kinds.values():  # gives it their type under `shard_map`
+            self._first += jnp.zeros_like(logs, shape=()) if jax.typeof(logs).mat.varying else 0
+
+    def _states(self) -> tuple[Any, Any]:
+        return _filtered(self._length, self._reverse, self._first, self._timed, self._fixed)
+
+    def total(self) -> Any:
+        states, peaks = self._states()
+        return log_sum(states[0 if self._reverse else -1]) + peaks.sum(0)
+
+    def sample(self, key: Any) -> list[Sequence[Any]]:
+        """Each state's values before every step, after it, and at the start."""
+        afters = self._states()[0]
+        last, states = afters[0 if self._reverse else -1], _befores(self._first, afters, self._reverse)
+        keys = jax.random.split(key, self._length + 1)
+
+        def back(after: Any, sliced: Any) -> tuple[Any, Any]:
+            key, state, terms = sliced
+            paired = jnp.broadcast_to(_joint(state, [*terms, *self._fixed])[0], (len(state), *state.shape))
+            before = jax.random.categorical(key, jnp.take_along_axis(paired, after[None, None], 1)[:, 0], 0)
+            return before, (before, after)
+
+        final = jax.random.categorical(keys[0], last, 0)
+        start, paths = lax.scan(back, final, (keys[1:], states, self._timed), reverse=not self._reverse)
+        return [jnp.unravel_index(path, self._counts) for path in (*paths, start)]

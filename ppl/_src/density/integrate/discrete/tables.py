@@ -1,0 +1,136 @@
+"""The terms of a joint density, for every value of the labels that each depends on.
+
+If an element's term depends on just one element of a label, then setting all the label's elements to k gives
+that term for k. So a label with K values costs K evaluations, however many elements it has.
+"""
+
+from __future__ import annotations
+
+import dataclasses
+import functools
+import itertools
+import math
+from collections.abc import Mapping, Sequence
+from typing import Any
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+from jax.extend.core import Var
+
+from ppl._src.analysis.narrow import run_narrow
+from ppl._src.analysis.owners import Marking, module_for
+from ppl._src.density.label import MAX_STATES, Label, too_many_states
+from ppl._src.errors import Refusal
+from ppl._src.inversion.terms import overwritten
+from ppl._src.ir.program import Program
+from ppl._src.ir.source import location_of
+from ppl._src.special.quotient import quotient
+
+
+@dataclasses.dataclass(frozen=True, eq=False)
+class Factor:
+    """`logs` has an axis for each label, and then axes that broadcast to `shape`.
+
+    A label's `owners` number the element of it that each term depends on, or are -1. `plate` is a variable
+    that lies in the same plates as the terms.
+    """
+
+    logs: Any
+    owners: Mapping[Label, Any]
+    shape: tuple[int, ...]
+    plate: Var
+
+    def on(self, labels: Sequence[Label]) -> Any:
+        """`logs`, with an axis for each of these labels, which include its own."""
+        own = list(self.owners)
+        ordered = jnp.moveaxis(
+            self.logs, [own.index(label) for label in labels if label in own], range(len(own))
+        )
+        return jnp.expand_dims(ordered, [axis for axis, label in enumerate(labels) if label not in own])
+
+
+def _owners(
+    marking: Marking, labels: Sequence[Label], label: Label, pairs: int
+) -> tuple[list[Any], list[Any]]:
+    """For each term and its flags together: the owners or None, and whether any element has several."""
+    rising = np.arange(1, label.size + 1, dtype=np.int32).reshape(label.shape)
+    reach = lambda marks: marking([marks if other is label else None for other in labels])
+
+    def joined(found: list[Any]) -> list[Any]:
+        both = ([m for m in pair if m is not None] for pair in zip(found[:pairs], found[pairs:]))
+        return [functools.reduce(module_for(*pair).maximum, pair) if pair else None for pair in both]
+
+    lasts = joined(reach(rising))
+    firsts = lasts if label.size == 1 else joined(reach(label.size + 1 - rising))
+    owners = [None if last is None else module_for(last).asarray(last - 1) for last in lasts]
+    clashes = [
+        ((last > 0) & (last + first != label.size + 1)).any()
+        for last, first in zip(lasts, firsts)
+        if last is not None
+    ]
+    return owners, clashes
+
+
+def _separated(
+    marking: Marking, labels: Sequence[Label], label: Label, pairs: int, may_tie: bool
+) -> tuple[list[Any], list[Any]]:
+    """Ties as few of the label's elements as it can. The flags say where traced indices mix them even so."""
+    shape = label.var.aval.shape
+    axes = [axis for axis, size in enumerate(shape) if size > 1 and axis not in label.tied]
+    choices = [(*label.tied, *more) for n in range(len(axes) + 1) for more in itertools.combinations(axes, n)]
+    for label.tied in (
+        sorted(choices, key=lambda tied: math.prod(shape[axis] for axis in tied)) if may_tie else [()]
+    ):
+        if label.count > MAX_STATES:
+            break
+        owners, clashes = _owners(marking, labels, label, pairs)
+        if not any(clash for clash in clashes if not isinstance(clash, jax.Array)):
+            return owners, [clash for clash in clashes if isinstance(clash, jax.Array)]
+    if may_tie:
+        raise too_many_states([label])
+    reason = "one observation depends on a hidden Markov chain's state at several steps"
+    raise Refusal(reason, location_of(label.equation), remedy="Carry the earlier states in the loop too.")
+
+
+def tabulated(
+    program: Program, labels: Sequence[Label], plates: Sequence[Var], chained: Sequence[Label]
+) -> tuple[list[Factor], list[Any]]:
+    """The program maps the labels to some terms, and then to flags for those that are masses.
+
+    Where one value of the labels gives an observation mass, a density there counts for nothing. The flags
+    that come back are true if indices known only at run time make a term depend on several elements.
+    """
+    marking, pairs = Marking(program), len(plates)
+    found = {label: _separated(marking, labels, label, pairs, label not in chained) for label in labels}
+    groups: dict[tuple[Label, ...], list[int]] = {}
+    for index in range(pairs):
+        groups.setdefault(tuple(label for label in labels if found[label][0][index] is not None), []).append(
+            index
+        )
+    factors = {}
+    for own, indices in groups.items():
+        if math.prod(label.count for label in own) > MAX_STATES:
+            raise too_many_states(own)
+        part = program.computing(program.outputs[i + offset] for i in indices for offset in (0, pairs))
+        for index, logs in zip(indices, _evaluated(part, labels, own)):
+            owners = {label: found[label][0][index] for label in own}
+            factors[index] = Factor(logs, owners, program.outputs[index].aval.shape, plates[index])
+    return [factors[index] for index in range(pairs)], [flag for _, flags in found.values() for flag in flags]
+
+
+def _evaluated(program: Program, labels: Sequence[Label], own: Sequence[Label]) -> list[Any]:
+    def at(*values: Any) -> list[Any]:
+        given = dict(zip(own, values))
+        inputs = [given[label] if label in given else label.values[0] for label in labels]
+        return run_narrow(program, inputs, [overwritten, quotient])
+
+    for index in reversed(range(len(own))):
+        at = jax.vmap(at, tuple(0 if i == index else None for i in range(len(own))))
+    results, factors, axes = at(*(jnp.asarray(label.values) for label in own)), [], tuple(range(len(own)))
+    for logs, is_mass, flags in zip(results[::2], results[1::2], program.outputs[1::2]):
+        if flags not in program.constants:
+            has_mass = (is_mass & (logs > -jnp.inf)).any(axes, keepdims=True)
+            logs = jnp.where(has_mass & ~is_mass & ~jnp.isnan(logs), -jnp.inf, logs)
+        factors.append(logs)
+    return factors

@@ -1,0 +1,100 @@
+"""`log_cdf`, `log_survival` and `quantile`: from a sampler to its distribution function."""
+
+from __future__ import annotations
+
+from collections.abc import Callable
+from typing import Any
+
+import jax
+import jax.numpy as jnp
+
+from ppl._src.analysis.plates import Plates
+from ppl._src.density.log_prob import as_sampler, staged_sampler
+from ppl._src.density.measures.measure import Values
+from ppl._src.density.output_laws import OutputLaw, output_laws
+from ppl._src.errors import NoDensityError, refusing_with
+from ppl._src.inversion.api import numpy_promotion
+from ppl._src.ir.arguments import as_arguments, as_data, derived_once, leaves_like, unlisted
+from ppl._src.ir.source import location_of_definition
+from ppl._src.laws.law import safe_log
+
+Function = Callable[..., Any]
+
+
+def _log_tail(f: Any, side: int, reduce: bool, name: str) -> Function:
+    f = as_sampler(f, name)
+
+    @derived_once
+    def log_tail(point: Any, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
+        with refusing_with(NoDensityError, location_of_definition(f)):
+            program, shapes = staged_sampler(f, args, kwargs, point)
+            leaves = leaves_like(shapes, point, "point")
+            with numpy_promotion():
+                laws, at = output_laws(program)
+                terms = [output.log_tails(y, at)[side] for output, y in zip(laws, leaves)]
+                if not reduce:
+                    return jax.tree.unflatten(jax.tree.structure(shapes), terms)
+                total = jnp.asarray(Plates(program).total(zip(program.outputs, map(jnp.sum, terms))))
+                return jnp.where(total == -jnp.inf, -jnp.inf, total)
+
+    return lambda point, /, *args, **kwargs: log_tail(
+        as_data(point), as_arguments(args), as_arguments(kwargs)
+    )
+
+
+def log_cdf(f: Any, *, reduce: bool = True) -> Function:
+    """Returns `(y, *args, **kwargs) -> log P(f(key, *args, **kwargs) <= y)`, accurate far into the tails.
+
+    Args:
+      f: a sampler whose output's elements are independent, or a distribution object.
+      reduce: if true, gives the log of the chance that every element is at most its y. If false, gives
+        each element's own, in the structure of the output.
+
+    Raises:
+      NoDensityError: when the result is first called, if no distribution function can be derived.
+    """
+    return _log_tail(f, 0, reduce, "log_cdf")
+
+
+def log_survival(f: Any, *, reduce: bool = True) -> Function:
+    """Returns `(y, *args, **kwargs) -> log P(f(key, *args, **kwargs) > y)`. Otherwise it is as `log_cdf`."""
+    return _log_tail(f, 1, reduce, "log_survival")
+
+
+def _quantiles(output: OutputLaw, q: Any, at: Values) -> Any:
+    shape, q = output.aval.shape, jnp.asarray(q, output.real)
+    if q.ndim > len(shape):
+        return jax.vmap(lambda each: _quantiles(output, each, at))(q)
+    if any(own not in (1, size) for own, size in zip(q.shape[::-1], shape[::-1])):
+        raise ValueError(f"Expected probabilities that broadcast to the shape {shape}, but got {q.shape}.")
+    is_valid = (q >= 0) & (q <= 1)
+    q = jnp.where(is_valid, q, 0.5)
+    upper = jnp.where(q == 1, -jnp.inf, jnp.log1p(-jnp.where(q == 1, 0, q)))
+    return jnp.where(is_valid, output.quantile((safe_log(q), upper), at), jnp.nan)
+
+
+def quantile(f: Any) -> Function:
+    """Returns `(q, *args, **kwargs) -> ` the least y at which each element's distribution function reaches q.
+
+    `f` is as for `log_cdf`. q is one array for all the outputs, or has their structure. It broadcasts
+    against each output, and any further leading axes are kept. The result is in floats, and is NaN for a q
+    outside [0, 1]; at 0 and 1 it gives the ends of the support.
+    """
+    f = as_sampler(f, "quantile")
+
+    @derived_once
+    def quantile(q: Any, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
+        with refusing_with(NoDensityError, location_of_definition(f)):
+            program, shapes = staged_sampler(f, args, kwargs, q)
+            structure, q = jax.tree.structure(shapes), unlisted(q)
+            is_one = jax.tree_util.treedef_is_leaf(jax.tree.structure(q))
+            if not is_one and jax.tree.structure(q) != structure:  # type: ignore[operator]
+                raise TypeError(
+                    f"Expected one array of probabilities, or {structure}, but got {jax.tree.structure(q)}."
+                )
+            with numpy_promotion():
+                laws, at = output_laws(program)
+                levels = [q] * len(laws) if is_one else jax.tree.leaves(q)
+                return jax.tree.unflatten(structure, [_quantiles(m, own, at) for m, own in zip(laws, levels)])
+
+    return lambda q, /, *args, **kwargs: quantile(as_data(q), as_arguments(args), as_arguments(kwargs))

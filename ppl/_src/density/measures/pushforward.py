@@ -1,0 +1,249 @@
+"""One draw and elementwise steps that nothing else reads: the measure that every construct starts from.
+
+Its density is the engine's. For a monotone map g, P(g(X) <= y) is a tail of X at the preimage of y. An
+atom of X moves to its image, and takes no Jacobian.
+"""
+
+from __future__ import annotations
+
+import dataclasses
+from collections.abc import Mapping, Sequence
+from typing import Any
+
+import jax.numpy as jnp
+from jax import lax
+from jax.extend.core import JaxprEqn, Var
+
+from ppl._src.density.draws import (
+    at_atom,
+    fault_of,
+    for_each_call,
+    log_tails_of,
+    spread_atoms,
+    support_point_of_draw,
+)
+from ppl._src.density.measures.maps import Map
+from ppl._src.density.measures.measure import Measure, Size, Values
+from ppl._src.errors import Refusal
+from ppl._src.ir.compat import vary_like
+from ppl._src.ir.primitives import is_float
+from ppl._src.ir.program import Program, run
+from ppl._src.ir.source import location_of
+from ppl._src.laws.derived import Deriver
+from ppl._src.laws.law import Atom, Law, law_of
+from ppl._src.laws.logspace import Pair, certain, either
+from ppl._src.laws.quantiles import searched
+
+
+@dataclasses.dataclass(frozen=True, eq=False)
+class Pushforward(Measure):
+    """The map's constants and intervals cover the draw's parameters too."""
+
+    draw: JaxprEqn
+    map: Map
+    derive: Deriver
+
+    @property
+    def base(self) -> Law:
+        return law_of(self.draw)
+
+    @property
+    def draws(self) -> list[JaxprEqn]:
+        return [self.draw]
+
+    @property
+    def own_parameters(self) -> Sequence[Var]:
+        return [var for var in self.map.intervals if var is not self.map.source]
+
+    @property
+    def has_atoms(self) -> bool:
+        return self.base.discrete or self.base.atoms is not None
+
+    @property
+    def holds_a_flag(self) -> bool:
+        return self.base.holds_a_flag
+
+    @property
+    def real(self) -> Any:
+        return self.map.dtype
+
+    @property
+    def obstacle(self) -> Refusal | None:
+        if self.base.log_tails is None:
+            reason = f"a distribution function is needed, and none is known for `{self.base.name}`"
+            return Refusal(reason, location_of(self.draw))
+        return self.map.obstacle
+
+    def operands(self, at: Values) -> list[Any]:
+        """The draw's parameters."""
+        return [
+            jnp.asarray(at[var] if var in at else self.map.constants[var]) for var in self.draw.invars[1:]
+        ]
+
+    @property
+    def placing(self) -> list[Var]:
+        return self.map.known if self.has_atoms else []
+
+    def _for_each_call(self, function: Any, x: Any, at: Values) -> Any:
+        x = jnp.broadcast_to(x, self.aval.shape)
+        return for_each_call(function, self.draw.params["in_axes"], x, self.operands(at))
+
+    def support_point(self, at: Values) -> Any:
+        x = vary_like(support_point_of_draw(self.draw, self.operands(at)), self.map.source.aval)
+        values = {**self.map.constants, **self.only_own(at), self.map.source: x}
+        run(self.map.steps, values)
+        return values[self.map.result]
+
+    def scored(self, y: Any, at: Values, signs: Mapping[Var, int] | None = None) -> Any:
+        y = jnp.broadcast_to(y, self.aval.shape)
+        if self.base.atoms:
+            return self._scored_among_atoms(y, at)
+        if self.has_atoms and any(Size(var) in at for var in self.placing):
+            y = at_atom(y, self.atoms(y, at))[1].astype(y.dtype)
+        constants = {**self.map.constants, **{var: at[var] for var in self.parameters}}
+        program = Program((self.draw.invars[0],), (self.draw, *self.map.steps), (self.map.result,), constants)
+        return self.derive(program, [y], signs).per_element()[0].astype(self.real)
+
+    def _scored_among_atoms(self, y: Any, at: Values) -> Any:
+        score = lambda x: self._for_each_call(self.base.log_density, x.astype(self.map.source.aval.dtype), at)
+        if self.map.is_identity:
+            return score(y)
+        is_atom, source = self._found(y, at)
+        back = self.map.inverse(
+            jnp.where(is_atom, lax.stop_gradient(self.support_point(at)), y), self.only_own(at)
+        )
+        x = jnp.where(is_atom, source, back.x)
+        is_atom |= at_atom(x, self._base_atoms(x, at))[0] & ~back.outside
+        return jnp.where(back.outside & ~is_atom, -jnp.inf, score(x) + jnp.where(is_atom, 0, back.ildj))
+
+    def _base_atoms(self, x: Any, at: Values) -> list[Atom]:
+        def of_one_call(x: Any, *parameters: Any) -> list[Atom]:
+            if self.base.atoms:
+                return spread_atoms(self.base, x, *parameters)
+            place = self.base.support.snap(jnp.where(jnp.isfinite(x), x, 0), *parameters)  # type: ignore[misc]
+            outside = self.base.support.outside
+            typed = place.astype(self.map.source.aval.dtype) if not self.base.takes_floats else place
+            possible = (typed == place) & ~(
+                outside(typed, *parameters) if outside else jnp.zeros(x.shape, bool)
+            )
+            place = place.astype(x.dtype)
+            return [
+                Atom(place, jnp.abs(place) * (not self.map.intervals[self.map.source].is_integer), possible)
+            ]
+
+        return self._for_each_call(of_one_call, x.astype(self.real), at)
+
+    def _images(self, y: Any, at: Values) -> list[tuple[Atom, Atom]]:
+        """The atoms of the draw that y may come from, each with its image."""
+        own = self.only_own(at)
+        near = lax.stop_gradient(self.map.inverse(y, own).x) if not self.map.is_identity else y
+        pairs = []
+        for atom in self._base_atoms(near, at):
+            size = jnp.maximum(atom.size, jnp.abs(atom.place)) if not self.map.is_identity else atom.size
+            pairs.append(
+                (atom, Atom(*lax.stop_gradient(self.map.with_size(atom.place, size, own)), atom.present))
+            )
+        return pairs
+
+    def _found(self, y: Any, at: Values) -> tuple[Any, Any]:
+        """Whether y is an atom, and the value of the draw that makes it."""
+        is_atom, source = jnp.zeros(self.aval.shape, bool), jnp.zeros((), self.real)
+        for atom, image in self._images(y, at):
+            hit = at_atom(y, [image])[0]
+            is_atom, source = is_atom | hit, jnp.where(hit, atom.place, source)
+        return is_atom, source
+
+    def atoms(self, y: Any, at: Values) -> list[Atom]:
+        return [image for _, image in self._images(y, at)] if self.has_atoms else []
+
+    def _base_ends(self, at: Values) -> Pair:
+        low, high, _ = self.map.intervals[self.map.source]
+        if (ends := self.base.support.ends) is None:
+            return low, high
+        spread = lambda x, *p: [jnp.broadcast_to(end, x.shape).astype(x.dtype) for end in ends(*p)]
+        if not self.draw.params["in_axes"]:
+            return ends(*self.operands(at))
+        return tuple(self._for_each_call(spread, jnp.zeros((), self.real), at))  # type: ignore[return-value]
+
+    def ends(self, at: Values) -> Pair:
+        if self.map.is_identity or self.map.obstacle:
+            return self.bounds[:2] if not self.map.is_identity else self._base_ends(at)
+        first, last = self.map.image_of(self._base_ends(at), self.only_own(at)).ends
+        return jnp.minimum(first, last), jnp.maximum(first, last)
+
+    def _base_log_tails(self, x: Any, at: Values, strict: bool) -> Pair:
+        x = jnp.broadcast_to(x, self.aval.shape)
+        return log_tails_of(
+            self.base, self.draw.params["in_axes"], strict and self.has_atoms, x, self.operands(at)
+        )
+
+    def log_tails(self, y: Any, at: Values, strict: bool = False) -> Pair:
+        y = jnp.asarray(y, self.real)
+        if self.map.is_identity:
+            return self._base_log_tails(y, at, strict)
+        image, back = (
+            self.map.image_of(self._base_ends(at), self.only_own(at)),
+            self.map.inverse(y, self.only_own(at)),
+        )
+        x, outside = back.x, back.outside
+        for var, side in image.poles.items():
+            outside |= side * back.trail[var] < 0
+        if self.has_atoms:
+            is_atom, source = self._found(y, at)
+            x, outside = jnp.where(is_atom, source, x), outside & ~is_atom
+        rising = self._base_log_tails(x, at, strict)
+        falling = (self._base_log_tails(x, at, not strict) if self.has_atoms else rising)[::-1]
+        if isinstance(image.increasing, bool):
+            found = rising if image.increasing else falling
+        else:
+            found = either(image.increasing, rising, falling)
+        first, last = (jnp.nan_to_num(end) / 2 for end in image.ends)
+        found = either(outside & ~jnp.isnan(y), certain(y > first + last, self.real), found)
+        if self.has_atoms:
+            is_below = jnp.where(is_atom, not strict, self.map(self._base_ends(at)[0], self.only_own(at)) < y)
+            found = either(image.is_point & ~jnp.isnan(y), certain(is_below, self.real), found)
+        return either(image.fault, (jnp.nan, jnp.nan), found)
+
+    def quantile(self, wanted: Pair, at: Values) -> Any:
+        if self.map.is_identity:
+            return self._base_quantile(wanted, at)
+        image = self.map.image_of(self._base_ends(at), self.only_own(at))
+        if self.has_atoms and image.increasing is not True:
+            # A falling map turns the least value of a flat stretch into its greatest.
+            lower, upper = wanted
+            nudge = 16 * jnp.finfo(self.real).eps * jnp.isfinite(lower + upper)
+            falling = (
+                upper + nudge * jnp.maximum(1, -upper).clip(max=1e3),
+                lower - nudge * (-lower).clip(1, 1e3),
+            )
+        else:
+            falling = wanted[::-1]
+        x = self._base_quantile(either(image.increasing, wanted, falling), at)
+        return jnp.where(image.fault, jnp.nan, self.map(x, self.only_own(at)))
+
+    def _base_quantile(self, wanted: Pair, at: Values) -> Any:
+        lower, upper = (jnp.broadcast_to(tail, self.aval.shape).astype(self.real) for tail in wanted)
+        assert self.base.log_tails
+        if (inverse := self.base.log_tails.inverse) is None:
+            is_integer = self.map.intervals[self.map.source].is_integer
+            return searched(
+                lambda x: self._base_log_tails(x, at, False), (lower, upper), is_integer, self.has_atoms
+            )
+
+        def of_one_call(both: Any, *parameters: Any) -> Any:
+            typed = [p.astype(self.real) if self.base.takes_floats else p for p in parameters]
+            return inverse(both[..., 0], both[..., 1], *typed) + fault_of(self.base, typed)
+
+        both = jnp.stack([lower, upper], -1)
+        return for_each_call(of_one_call, self.draw.params["in_axes"], both, self.operands(at)).astype(
+            self.real
+        )
+
+
+def working_dtype(draw: JaxprEqn, steps: Sequence[JaxprEqn]) -> Any:
+    """That of the last float on the way, or else of the draw's parameters."""
+    floats = [var.aval.dtype for e in (draw, *steps) for var in e.outvars if is_float(var.aval)][-1:]
+    floats = floats or [
+        var.aval.dtype for var in draw.invars[1:] if is_float(var.aval) and not var.aval.weak_type
+    ]
+    return jnp.result_type(jnp.float32, *floats) if floats else jnp.result_type(float)

@@ -1,0 +1,126 @@
+"""`where(x > c, h(x), d)`: a value is kept on one side of a limit, and replaced by a known one on the other.
+
+There is an atom at d, whose mass is that of the other side. Elsewhere the density is that of h(x), where
+x lies on the kept side. x must be continuous, with a distribution function, and h one-to-one.
+The test may also be on |x|, as for a dead zone.
+"""
+
+from __future__ import annotations
+
+import dataclasses
+from collections.abc import Sequence
+from typing import Any
+
+import jax.numpy as jnp
+from jax import lax
+from jax.extend.core import JaxprEqn, Var
+
+from ppl._src.density.draws import at_atom
+from ppl._src.density.measures.maps import Map
+from ppl._src.density.measures.measure import Measure, Values
+from ppl._src.density.measures.pushforward import Pushforward
+from ppl._src.density.model import Scope
+from ppl._src.density.transforms.flags import COMPARISONS, ordered, with_flag
+from ppl._src.errors import Refusal
+from ppl._src.laws.law import ULPS, Atom
+from ppl._src.laws.logspace import log_add, log_between
+
+
+@dataclasses.dataclass(frozen=True, eq=False)
+class Cut(Measure):
+    """The parts are x, h(x) and d. `flag`, if the program reads it again, is `kept_code` where x is kept."""
+
+    limit: Var
+    keeps_above: bool
+    outer: Map
+    kept_code: bool
+    is_two_sided: bool  # it is |x| that is compared
+    flag: Var | None = None
+
+    @property
+    def own_parameters(self) -> Sequence[Var]:
+        return [self.limit, *filter(None, [self.flag])]
+
+    @property
+    def holds_a_flag(self) -> bool:
+        return self.flag is not None
+
+    @property
+    def obstacle(self) -> Refusal:
+        return Refusal(f"a distribution function is needed, and none is known for {self.name}")
+
+    def atoms(self, y: Any, at: Values) -> list[Atom]:
+        (atom,) = self.parts[2].atoms(y, at)
+        return [atom._replace(present=at[self.flag] != self.kept_code) if self.flag else atom]
+
+    def support_point(self, at: Values) -> Any:
+        return jnp.broadcast_to(self.parts[2].support_point(at), self.aval.shape)
+
+    def scored(self, y: Any, at: Values) -> Any:
+        compared, kept, known = self.parts
+        is_atom = at[self.flag] != self.kept_code if self.flag else at_atom(y, self.atoms(y, at))[0]
+        limit = at[self.limit]
+        log_tails = compared.log_tails(limit, at)
+        if self.is_two_sided:
+            mirrored = compared.log_tails(-limit, at)
+            log_tails = log_between(mirrored, log_tails), jnp.minimum(log_add(mirrored[0], log_tails[1]), 0)
+        mass = log_tails[0 if self.keeps_above else 1] + known.scored(y, at)
+        y = jnp.where(is_atom, lax.stop_gradient(kept.support_point(at)), y)
+        own = {var: at[var] for var in kept.parameters}
+        x = self.outer.inverse(y, own).x if self.outer.steps else y
+        side = jnp.where(x < 0, -1, 1) if self.is_two_sided else 1
+        x, (edge, size) = side * x, self.outer.with_size(side * limit, jnp.abs(limit), own)
+        is_near = jnp.abs(y - edge) <= ULPS * jnp.finfo(y.dtype).eps * size
+        is_beyond = ((x < limit) if self.keeps_above else (x > limit)) & ~is_near
+        return jnp.where(is_atom, mass, jnp.where(is_beyond, -jnp.inf, kept.scored(y, at)))
+
+
+def _from(chain: Pushforward, var: Var, scope: Scope) -> Map | None:
+    """The part of the chain after the variable, if all of the draw passes through it."""
+    before, after, steps = {chain.map.source}, {var}, []
+    for step in chain.map.steps:
+        if not after.isdisjoint(step.invars):
+            if not (before - after).isdisjoint(step.invars):
+                return None
+            steps.append(step)
+            after.update(step.outvars)
+        before.update(step.outvars)
+    if var not in before or chain.map.result not in after:
+        return None
+    return chain.map.tail(var, scope.ranges[var], steps)
+
+
+def cut(scope: Scope, equation: JaxprEqn) -> bool:
+    choice, *cases = equation.invars
+    comparison, (result,) = scope.graph.maker(choice, COMPARISONS, ()), equation.outvars
+    if comparison is None or choice.aval.shape != result.aval.shape:
+        return False
+    cone, (smaller, larger, _) = scope.cone(equation, comparison), ordered(comparison)
+    for kept_code in (True, False):
+        kept = scope.chain(cases[kept_code], cone)
+        if kept is None or kept.has_atoms:
+            continue
+        for side, limit in ((smaller, larger), (larger, smaller)):
+            fold = scope.graph.maker(side, ["abs"], ())
+            x = fold.invars[0] if fold and _from(kept, side, scope) is None else side
+            compared, outer = scope.chain(x, cone), _from(kept, x, scope)
+            if compared is None or outer is None or compared.draw is not kept.draw:
+                continue
+            parts = [compared, kept, scope.fixed(cases[not kept_code])]
+            name, keeps_above = f"{kept.name} cut at a limit", (side is larger) == kept_code
+            measure = Cut(
+                name,
+                result.aval,
+                scope.ranges[result],
+                parts,
+                limit,
+                keeps_above,
+                outer,
+                kept_code,
+                x is not side,
+            )
+            if scope.only_reader(choice):
+                return scope.draw(equation, measure, cone, [compared])
+            given = lambda flag, measure=measure: dataclasses.replace(measure, flag=flag)
+            return with_flag(scope, equation, comparison, given, 2, cone, [compared])
+    return False

@@ -1,0 +1,225 @@
+"""The least or greatest of independent values. If one of them is known, that is censoring.
+
+For a minimum, p(y) is the sum over i of p_i(y) times the product over j != i of P(X_j > y). Where y is an
+atom of some X_i only the masses count, and a tie goes to the earliest. If the program also says which
+value won, as `(minimum(t, c), t < c)` and `argmin` do, the sum has only that term.
+
+Each random operand must be an elementwise function of a draw of its own, with a distribution function.
+"""
+
+from __future__ import annotations
+
+import dataclasses
+import functools
+from collections.abc import Sequence
+from typing import Any
+
+import jax.numpy as jnp
+import numpy as np
+from jax import lax
+from jax.extend.core import JaxprEqn, Var
+
+from ppl._src.density.draws import at_atom
+from ppl._src.density.measures.measure import Fixed, Measure, Values
+from ppl._src.density.model import Cone, Scope
+from ppl._src.density.transforms.columns import Columns, are_independent, columns_of
+from ppl._src.density.transforms.flags import COMPARISONS, ordered, with_flag
+from ppl._src.laws.law import Atom
+from ppl._src.laws.logspace import Pair, log_add, log_sum
+from ppl._src.special.logarithms import from_smaller
+
+
+def _before(blocks: Sequence[Any]) -> list[Any]:
+    """For each column of some blocks that stand side by side, the sum of the columns before it."""
+    sums, total = list[Any](), 0.0
+    for block in blocks:
+        if block.shape[-1] == 1:
+            sums.append(total)
+        else:
+            shifted = jnp.concatenate([jnp.zeros_like(block[..., :1]), block[..., :-1]], -1)
+            sums.append(total + jnp.cumsum(shifted, -1))
+        total += block.sum(-1, keepdims=True)
+    return sums
+
+
+def _after(blocks: Sequence[Any]) -> list[Any]:
+    flipped = lambda arrays: [a[..., ::-1] if np.shape(a)[-1:] > (1,) else a for a in arrays[::-1]]
+    return flipped(_before(flipped(blocks)))
+
+
+def _total(blocks: Sequence[Any]) -> Any:
+    return log_add(*(block[..., 0] if block.shape[-1] == 1 else log_sum(block, -1) for block in blocks))
+
+
+@dataclasses.dataclass(frozen=True, eq=False)
+class Extremum(Measure):
+    """`which`, if there is one, holds the winning column's entry of `codes`."""
+
+    columns: Sequence[Columns]
+    largest: bool
+    which: Var | None = None
+    codes: Sequence[int] = ()
+
+    @property
+    def own_parameters(self) -> Sequence[Var]:
+        return [self.which] if self.which else []
+
+    @property
+    def holds_a_flag(self) -> bool:
+        return self.which is not None
+
+    def _best(self, values: Sequence[Any]) -> Any:
+        each = jnp.concatenate([column.collect(x) for column, x in zip(self.columns, values)], -1)
+        return each.max(-1) if self.largest else each.min(-1)
+
+    def _tails(self, y: Any, at: Values, ties_lose: bool) -> list[Pair]:
+        """For each column, the logs of its chances to beat y and to lose to it."""
+        found = (c.part.log_tails(c.spread(y), at, ties_lose != self.largest) for c in self.columns)
+        pairs = [tuple(map(column.collect, pair)) for column, pair in zip(self.columns, found)]
+        return [pair[::-1] if self.largest else pair for pair in pairs]  # type: ignore[misc]
+
+    def _chosen(self, at: Values) -> list[Any]:
+        if self.which is None:
+            return [True] * len(self.columns)
+        codes = np.split(np.array(self.codes), np.cumsum([column.count for column in self.columns])[:-1])
+        return [at[self.which][..., None].astype(int) == own for own in codes]
+
+    def _atoms(self, y: Any, at: Values) -> list[list[Atom]]:
+        found = (column.part.atoms(column.spread(y), at) for column in self.columns)
+        return [
+            [Atom(c.collect(a.place), c.collect(a.size), c.collect(a.present) & chosen) for a in atoms]
+            for c, atoms, chosen in zip(self.columns, found, self._chosen(at))
+        ]
+
+    def atoms(self, y: Any, at: Values) -> list[Atom]:
+        y, nearest = jnp.broadcast_to(y, self.aval.shape), []
+        for atom in (atom for own in self._atoms(y, at) for atom in own):
+            if atom.place.shape[-1] > 1:
+                index = jnp.argmax(at_atom(y[..., None], [atom])[0], -1, keepdims=True)
+                atom = Atom(*(jnp.take_along_axis(array, index, -1) for array in atom))
+            nearest.append(Atom(*(array[..., 0] for array in atom)))
+        return nearest
+
+    def scored(self, y: Any, at: Values) -> Any:
+        if len(self.parts) == 2 and not any(column.axes for column in self.columns):
+            known, random = sorted(self.parts, key=lambda part: bool(part.draws))
+            if isinstance(known, Fixed) and not random.has_atoms:
+                return self._censored(y, known, random, at)
+        is_atom, real = at_atom(y.astype(self.real), self.atoms(y, at))
+        is_mass = [at_atom(real[..., None], own)[0] for own in self._atoms(y, at)]
+        y = y if self.bounds.is_integer else real.astype(y.dtype)
+        lenient = strict = [pair[1] for pair in self._tails(real, at, True)]
+        if sum(column.count for column in self.columns if column.part.has_atoms) > 1:
+            strict = [pair[1] for pair in self._tails(real, at, False)]
+        terms, rivals = [], zip(_before(strict), _before(lenient), _after(lenient))
+        for column, mass, (firmly, before, after) in zip(self.columns, is_mass, rivals):
+            own = column.collect(column.part.scored(column.spread(y), at))
+            terms.append(own + after + (before if strict is lenient else jnp.where(mass, firmly, before)))
+        if self.which is not None:
+            picked = (jnp.where(chosen, term, 0).sum(-1) for chosen, term in zip(self._chosen(at), terms))
+            return functools.reduce(jnp.add, picked)
+        if self.has_atoms and not self.bounds.is_integer:
+            terms = [jnp.where(is_atom[..., None] & ~mass, -jnp.inf, t) for mass, t in zip(is_mass, terms)]
+        return _total(terms)
+
+    def _censored(self, y: Any, known: Measure, random: Measure, at: Values) -> Any:
+        """The same sum for one continuous value and one limit, where only one term can count."""
+        (atom,) = known.atoms(y, at)
+        is_limit = is_near = at_atom(y, [atom])[0]
+        impossible = ((y < atom.place) if self.largest else (y > atom.place)) & ~is_near
+        if self.which is not None:
+            is_limit = self._chosen(at)[self.parts[1] is known][..., 0]
+            impossible |= is_limit & ~is_near & ~jnp.isnan(y)
+        return random.censored(y, atom.place, is_limit & ~jnp.isnan(y), impossible, int(not self.largest), at)
+
+    def log_tails(self, y: Any, at: Values, strict: bool = False) -> Pair:
+        wins, losses = zip(*self._tails(jnp.broadcast_to(y, self.aval.shape), at, strict != self.largest))
+        some_wins = _total([win + before for win, before in zip(wins, _before(losses))])
+        all_lose = functools.reduce(jnp.add, (loss.sum(-1) for loss in losses))
+        return from_smaller(all_lose, some_wins) if self.largest else from_smaller(some_wins, all_lose)
+
+    def support_point(self, at: Values) -> Any:
+        return self._best([part.support_point(at) for part in self.parts]).astype(self.aval.dtype)
+
+    def quantile(self, wanted: Pair, at: Values) -> Any:
+        if sum(c.count for c in self.columns if not isinstance(c.part, Fixed)) > 1:
+            return super().quantile(wanted, at)
+        wanted = tuple(jnp.broadcast_to(tail, self.aval.shape) for tail in wanted)  # type: ignore[assignment]
+        return self._best(
+            [c.part.quantile((c.spread(wanted[0]), c.spread(wanted[1])), at) for c in self.columns]
+        )
+
+    def ends(self, at: Values) -> Pair:
+        lows, highs = zip(*(part.ends(at) for part in self.parts))
+        return self._best(lows), self._best(highs)
+
+
+def _extremum(scope: Scope, equation: JaxprEqn, columns: Sequence[Columns]) -> Extremum:
+    (result,), largest = equation.outvars, equation.primitive.name.endswith("max")
+    parts = [column.part for column in columns]
+    random = " and ".join(dict.fromkeys(part.name for part in parts if part.draws))
+    name = f"{'greatest' if largest else 'least'} of {random}"
+    if len(parts) > sum(column.count for column in columns if column.part.draws) == 1:
+        name = f"{random} censored from {'below' if largest else 'above'}"
+    return Extremum(name, result.aval, scope.ranges[result], parts, columns, largest)
+
+
+def _draw(scope: Scope, equation: JaxprEqn, measure: Extremum, cone: Cone, flag: JaxprEqn | None) -> bool:
+    if not are_independent(measure.columns):
+        return False
+    if flag is None:
+        return scope.draw(equation, measure, cone, measure.parts)
+    given = lambda which: dataclasses.replace(measure, which=which)
+    return with_flag(scope, equation, flag, given, len(measure.codes), cone, measure.parts)
+
+
+def of_operands(scope: Scope, equation: JaxprEqn) -> bool:
+    """For `max` and `min`. A tree of one kind is taken as a whole."""
+    name, (result,) = equation.primitive.name, equation.outvars
+    operands, tree = list(equation.invars), [equation]
+    comparing = (e for var in operands for e in scope.readers[var] if e and e.primitive.name in COMPARISONS)
+    same = lambda sides: all(map(scope.are_equal, sides, operands))
+    flag = next((e for e in comparing if same(e.invars) or same(e.invars[::-1])), None)
+    if flag is None and (outer := scope.only_reader(result, name)) and _joins(scope, outer, result):
+        return False
+    for var in operands if flag is None else ():
+        if (
+            (maker := scope.graph.maker(var, [name], ()))
+            and scope.only_reader(var)
+            and _joins(scope, equation, var)
+        ):
+            tree.append(maker)
+            operands.extend(maker.invars)
+    inner = {step.outvars[0] for step in tree}
+    leaves, codes = [var for var in operands if var not in inner], ()
+    if flag is not None:
+        smaller, _, is_strict = ordered(flag)
+        leaves = leaves if scope.are_equal(leaves[0], smaller) == (name == "min") else leaves[::-1]
+        leaves, codes = (leaves[::-1], (0, 1)) if is_strict else (leaves, (1, 0))  # type: ignore[assignment]
+    cone, shape = scope.cone(*tree, *filter(None, [flag])), result.aval.shape
+    columns = [Columns(scope.part(var, cone, shape), shape) for var in leaves]
+    measure = dataclasses.replace(_extremum(scope, equation, columns), codes=codes)
+    return _draw(scope, equation, measure, cone, flag)
+
+
+def _joins(scope: Scope, outer: JaxprEqn, var: Var) -> bool:
+    return var.aval.shape == outer.outvars[0].aval.shape
+
+
+def along_axes(scope: Scope, equation: JaxprEqn) -> bool:
+    """For `reduce_max` and `reduce_min`."""
+    (operand,), axes = equation.invars, tuple(equation.params["axes"])
+    index = "arg" + equation.primitive.name.removeprefix("reduce_")
+    asks = lambda e: e is not None and e.primitive.name == index and tuple(e.params["axes"]) == axes
+    flag = next(filter(asks, scope.readers[operand]), None)
+    columns, cone = columns_of(scope, operand, axes, [equation, *filter(None, [flag])])
+    codes = range(sum(column.count for column in columns)) if flag else ()
+    return _draw(
+        scope, equation, dataclasses.replace(_extremum(scope, equation, columns), codes=codes), cone, flag
+    )
+
+
+def clamped(scope: Scope, equation: JaxprEqn) -> bool:
+    if scope.chain(equation.invars[1], scope.cone(equation)) is None:
+        return False
+    return scope.rewrite(equation, lambda low, x, high: lax.min(lax.max(x, low), high), equation.invars)

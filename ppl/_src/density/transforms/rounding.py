@@ -1,0 +1,70 @@
+"""`floor`, `ceil`, `round`, `trunc`, `sign` and casts to integers: the mass of each whole number's cell.
+
+The operand must be a monotone function of a draw that nothing else reads, with a distribution function.
+"""
+
+from __future__ import annotations
+
+import functools
+from collections.abc import Callable
+from typing import Any
+
+import jax.numpy as jnp
+import numpy as np
+from jax import lax
+from jax.extend.core import JaxprEqn, Var
+
+from ppl._src.analysis.ranges import Interval
+from ppl._src.density.model import Cone, Scope
+from ppl._src.density.transforms.stairs import Stairs
+from ppl._src.ir.primitives import is_float
+
+# The function, and for each k the top of the cell of k and whether that belongs to it.
+_CELLS: dict[Any, tuple[Callable[..., Any], Callable[..., tuple[Any, Any]]]] = {
+    "floor": (jnp.floor, lambda k: (k + 1, False)),
+    "ceil": (jnp.ceil, lambda k: (k, True)),
+    "trunc": (jnp.trunc, lambda k: (jnp.where(k < 0, k, k + 1), k < 0)),
+    "sign": (jnp.sign, lambda k: (jnp.zeros_like(k), k >= 0)),
+    lax.RoundingMethod.TO_NEAREST_EVEN: (jnp.round, lambda k: (k + 0.5, k % 2 == 0)),
+    lax.RoundingMethod.AWAY_FROM_ZERO: (lax.round, lambda k: (k + 0.5, k < 0)),
+}
+
+
+def _saturating(edge: Callable[..., Any], least: float, most: float, k: Any) -> tuple[Any, Any]:
+    top, closed = edge(k)
+    return jnp.where(k < least, -jnp.inf, jnp.where(k >= most, jnp.inf, top)), closed
+
+
+def rounded_by(scope: Scope, equation: JaxprEqn, kind: Any, operand: Var, cone: Cone) -> bool:
+    part, (result,) = scope.chain(operand, cone), equation.outvars
+    if part is None or (part.bounds.is_integer and kind != "sign"):
+        return False
+    step, edge = _CELLS[kind]
+    # A static bound may itself have been rounded, so the cell beyond it is kept.
+    low, high = np.floor(part.bounds.low), np.ceil(part.bounds.high)
+    if kind == "floor" and not part.has_atoms and low < high:
+        high -= 1
+    if kind == "sign":
+        low, high = np.sign([low, high])
+    elif not is_float(result.aval):  # a cast saturates
+        limits = jnp.iinfo(result.aval.dtype)
+        edge = functools.partial(_saturating, edge, float(limits.min), float(limits.max))
+        low, high = (
+            end if np.isinf(end) and limits.bits >= 32 else np.clip(end, limits.min, limits.max)
+            for end in (low, high)
+        )
+        low = max(low, 0) if limits.min == 0 else low
+    name = f"{part.name} through {kind if isinstance(kind, str) else 'round'}"
+    measure = Stairs(name, result.aval, Interval(float(low), float(high), True), [part], step, edge)
+    return scope.draw(equation, measure, cone, [part])
+
+
+def rounded(scope: Scope, equation: JaxprEqn) -> bool:
+    (operand,), (result,), kind = equation.invars, equation.outvars, equation.primitive.name
+    if kind == "convert_element_type":
+        if not is_float(operand.aval) or not jnp.issubdtype(result.aval.dtype, jnp.integer):
+            return False
+        kind = "trunc"
+    return rounded_by(
+        scope, equation, equation.params.get("rounding_method", kind), operand, scope.cone(equation)
+    )

@@ -1,0 +1,79 @@
+"""A whole number that never falls as a value rises: what rounding and thresholds have in common.
+
+Y <= k exactly when X is below the k-th edge, so P(Y = k) is a difference of two tails of X.
+"""
+
+from __future__ import annotations
+
+import dataclasses
+from collections.abc import Callable, Sequence
+from typing import Any
+
+import jax.numpy as jnp
+from jax import lax
+from jax.extend.core import Var
+
+from ppl._src.density.measures.measure import Measure, Values
+from ppl._src.laws.law import Atom
+from ppl._src.laws.logspace import Pair, either
+
+
+@dataclasses.dataclass(frozen=True, eq=False)
+class Stairs(Measure):
+    """`step(x, *known)` is Y. `edge(k, *known)` is the k-th edge, and whether it belongs to the k-th cell.
+
+    With `top`, the measure is that of `top - Y`.
+    """
+
+    step: Callable[..., Any]
+    edge: Callable[..., tuple[Any, Any]]
+    known: Sequence[Var] = ()
+    top: int | None = None
+
+    @property
+    def own_parameters(self) -> Sequence[Var]:
+        return self.known
+
+    @property
+    def real(self) -> Any:
+        return self.parts[0].real
+
+    def _known(self, at: Values) -> list[Any]:
+        return [jnp.asarray(at[var], self.real) for var in self.known]
+
+    def _turned(self, k: Any) -> Any:
+        return k if self.top is None else self.top - k
+
+    def _edge(self, k: Any, at: Values) -> tuple[Any, Any]:
+        low, high = sorted(map(self._turned, self.bounds[:2]))
+        edge, closed = self.edge(jnp.clip(k, low, max(low, high - 1)), *self._known(at))
+        return jnp.where(k < low, -jnp.inf, jnp.where(k >= high, jnp.inf, edge)), closed
+
+    def _up_to(self, edge: Any, closed: Any, at: Values) -> Pair:
+        (part,) = self.parts
+        if isinstance(closed, bool) or not part.has_atoms:
+            return part.log_tails(edge, at, closed is False)
+        return either(closed, part.log_tails(edge, at), part.log_tails(edge, at, True))
+
+    def scored(self, y: Any, at: Values) -> Any:
+        (part,), k = self.parts, self._turned(lax.stop_gradient(y).astype(self.real))
+        low, high = sorted(map(self._turned, self.bounds[:2]))
+        if high - low == 1:
+            lower, upper = self._up_to(*self.edge(jnp.asarray(low, self.real), *self._known(at)), at)
+            return jnp.where(k == low, lower, jnp.where(k == high, upper, -jnp.inf))
+        (first, _), (last, _) = edges = [self._edge(k - 1, at), self._edge(k, at)]
+        start, stop = (self._up_to(*edge, at) for edge in edges)
+        return part.mass_between(first, last, start, stop, at)
+
+    def log_tails(self, y: Any, at: Values, strict: bool = False) -> Pair:
+        k = jnp.ceil(y) - 1 if strict else jnp.floor(y)
+        if self.top is None:
+            return self._up_to(*self._edge(k, at), at)
+        return self._up_to(*self._edge(self.top - k - 1, at), at)[::-1]
+
+    def atoms(self, y: Any, at: Values) -> list[Atom]:
+        return [Atom(jnp.round(y.astype(self.real)), 0.0, True)]
+
+    def support_point(self, at: Values) -> Any:
+        x = self.parts[0].support_point(at).astype(self.real)
+        return self._turned(self.step(x, *self._known(at))).astype(self.aval.dtype)

@@ -1,0 +1,116 @@
+"""A program indexed by variable, with constants folded on demand."""
+
+from __future__ import annotations
+
+from collections.abc import Callable, Container, Iterable, Sequence
+from typing import Any
+
+import jax
+import numpy as np
+from jax.extend.core import JaxprEqn, Var
+
+from ppl._src.ir.primitives import is_key
+from ppl._src.ir.program import Program, bind
+
+COPIES = ("copy", "stop_gradient")
+
+
+class Graph:
+    """Who makes each variable, and the values that are known at trace time ("static").
+
+    Folding is lazy, so a large constant that no rule looks into costs nothing.
+    """
+
+    def __init__(self, program: Program) -> None:
+        self.producer: dict[Var, JaxprEqn] = {}
+        self._static: set[Var] = set()
+        self._folded: dict[Var, Any] = {}
+        self.extend(program.equations, program.constants)
+
+    def extend(self, equations: Iterable[JaxprEqn], constants: dict[Var, Any]) -> None:
+        for var, value in constants.items():
+            if not isinstance(value, jax.core.Tracer):
+                self._static.add(var)
+                self._folded[var] = value
+        for equation in equations:
+            for var in equation.outvars:
+                self.producer[var] = equation
+            if self._static.issuperset(equation.invars) and _is_foldable(equation):
+                self._static.update(equation.outvars)
+
+    def origin(self, var: Var, through: Container[str] = COPIES) -> Var:
+        """The variable that this one was made from by equations of these names."""
+        while (equation := self.producer.get(var)) and equation.primitive.name in through:
+            var = equation.invars[0]
+        return var
+
+    def maker(self, var: Var, names: Container[str], through: Container[str] = COPIES) -> JaxprEqn | None:
+        """The equation that makes the variable's origin, if it has one of these names."""
+        equation = self.producer.get(self.origin(var, through))
+        return equation if equation and equation.primitive.name in names else None
+
+    def is_static(self, var: Var) -> bool:
+        return var in self._static
+
+    def static(self, var: Var) -> np.ndarray:
+        """The value of a static variable."""
+        if var not in self._folded:
+            for equation in self.ancestry([var], self._folded):
+                operands = [self._folded[operand] for operand in equation.invars]
+                self._folded.update(zip(equation.outvars, evaluate(equation, operands)))
+        return np.asarray(self._folded[var], var.aval.dtype)
+
+    def ancestry(self, targets: Iterable[Var], stop: Container[Var] = ()) -> list[JaxprEqn]:
+        """The equations that compute `targets` from `stop` and the inputs, in a runnable order."""
+        ordered: list[JaxprEqn] = []
+        seen: set[JaxprEqn] = set()
+        stack = [(var, False) for var in targets]
+        while stack:
+            var, operands_done = stack.pop()
+            equation = None if var in stop else self.producer.get(var)
+            if equation is None:
+                continue
+            if operands_done:
+                ordered.append(equation)
+            elif equation not in seen:
+                seen.add(equation)
+                stack.append((var, True))
+                stack.extend((operand, False) for operand in equation.invars)
+        return ordered
+
+
+def _is_foldable(equation: JaxprEqn) -> bool:
+    return not equation.effects and equation.primitive.name not in ("axis_index", "pvary", "pure_callback")
+
+
+def _broadcast(x: np.ndarray, *, shape: Sequence[int], broadcast_dimensions: Any, **_: Any) -> np.ndarray:
+    in_order = x.transpose(np.argsort(broadcast_dimensions))
+    new_axes = [axis for axis in range(len(shape)) if axis not in broadcast_dimensions]
+    return np.broadcast_to(np.expand_dims(in_order, new_axes), shape)
+
+
+# Index arithmetic is folded in NumPy, because each eager JAX operation costs a compilation.
+_IN_NUMPY: dict[str, Callable[..., Any]] = {
+    "broadcast_in_dim": _broadcast,
+    "convert_element_type": lambda x, **_: x,
+    "add": lambda x, y, **_: x + y,
+    "sub": lambda x, y, **_: x - y,
+    "mul": lambda x, y, **_: x * y,
+    "neg": lambda x, **_: -x,
+    "lt": lambda x, y, **_: x < y,
+    "select_n": lambda which, *cases, **_: np.select(
+        [which == i for i in range(len(cases))], cases, cases[0]
+    ),
+    "concatenate": lambda *parts, dimension, **_: np.concatenate(parts, dimension),
+}
+
+
+def evaluate(equation: JaxprEqn, operands: Sequence[Any]) -> list[Any]:
+    """Runs an equation on concrete operands now, whatever is being traced."""
+    shortcut = _IN_NUMPY.get(equation.primitive.name)
+    if shortcut and not is_key(equation.outvars[0].aval):
+        arrays = [np.asarray(value, var.aval.dtype) for var, value in zip(equation.invars, operands)]
+        with np.errstate(all="ignore"):
+            return [np.asarray(shortcut(*arrays, **equation.params), equation.outvars[0].aval.dtype)]
+    with jax.core.eval_context(), jax.debug_nans(False), jax.debug_infs(False):
+        return bind(equation, operands)

@@ -1,0 +1,137 @@
+"""The tails of a distribution object, built from those of the samplers' laws."""
+
+from __future__ import annotations
+
+import dataclasses
+import functools
+from collections.abc import Callable, Sequence
+from typing import Any
+
+import jax
+import jax.numpy as jnp
+
+from ppl._src.laws.cdfs.building import INF, Function, piecewise
+from ppl._src.laws.law import ODD_FRACTION, LogTails
+from ppl._src.laws.logspace import log_sum
+from ppl._src.special.logarithms import Pair, from_smaller
+
+
+@dataclasses.dataclass(frozen=True, eq=False)
+class Cumulative:
+    """Tails that close over no array, beside their parameters. Nothing is traced until a tail is wanted."""
+
+    log_tails: LogTails
+    parameters: tuple[Any, ...] = ()
+
+    def mapped(
+        self,
+        inward: Function,
+        outward: Function | None,
+        *own: Any,
+        rising: bool = True,
+        ends: Callable[..., Pair] = lambda *own: (-INF, INF),
+        point: Function = lambda *own: ODD_FRACTION,
+    ) -> Cumulative:
+        """The law of `outward(x, *own)`, which lies within `ends`. A falling map needs a continuous law."""
+        log_tails, count, order = self.log_tails, len(own), 1 if rising else -1
+
+        def inside(y: Any, *p: Any) -> Pair:
+            x = inward(y, *p[:count])
+            return (log_tails.lower(x, *p[count:]), log_tails.upper(x, *p[count:]))[::order]
+
+        def beyond(y: Any, *p: Any) -> Pair:
+            low, high = ends(*p[:count])
+            return y <= low, y >= high
+
+        def inverse(lower: Any, upper: Any, *p: Any) -> Any:
+            assert outward and log_tails.inverse
+            return outward(log_tails.inverse(*(lower, upper)[::order], *p[count:]), *p[:count])
+
+        found = piecewise(
+            inside, beyond, lambda *p: point(*p[:count]), outward and log_tails.inverse and inverse
+        )
+        return Cumulative(found, (*own, *self.parameters))
+
+    def located(self, loc: Any, scale: Any) -> Cumulative:
+        return self.mapped(
+            lambda y, loc, scale: (y - loc) / scale, lambda x, loc, scale: loc + scale * x, loc, scale
+        )
+
+    def rated(self, rate: Any) -> Cumulative:
+        return self.mapped(lambda y, rate: y * rate, lambda x, rate: x / rate, rate)
+
+    def negated(self) -> Cumulative:
+        return self.mapped(jnp.negative, jnp.negative, rising=False)
+
+    def exponentiated(self) -> Cumulative:
+        return self.mapped(jnp.log, jnp.exp, ends=lambda: (0, INF))
+
+    def given(self, convert: Function, *parameters: Any) -> Cumulative:
+        """The same law, whose own parameters are `convert(*parameters)`."""
+        log_tails = self.log_tails
+        return Cumulative(_each(log_tails, lambda f, args, p: f(*args, *convert(*p))), parameters)
+
+    def unless(self, invalid: Any) -> Cumulative:
+        """NaN where the flags are set."""
+        if invalid is False:
+            return self
+        log_tails = _each(self.log_tails, lambda f, args, p: f(*args, *p[1:]) + jnp.where(p[0], jnp.nan, 0))
+        return Cumulative(log_tails, (invalid, *self.parameters))
+
+    def as_tails(self, place_of: Callable[[Any], int]) -> LogTails:
+        """For a law whose parameters hold each array of these at `place_of(array)`."""
+        is_number = lambda value: isinstance(value, int | float)
+        numbers = [value if is_number(value) else None for value in self.parameters]
+        places = [None if is_number(value) else place_of(value) for value in self.parameters]
+
+        def call(function: Function, args: Sequence[Any], p: Sequence[Any]) -> Any:
+            own = [number if place is None else p[place] for number, place in zip(numbers, places)]
+            dtype = jnp.promote_types(jnp.result_type(1.0, *args, *own), jnp.float32)
+            return function(*(jnp.asarray(value).astype(dtype) for value in (*args, *own)))
+
+        return _each(self.log_tails, call)
+
+
+def _each(log_tails: LogTails, call: Function) -> LogTails:
+    """Passes each of the three functions through `call(function, its arguments, the parameters)`."""
+
+    def wrapped(function: Any, count: int) -> Any:
+        return function and (lambda *args: call(function, args[:count], args[count:]))
+
+    return LogTails(wrapped(log_tails.lower, 1), wrapped(log_tails.upper, 1), wrapped(log_tails.inverse, 2))
+
+
+def mixed(log_weights: Any, parts: Sequence[Cumulative], is_stacked: bool) -> Cumulative:
+    """There is a part for each component, or a single one that has them on its last axis."""
+    layout = [(part.log_tails, len(part.parameters)) for part in parts]
+
+    def inside(x: Any, log_weights: Any, *p: Any) -> Pair:
+        rest = iter(p)
+        bound = [(log_tails, [next(rest) for _ in range(count)]) for log_tails, count in layout]
+
+        def total(side: str) -> Any:
+            each = [
+                getattr(log_tails, side)(x[..., None] if is_stacked else x, *own) for log_tails, own in bound
+            ]
+            terms = log_weights + (each[0] if is_stacked else jnp.stack(jnp.broadcast_arrays(*each), -1))
+            return log_sum(terms, -1)
+
+        return from_smaller(total("lower"), total("upper"))
+
+    return Cumulative(piecewise(inside), (log_weights, *(p for part in parts for p in part.parameters)))
+
+
+def through(base: Cumulative, preimage: Function, own: Sequence[Any], y: jax.ShapeDtypeStruct) -> Cumulative:
+    """`preimage(y, *own)` gives x and whether the map rises there, but only for arrays of one type."""
+    log_tails, count = base.log_tails, len(own)
+    dtypes = [jnp.result_type(array) for array in own]
+
+    def tail(is_lower: bool, value: Any, *p: Any) -> Any:
+        value = jnp.broadcast_to(value, jnp.broadcast_shapes(value.shape, y.shape))
+        one = lambda at: preimage(at.astype(y.dtype), *(a.astype(dtype) for a, dtype in zip(p, dtypes)))
+        x, rising = functools.reduce(lambda f, _: jax.vmap(f), range(value.ndim - len(y.shape)), one)(value)
+        x = x.astype(value.dtype)
+        return jnp.where(rising == is_lower, log_tails.lower(x, *p[count:]), log_tails.upper(x, *p[count:]))
+
+    found = LogTails(functools.partial(tail, True), functools.partial(tail, False))
+    return Cumulative(found, (*own, *base.parameters))
