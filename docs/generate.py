@@ -7,7 +7,8 @@ from collections.abc import Iterable, Iterator
 from typing import Any
 
 import ppl
-from ppl._src.inversion.rules import RULES, arithmetic, calls, casts, cumulative, elementwise, moves, products
+from ppl._src.inversion.registry import ildj_registry
+from ppl._src.inversion.rules import arithmetic, calls, casts, cumulative, elementwise, moves, products
 from ppl._src.laws.samplers import SAMPLERS
 
 NOTE = "<!-- Written by docs/generate.py. -->"
@@ -75,7 +76,7 @@ def operations() -> Iterator[str]:
     yield from ["|---|---|---|---|---|---|", *formula_rows()]
     yield from ["", "## Others", ""]
     for rule, description in FAMILIES.items():
-        yield f"- {description}: {code(name for name, its in RULES.items() if its is rule)}."
+        yield f"- {description}: {code(name for name, its in ildj_registry.items() if its.apply is rule)}."
     yield from ["", "## Samplers", ""]
     for module in ("jax.random", "ppl.random"):
         yield f"- `{module}`: {code(name.split('.')[-1] for name in SAMPLERS if name.startswith(module))}."

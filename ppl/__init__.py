@@ -30,6 +30,7 @@ __all__ = [
     "graph_replace",
     "harvest",
     "ildj",
+    "ildj_registry",
     "infer",
     "intervene",
     "inverse",

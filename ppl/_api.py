@@ -15,6 +15,7 @@ from ppl._src.inversion.api import forward_and_fldj, ildj, inverse, inverse_and_
 from ppl._src.inversion.cell import InverseAndILDJ
 from ppl._src.inversion.custom import custom_inverse
 from ppl._src.inversion.register import register_binary, register_elementwise
+from ppl._src.inversion.registry import ildj_registry
 from ppl._src.inversion.vouching import contractive, monotone
 from ppl._src.ir.stage import stage
 from ppl._src.laws.objects.bijector import bijector

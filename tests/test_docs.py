@@ -12,10 +12,11 @@ import numpy as np
 import pytest
 
 import ppl
-from ppl._src.density import rewriting
-from ppl._src.inversion import invert
+from ppl._src.density import phases
+from ppl._src.inversion import registry
 from ppl._src.inversion.rules import elementwise
 from ppl._src.ir.markers import draw_p
+from ppl._src.ir.rewriting import Phase
 from ppl._src.laws.derived import unsampled
 from tests.inversion.oracles import assert_close, check_inverse, run
 
@@ -49,10 +50,10 @@ def test_what_contributors_are_shown_works_in_place_of_the_librarys_own(monkeypa
     shown = {}
     exec("\n".join(examples(ROOT / "CONTRIBUTING.md")), shown)
     monkeypatch.setitem(elementwise.FORMULAS, "exp", (shown["EXP"],))
-    monkeypatch.setattr(invert, "SOLVERS", [shown["solve"]])
+    monkeypatch.setattr(registry, "SOLVERS", [shown["solve"]])
     check_inverse(lambda x: jnp.exp(x * jnp.abs(x)), np.array([-0.7, 1.2]))
 
-    monkeypatch.setitem(rewriting._CONSTRUCTS, "floor", [shown["floored"]])
+    monkeypatch.setattr(phases, "LOSSY_STEPS", Phase("push forward", [shown["FLOORED"]]))
     draw = lambda key: draw_p.bind(key, mark=unsampled(shown["EXPONENTIAL"], jax.typeof(0.0)), in_axes=())[0]
     found = run(ppl.log_prob(lambda key: jnp.floor(draw(key) / 2)), 3.0)
     assert_close(found, np.log(np.exp(-6) - np.exp(-8)))

@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import contextlib
 import dataclasses
+import enum
 import linecache
 import os
 import sys
@@ -49,17 +50,41 @@ class Location:
         return f"{self.label}, in {self.function}:  {self.text}".rstrip(": ")
 
 
+class Cause(enum.IntEnum):
+    """What kind of thing stopped a derivation. Code branches on this, and never on a message.
+
+    The first five are in order of blame: one stall of an earlier kind often brings others of the later kinds.
+    """
+
+    UNSUPPORTED = enum.auto()  # a rule, solver or rewrite knows the construct, and its preconditions fail
+    LOSSY = enum.auto()  # a step maps many inputs to one output
+    NO_RULE = enum.auto()
+    REDUNDANT = enum.auto()  # an output follows from other outputs
+    ENTANGLED = enum.auto()  # several operands of a step are unknown
+    HIDDEN_DRAW = enum.auto()  # a draw is neither recovered nor integrated out
+    UNKNOWN_SAMPLER = enum.auto()
+    NO_CDF = enum.auto()
+    SHARED_KEY = enum.auto()
+    TOO_LARGE = enum.auto()
+
+
 class Refusal(Exception):
     """Why a derivation stopped. The public entry points reword it as one of the two errors above.
 
+    A rule or a rewrite that declines gives one of these; a pass that cannot go on raises it.
     `impossible` says that no answer exists, as opposed to one that is beyond the library.
     """
 
     def __init__(
-        self, reason: str, *locations: Location | None, remedy: str = "", impossible: bool = False
+        self,
+        reason: str,
+        *locations: Location | None,
+        remedy: str = "",
+        impossible: bool = False,
+        cause: Cause = Cause.UNSUPPORTED,
     ) -> None:
         super().__init__(reason)
-        self.reason = reason
+        self.reason, self.cause = reason, cause
         self.locations = [location for location in dict.fromkeys(locations) if location]
         self.remedy = remedy
         self.impossible = impossible

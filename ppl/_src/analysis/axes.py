@@ -9,9 +9,7 @@ from jax.extend.core import JaxprEqn, Var
 
 from ppl._src.analysis.layout import Layout, layout_of
 from ppl._src.ir.graph import Graph
-from ppl._src.ir.primitives import CUMULATIVE, ELEMENTWISE, IDENTITIES
-
-_REDUCING = {*(f"reduce_{name}" for name in ("sum", "prod", "max", "min", "and", "or")), "argmax", "argmin"}
+from ppl._src.ir.primitives import CUMULATIVE, ELEMENTWISE, IDENTITIES, REDUCING
 
 
 def followed(equations: Iterable[JaxprEqn], graph: Graph, start: dict[Var, int]) -> dict[Var, int] | None:
@@ -53,7 +51,7 @@ def _through(equation: JaxprEqn, index: int, axis: int) -> int | None:
         return axis
     if name == "broadcast_in_dim":
         return params["broadcast_dimensions"][axis]
-    if name in _REDUCING:
+    if name in REDUCING:
         return None if axis in params["axes"] else axis - sum(other < axis for other in params["axes"])
     if name in CUMULATIVE:
         return None if axis == params["axis"] else axis

@@ -96,3 +96,13 @@ def remainder(x: Interval, divisor: Interval) -> Interval:
         return hull(x, point(0))._replace(is_integer=is_integer)
     most = magnitude(divisor).high - is_integer
     return Interval(max(min(x.low, 0), -most), min(max(x.high, 0), most), is_integer)
+
+
+def modulo(x: Interval, divisor: Interval) -> Interval:
+    """The remainder that has the sign of the divisor."""
+    is_integer = x.is_integer and divisor.is_integer
+    return Interval(min(divisor.low + is_integer, 0), max(divisor.high - is_integer, 0), is_integer)
+
+
+def floored(x: Interval) -> Interval:
+    return Interval(float(np.floor(x.low)), float(np.floor(x.high)), True)

@@ -18,13 +18,13 @@ import numpy as np
 from jax.extend.core import JaxprEqn, Var
 
 from ppl._src.analysis.layout import layout_of
-from ppl._src.errors import Refusal
+from ppl._src.errors import Cause, Refusal
 from ppl._src.ir.flatten import flatten
 from ppl._src.ir.graph import Graph
 from ppl._src.ir.loops import Loop
 from ppl._src.ir.markers import draw_p
 from ppl._src.ir.primitives import is_key
-from ppl._src.ir.program import Program, trace
+from ppl._src.ir.program import Circuit, trace
 from ppl._src.ir.source import location_of
 
 _FOREIGN = np.uint64(0)  # an element that is not a key descended from the program's
@@ -69,7 +69,7 @@ class _Branching:
 class Lineage:
     """`draws` are the equations that draw from the program's key, `root`. Any other draw is a constant."""
 
-    def __init__(self, program: Program, graph: Graph, root: Var) -> None:
+    def __init__(self, program: Circuit, graph: Graph, root: Var) -> None:
         self.draws: list[JaxprEqn] = []
         self._graph = graph
         self._branchings: list[_Branching] = []
@@ -80,7 +80,7 @@ class Lineage:
         self._refuse_reuse()
         self._refuse_commuting_folds()
 
-    def _follow_all(self, program: Program) -> None:
+    def _follow_all(self, program: Circuit) -> None:
         for equation in program.equations:
             if any(var in self._paths for var in equation.invars):
                 self._follow(equation)
@@ -164,6 +164,7 @@ class Lineage:
                 location_of(equation),
                 remedy="Map over the keys of `jax.random.split` too.",
                 impossible=True,
+                cause=Cause.SHARED_KEY,
             )
         if (paths != _FOREIGN).all():
             self.draws.append(equation)
@@ -206,6 +207,7 @@ class Lineage:
                 *map(location_of, culprits[:3]),
                 remedy=f"{_SPLIT_REMEDY} Note that `fold_in(key, i)` is the same key as `split(key, n)[i]`.",
                 impossible=True,
+                cause=Cause.SHARED_KEY,
             )
         for branching in self._branchings:
             parents = _distinct(branching.parents)
@@ -220,6 +222,7 @@ class Lineage:
                     location_of(branching.equation),
                     remedy=_SPLIT_REMEDY,
                     impossible=True,
+                    cause=Cause.SHARED_KEY,
                 )
 
     def collides(self, value_of: Callable[[Var, JaxprEqn], Any]) -> Any | None:

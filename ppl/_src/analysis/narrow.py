@@ -50,16 +50,14 @@ def _full(value: Any, var: Var) -> Any:
 def run_narrow(program: Program, inputs: Sequence[Any], elementwise_calls: Sequence[Any]) -> list[Any]:
     """The outputs, narrow where they can be. `elementwise_calls` are `custom_jvp`s that take any shape."""
     calls = {(f.fun.__name__, f.fun.__code__.co_filename): f for f in elementwise_calls}
-    graph, values = Graph(program), program.constants | dict(zip(program.inputs, inputs, strict=True))
-    for equation in program.equations:
-        operands = [values[var] for var in equation.invars]
+    graph = Graph(program)
+
+    def binder(equation: JaxprEqn, operands: list[Any]) -> Sequence[Any]:
         with attributed_to(equation):
             result = _narrowly(equation, operands, graph, calls)
-        results = (
-            [result] if result is not None else bind(equation, list(map(_full, operands, equation.invars)))
-        )
-        values.update(zip(equation.outvars, results))
-    return [values[var] for var in program.outputs]
+        return [result] if result is not None else bind(equation, list(map(_full, operands, equation.invars)))
+
+    return program(*inputs, binder=binder)
 
 
 def _narrowly(equation: JaxprEqn, operands: list[Any], graph: Graph, calls: dict[Any, Any]) -> Any | None:

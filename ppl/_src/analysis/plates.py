@@ -16,7 +16,7 @@ from jax.extend.core import JaxprEqn, Var
 from ppl._src.errors import Refusal
 from ppl._src.ir import compat
 from ppl._src.ir.primitives import is_key
-from ppl._src.ir.program import Program
+from ppl._src.ir.program import Circuit
 from ppl._src.ir.source import location_of
 
 PLATE_PREFIX = "ppl.plate:"
@@ -58,7 +58,7 @@ def _shared(equation: JaxprEqn) -> Refusal:
 class Plates:
     """The plates of each variable of a program."""
 
-    def __init__(self, program: Program) -> None:
+    def __init__(self, program: Circuit) -> None:
         self._outputs = program.outputs
         self.axes: Axes = frozenset().union(*map(plate_opened_by, program.equations))
         self._of: dict[Var, Axes] = {}

@@ -7,7 +7,7 @@ from __future__ import annotations
 
 import itertools
 import math
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Iterable, Sequence
 from typing import Any
 
 import jax.numpy as jnp
@@ -20,9 +20,11 @@ from ppl._src.analysis.intervals import (
     REALS,
     UNIT,
     Interval,
+    floored,
     hull,
     larger,
     magnitude,
+    modulo,
     negated,
     power,
     product,
@@ -60,6 +62,11 @@ class Ranges:
     def narrow(self, var: Var, interval: Interval) -> None:
         """Sets an interval that the caller knows better, before anything is worked out from it."""
         self._found[var] = interval
+
+    def forget(self, variables: Iterable[Var]) -> None:
+        """Has the intervals of variables with new definitions worked out again."""
+        for var in variables:
+            self._found.pop(var, None)
 
     def is_integer_input(self, var: Var) -> bool:
         return var in self._integer_inputs
@@ -109,6 +116,8 @@ _ARITHMETIC: dict[str, Callable[..., Interval]] = {
     "mul": product,
     "div": lambda a, b: product(a, reciprocal(b)),
     "rem": remainder,
+    "mod": modulo,
+    "floor_divide": lambda a, b: floored(product(a, reciprocal(b))),
     "abs": magnitude,
     "square": lambda x: power(x, Interval(2, 2, True)),
     "pow": power,
@@ -131,14 +140,14 @@ _ARITHMETIC: dict[str, Callable[..., Interval]] = {
 _MONOTONE = {
     **dict.fromkeys(["exp", "exp2", "expm1", "exp2m1", "logistic", "tanh", "sinh", "asinh", "atan"], REALS),
     **dict.fromkeys(["atanpi", "cbrt", "erf", "erfc", "ndtr", "log_ndtr", "soft_sign"], REALS),
-    **dict.fromkeys(["logaddexp", "logaddexp2", "floor", "ceil", "round", "sign"], REALS),
+    **dict.fromkeys(["logaddexp", "logaddexp2", "floor", "ceil", "round", "trunc", "sign"], REALS),
     **dict.fromkeys(["log", "log2", "sqrt", "rsqrt", "log1mexp"], POSITIVE),
     **dict.fromkeys(["asin", "acos", "asinpi", "acospi", "atanh", "erf_inv"], Interval(-1, 1)),
     **dict.fromkeys(["log1p", "log2p1"], Interval(-1, INF)),
     **dict.fromkeys(["logit", "ndtri"], UNIT),
     "acosh": Interval(1, INF),
 }
-_ROUNDING = {"floor", "ceil", "round", "sign"}
+_ROUNDING = {"floor", "ceil", "round", "trunc", "sign"}
 _PICKING = {
     "transpose",
     "rev",

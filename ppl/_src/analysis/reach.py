@@ -5,6 +5,7 @@ from __future__ import annotations
 import functools
 import math
 from collections.abc import Iterable, Sequence
+from typing import Any
 
 import numpy as np
 from jax.extend.core import JaxprEqn, Var
@@ -39,7 +40,7 @@ def reach(equation: JaxprEqn, layout: Layout | None, known: Sequence[Mask]) -> M
 
 
 def reached(equations: Iterable[JaxprEqn], graph: Graph, known: dict[Var, Mask]) -> dict[Var, Mask]:
-    """For several equations, and more keenly: it sees into calls, and the constant zeros of weights.
+    """The known elements of each result. Unlike `reach`, this sees into calls, and the zeros of constants.
 
     A variable that is not in `known`, or in the result, is wholly known.
     """
@@ -54,18 +55,26 @@ def reached(equations: Iterable[JaxprEqn], graph: Graph, known: dict[Var, Mask])
 def _reach_through(equation: JaxprEqn, graph: Graph, known: Sequence[Mask]) -> Sequence[Mask]:
     name, layout = equation.primitive.name, layout_of(equation, graph)
     partial = [i for i, mask in enumerate(known) if mask is not ALL]
+    if name == "mul" and len(partial) == 1 and graph.is_static(factor := equation.invars[1 - partial[0]]):
+        return [masks.either(known[partial[0]], masks.without(ALL, nonzero(graph, factor)))]
+    if name == "cond" and graph.is_static(equation.invars[0]):
+        return _through_body(equation.params["branches"][int(graph.static(equation.invars[0]))], known[1:])
     if not partial or layout or name in ELEMENTWISE or name in CUMULATIVE:
         return [reach(equation, layout, known)] * len(equation.outvars)
     if (body := body_of(equation)) is not None:
-        program = flatten(body)
-        found = reached(program.equations, Graph(program), dict(zip(program.inputs, known)))
-        return [found.get(var, ALL) for var in program.outputs]
+        return _through_body(body, known)
     if name in ("dot_general", "conv_general_dilated") and len(partial) == 1:
         touched = [
             ~mask if mask is not ALL else nonzero(graph, var) for var, mask in zip(equation.invars, known)
         ]
         return [masks.tidy(_products(equation, touched) == 0)]
     return [masks.both(*(_along_axes(equation, graph, i, known[i]) for i in partial))] * len(equation.outvars)
+
+
+def _through_body(jaxpr: Any, known: Sequence[Mask]) -> Sequence[Mask]:
+    program = flatten(jaxpr)
+    found = reached(program.equations, Graph(program), dict(zip(program.inputs, known)))
+    return [found.get(var, ALL) for var in program.outputs]
 
 
 def _products(equation: JaxprEqn, operands: Sequence[Mask]) -> np.ndarray:

@@ -11,15 +11,14 @@ from ppl._src import samplers
 from ppl._src.analysis import masks
 from ppl._src.analysis.masks import ALL, NONE
 from ppl._src.density.draws import whole_events
-from ppl._src.errors import SAMPLE_IT, WRAP_OBJECT, Refusal
+from ppl._src.errors import SAMPLE_IT, WRAP_OBJECT, Cause, Refusal
 from ppl._src.inversion.derivation import Derivation
-from ppl._src.inversion.diagnosis import Cause, Stall, find_stall
+from ppl._src.inversion.diagnosis import CHOOSE_YOURSELF, SUPPLY_YOURSELF, Stall, find_stall
 from ppl._src.ir.markers import draw_p
 from ppl._src.ir.primitives import is_key
 from ppl._src.ir.source import JAX_FOLDER, frames, is_inside_an_object, location_of
 from ppl._src.laws.law import law_of
 
-UNKNOWN_SAMPLER = "has no known law as it is called here"
 _SAMPLER_FOLDERS = (os.path.join(JAX_FOLDER, "_src", "random"), os.path.dirname(samplers.__file__))
 
 
@@ -72,7 +71,7 @@ def _reworded(derivation: Derivation, draws: Sequence[JaxprEqn], stall: Stall) -
     if stall.cause is not Cause.REDUNDANT:
         # A map with no inverse may well leave a density, or a mass function.
         refusal.impossible = False
-        if "custom_inverse" in refusal.remedy and stall.cause is not Cause.NO_RULE:
+        if refusal.remedy in (CHOOSE_YOURSELF, SUPPLY_YOURSELF) and stall.cause is not Cause.NO_RULE:
             refusal.remedy = (
                 "Return the value before this step, or use a distribution object that has this law."
             )
@@ -99,6 +98,7 @@ def _behind(
         location_of(at),
         *map(location_of, hidden[:3]),
         remedy=WRAP_OBJECT if is_inside_an_object(at) else SAMPLE_IT,
+        cause=Cause.HIDDEN_DRAW,
     )
 
 
@@ -121,9 +121,10 @@ def _unrecognised(derivation: Derivation, targets: Sequence[Var], made_there: bo
         if inside:
             package = "jax" if inside[-1].file.startswith(JAX_FOLDER) else "ppl"
             return Refusal(
-                f"`{package}.random.{inside[-1].function}` {UNKNOWN_SAMPLER}",
+                f"`{package}.random.{inside[-1].function}` has no known law as it is called here",
                 location_of(equation),
                 remedy="Use its exact method and a key for each mapped call, or a distribution object.",
+                cause=Cause.UNKNOWN_SAMPLER,
             )
         if equation in users:
             return Refusal(

@@ -64,11 +64,6 @@ def at_atom(x: Any, atoms: Sequence[Atom], eps: float = 0.0) -> tuple[Any, Any]:
     return found, snapped
 
 
-def fault_of(law: Law, parameters: Sequence[Any]) -> Any:
-    """NaN where the parameters define no law, and else zero."""
-    return jnp.where(law.invalid(*parameters), jnp.nan, 0) if law.invalid else 0
-
-
 @traced_once(1, 2)
 def log_tails_of(
     law: Law, in_axes: Batching, strict: bool, x: Any, parameters: Sequence[Any]
@@ -80,7 +75,7 @@ def log_tails_of(
         if law.log_tails.both:
             return law.log_tails.both(x, strict, *parameters)
         typed = [p.astype(x.dtype) if law.takes_floats else p for p in parameters]
-        x, fault = jnp.ceil(x) - 1 if strict else x, fault_of(law, typed)
+        x, fault = jnp.ceil(x) - 1 if strict else x, law.fault(*typed)
         return law.log_tails.lower(x, *typed) + fault, law.log_tails.upper(x, *typed) + fault
 
     lower, upper = for_each_call(of_one_call, in_axes, x, parameters)
@@ -190,10 +185,7 @@ class Score(NamedTuple):
 def _log_density(law: Law, in_axes: Batching, x: Any, parameters: Sequence[Any]) -> Terms:
     def terms_of(x: Any, *parameters: Any) -> Terms:
         working, *parameters = _in_working_precision(law, x, parameters)  # type: ignore[assignment]
-        found = law.log_density(working, *parameters)
-        addends = list(found) if isinstance(found, tuple) else [found]
-        if law.invalid:
-            addends.append(jnp.where(law.invalid(*parameters), jnp.nan, 0))
+        addends = law.addends(working, *parameters)
         if is_float(x) and (law.support.outside or law.discrete):  # the density may not read x
             addends.append(jnp.where(jnp.isnan(x).any(_event_axes(law)), jnp.nan, 0))
         rank = x.ndim - law.event_rank
@@ -248,7 +240,7 @@ def score(derivation: Derivation, draw: JaxprEqn) -> Score:
 
 
 def atoms_of(derivation: Derivation, draw: JaxprEqn) -> list[Atom]:
-    """Those that each element of a scored draw may be."""
+    """The atoms on which each element of a scored draw could lie."""
     x, *parameters = (derivation.cells[var].value for var in (*draw.outvars, *draw.invars[1:]))
     return for_each_call(functools.partial(spread_atoms, law_of(draw)), draw.params["in_axes"], x, parameters)
 

@@ -16,20 +16,25 @@ from ppl._src.density.integrate.discrete.marginal import Marginal
 from ppl._src.density.inverted import Density
 from ppl._src.density.label import Label
 from ppl._src.density.log_prob import staged_sampler
-from ppl._src.density.pipeline import attempt, likeliest
-from ppl._src.density.rewriting import Record
+from ppl._src.density.pipeline import derive, likeliest
+from ppl._src.engine.propagate import solve
 from ppl._src.errors import NoDensityError, NonInvertibleError, Refusal
 from ppl._src.inversion import invert
-from ppl._src.inversion.api import numpy_promotion, staged_for_inversion, types_of
+from ppl._src.inversion.api import staged_for_inversion, types_of
+from ppl._src.inversion.cell import InverseAndILDJ
 from ppl._src.inversion.derivation import Derivation, Step
 from ppl._src.inversion.diagnosis import name_of
+from ppl._src.inversion.registry import ildj_registry
 from ppl._src.inversion.rules import moves
 from ppl._src.ir.arguments import as_arguments
+from ppl._src.ir.markers import draw_p
 from ppl._src.ir.matching import vocabulary
 from ppl._src.ir.program import Program, trace
+from ppl._src.ir.rewriting import History
 from ppl._src.ir.source import location_of, location_of_definition
-from ppl._src.ir.stage import require_callable
+from ppl._src.ir.stage import numpy_promotion, require_callable
 from ppl._src.laws.law import law_of
+from ppl._src.normalise.passes import normalise
 
 
 class Row(NamedTuple):
@@ -124,12 +129,20 @@ def _label_rows(hidden: Hidden) -> list[Row]:
     return rows + [row(state, "state", "by the forward algorithm") for state in states]
 
 
+def _change_rows(history: History) -> list[Row]:
+    """The passes that changed something, each with the laws that it made."""
+
+    def row(phase: str, equation: JaxprEqn, added: Sequence[JaxprEqn]) -> Row:
+        laws = ", ".join(dict.fromkeys(law_of(e).name for e in added if e.primitive is draw_p))
+        return _row(equation, name_of(equation), "rewritten", f"{phase}; draws {laws}" if laws else phase)
+
+    return list(dict.fromkeys(row(*change) for change in history.changes))
+
+
 def _explain_density(program: Program, rows: list[Row], *sample: Any) -> None:
-    record = Record()
-    found = density = attempt(program, sample, record)
-    rows += [
-        _row(equation, name_of(equation), "rewritten", text) for equation, text in dict.fromkeys(record.steps)
-    ]
+    history = History()
+    found = density = derive(program, sample, history)
+    rows += _change_rows(history)
     if isinstance(found, Marginal):
         rows += _label_rows(found.hidden)
         first = lambda label: jnp.broadcast_to(label.values[0], label.var.aval.shape)
@@ -137,12 +150,17 @@ def _explain_density(program: Program, rows: list[Row], *sample: Any) -> None:
     assert isinstance(density, Density)
     rows += _rows_of(density.derivation.steps) + _draw_rows(density.derivation, density.draws)
     if found.refusal:
-        raise likeliest(found.refusal, record)
+        raise likeliest(found.refusal, history)
 
 
 def _explain_inverse(program: Program, rows: list[Row], *outputs: Any) -> None:
-    derivation = invert.started(program, outputs)
-    rows += _rows_of(derivation.steps)
+    history = History()
+    unknown, given = (
+        [InverseAndILDJ.unknown(var.aval) for var in program.inputs],
+        map(InverseAndILDJ.new, outputs),
+    )
+    derivation = solve(ildj_registry, normalise(program, history), unknown, list(given)).derivation
+    rows += _change_rows(history) + _rows_of(derivation.steps)
     invert.require_complete(derivation)
 
 
@@ -168,16 +186,16 @@ def explain(f: Callable[..., Any], /, *args: Any, **kwargs: Any) -> Explanation:
     rows: list[Row] = []
     refusal = None
     try:
-        program, derive = _as_sampler(f, args, kwargs), _explain_density
+        program, describe = _as_sampler(f, args, kwargs), _explain_density
         if isinstance(program, TypeError):
-            kind, derive = NonInvertibleError, _explain_inverse
+            kind, describe = NonInvertibleError, _explain_inverse
             try:
                 program = staged_for_inversion(f, types_of(args), kwargs, ())[0]
             except TypeError as error:
                 raise error from program  # type: ignore[misc]
         types = [jax.core.ShapedArray(var.aval.shape, var.aval.dtype) for var in program.outputs]
         with numpy_promotion():
-            trace(lambda *outputs: derive(program, rows, *outputs), *types)  # type: ignore[arg-type]
+            trace(lambda *outputs: describe(program, rows, *outputs), *types)  # type: ignore[arg-type]
     except Refusal as stall:
         refusal = stall.as_error(kind, location_of_definition(f))
     subject = "Density" if kind is NoDensityError else "Inverse"

@@ -1,8 +1,7 @@
-"""The log density of a staged program: runs it backwards to its draws, and scores them."""
+"""The inverting pass: runs a model backwards to its draws, and scores them."""
 
 from __future__ import annotations
 
-import dataclasses
 import functools
 from collections.abc import Callable, Mapping, Sequence
 from typing import Any
@@ -13,19 +12,16 @@ from jax import lax
 from jax.extend.core import JaxprEqn, Var
 
 from ppl._src.analysis import masks
-from ppl._src.analysis.keys import Lineage
 from ppl._src.analysis.masks import NONE
-from ppl._src.analysis.plates import Plates, summed_over
+from ppl._src.analysis.plates import summed_over
 from ppl._src.density import lattice
 from ppl._src.density.diagnosis import require_density
 from ppl._src.density.draws import Score, at_atom, atoms_of, confine, has_infinity, score
 from ppl._src.density.gradient_guard import guarded
-from ppl._src.density.model import is_elementwise
-from ppl._src.density.rewriting import with_plain_draws
+from ppl._src.density.model import Model, is_elementwise
 from ppl._src.errors import Refusal
-from ppl._src.inversion.api import numpy_promotion
 from ppl._src.inversion.derivation import Derivation, Mode, Rule
-from ppl._src.inversion.rules import rule_for
+from ppl._src.inversion.registry import rule_for
 from ppl._src.inversion.solvers import SOLVERS
 from ppl._src.inversion.terms import (
     Flags,
@@ -39,11 +35,10 @@ from ppl._src.inversion.terms import (
     plus,
 )
 from ppl._src.ir.compat import vary_like
-from ppl._src.ir.graph import Graph
 from ppl._src.ir.primitives import is_float
-from ppl._src.ir.program import Program
+from ppl._src.ir.program import Circuit
 from ppl._src.ir.source import location_of
-from ppl._src.laws import samplers  # noqa: F401
+from ppl._src.ir.stage import numpy_promotion
 from ppl._src.laws.law import ODD_FRACTION, Atom, law_of
 
 # A variable in the same plates, some terms, and flags for those that are masses if only some may be.
@@ -51,25 +46,17 @@ Share = tuple[Var, Any, Any]
 
 
 class Density:
-    """The density of a program whose one input is its key, at one sample."""
+    """The density of a lifted model at one sample, if inversion alone recovers all the draws that it needs."""
 
     def __init__(
-        self,
-        program: Program,
-        sample: Sequence[jax.Array],
-        signs: Mapping[Var, int] | None = None,
-        is_plain: bool = False,
+        self, model: Model, sample: Sequence[jax.Array], signs: Mapping[Var, int] | None = None
     ) -> None:
-        """`signs` picks one preimage at each fold; by default a fold becomes a draw that sums over both.
-
-        `is_plain` says that the program has been rewritten already.
-        """
+        """`signs` picks one preimage at each fold."""
         self._sample, self._signs = sample, signs
-        self.program = program = program if is_plain else with_plain_draws(program, Density, signs is None)
-        graph = Graph(program)
-        self._lineage = Lineage(program, graph, program.inputs[0])
-        self.draws = self._lineage.draws
-        self._plates = Plates(program)
+        self._lineage = model.lineage
+        self.program, graph = model.circuit, model.graph
+        program, self.draws = self.program, self._lineage.draws
+        self._plates = model.plates
         atoms = lattice.made_of_atoms(program, self.draws)
         makers = ((var, graph.maker(var, ["draw"])) for var in program.outputs)
         atoms |= {var for var, draw in makers if draw and law_of(draw).atoms}
@@ -131,13 +118,13 @@ class Density:
         if self._unguarded_flags(derivation) is None:
             return self._total()
         traced = [var for var, value in self.program.constants.items() if isinstance(value, jax.core.Tracer)]
-        fixed = dataclasses.replace(self.program, constants=self.program.constants | dict.fromkeys(traced))
+        fixed = self.program.given(dict.fromkeys(traced))
         signs = self._signs
 
         def from_arrays(*arrays: Any) -> jax.Array:
-            program = dataclasses.replace(fixed, constants=fixed.constants | dict(zip(traced, arrays)))
+            program = fixed.given(dict(zip(traced, arrays)))
             with numpy_promotion():
-                density = Density(program, arrays[len(traced) :], signs, is_plain=True)
+                density = Density(Model.of_sampler(program), arrays[len(traced) :], signs)
                 return density._total()
 
         return guarded(from_arrays)(*(self.program.constants[var] for var in traced), *self._sample)
@@ -185,11 +172,11 @@ class Density:
 
     @property
     def mixed_draws(self) -> list[JaxprEqn]:
-        """Those with atoms that lie on no lattice."""
+        """The draws with atoms that lie on no lattice."""
         return [draw for draw in self.draws if law_of(draw).atoms]
 
     def atoms(self) -> list[Atom]:
-        """Those that the mixed draws' recovered values may be."""
+        """The atoms on which each recovered value could lie."""
         return [
             atom
             for draw in self.mixed_draws
@@ -202,7 +189,7 @@ class Density:
         return next((draw.invars[0] for draw in self.draws if var in draw.outvars), var)
 
     def output_shares(self) -> list[Share]:
-        """For each output.
+        """The log density's terms, laid out as the outputs are.
 
         Each output element's terms travel to the one element of a draw that it reveals. So the transpose
         of that journey, which autodiff finds, takes the draws' scores back to the outputs.
@@ -284,12 +271,6 @@ class Density:
         return 0.0 if collides is None else summed_over(self._plates.axes, jnp.where(collides, jnp.nan, 0.0))
 
 
-def require_independent_keys(program: Program) -> None:
-    """Refuses a key that is used twice."""
-    plain = with_plain_draws(program, Density)
-    Lineage(plain, Graph(plain), plain.inputs[0])
-
-
 def _masses(derivation: Derivation, draw: JaxprEqn) -> Any:
     x = derivation.cells[draw.outvars[0]].value
     return at_atom(x, atoms_of(derivation, draw))[0] if law_of(draw).atoms else None
@@ -308,7 +289,7 @@ def _admitted(var: Var, y: jax.Array, is_of_atoms: bool) -> tuple[jax.Array, Ter
     return value, (jnp.where(jnp.isnan(y), jnp.nan, 0.0),) if is_float(y) else (), changed
 
 
-def _result_dtype(program: Program, draws: Sequence[JaxprEqn]) -> Any:
+def _result_dtype(program: Circuit, draws: Sequence[JaxprEqn]) -> Any:
     parameters = [var for draw in draws if law_of(draw).discrete for var in draw.invars[1:]]
     avals = [var.aval for var in (*program.outputs, *(draw.outvars[0] for draw in draws), *parameters)]
     dtypes = {aval.dtype for aval in avals if is_float(aval) and not aval.weak_type}

@@ -12,13 +12,13 @@ import numpy as np
 from jax.extend.core import JaxprEqn, Var
 
 from ppl._src.analysis.ranges import Interval
-from ppl._src.errors import Refusal
+from ppl._src.errors import Cause, Refusal
 from ppl._src.ir.source import location_of
 
 MAX_STATES = 10_000  # joint values that one term may depend on
 
 
-@dataclasses.dataclass(eq=False)
+@dataclasses.dataclass(frozen=True, eq=False)
 class Label:
     """Elements along the `tied` axes do not fall into separate terms, so they count as one larger label."""
 
@@ -37,15 +37,39 @@ class Label:
 
     @property
     def count(self) -> int:
-        """Of its values; only a lower bound once that is past the limit."""
+        """The number of its values; only a lower bound once that is past the limit."""
         return count_of(self.span) ** min(self.var.aval.size // self.size, 64)
 
     @property
     def values(self) -> np.ndarray:
-        """Along a first axis, each as an array that broadcasts to the variable's shape."""
+        """Its values along a first axis, each as an array that broadcasts to the variable's shape."""
         shape = [size if axis in self.tied else 1 for axis, size in enumerate(self.var.aval.shape)]
         each = itertools.product(range(int(self.span.low), int(self.span.high) + 1), repeat=math.prod(shape))
         return np.array(list(each)).astype(self.var.aval.dtype).reshape(-1, *shape)
+
+
+@dataclasses.dataclass(frozen=True, eq=False)
+class State:
+    """One carry: before each step, after it (`computed`), and at the start (`first`).
+
+    `computed` is None where `after` is simply the label that the step draws.
+    """
+
+    before: Label
+    after: Label
+    start: Label
+    computed: Var | None
+    first: Var
+
+
+@dataclasses.dataclass(frozen=True, eq=False)
+class MarkovChain:
+    states: Sequence[State]
+    reverse: bool
+
+    @property
+    def labels(self) -> list[Label]:
+        return [label for state in self.states for label in (state.before, state.after, state.start)]
 
 
 def count_of(span: Interval) -> Any:
@@ -60,4 +84,5 @@ def too_many_states(labels: Sequence[Label]) -> Refusal:
         f" of {MAX_STATES:,} joint values",
         *(location_of(label.equation) for label in labels[:3]),
         remedy="Let each observation depend on few labels, or on a Markov chain's state in a `scan`.",
+        cause=Cause.TOO_LARGE,
     )

@@ -18,14 +18,13 @@ from ppl._src.density.label import MAX_STATES
 from ppl._src.density.log_prob import staged_sampler
 from ppl._src.density.pipeline import density_of
 from ppl._src.errors import NoDensityError, Refusal, refusing_with
-from ppl._src.inversion.api import numpy_promotion
 from ppl._src.ir.arguments import as_arguments, as_data, derived_once, leaves_like
 from ppl._src.ir.graph import Graph
 from ppl._src.ir.markers import draw_p
 from ppl._src.ir.primitives import is_float
 from ppl._src.ir.program import Program
 from ppl._src.ir.source import location_of, location_of_definition
-from ppl._src.ir.stage import require_callable
+from ppl._src.ir.stage import numpy_promotion, require_callable
 from ppl._src.laws.law import WEIGHT
 
 Function = Callable[..., Any]

@@ -16,12 +16,13 @@ from jax.extend.core import JaxprEqn, Var
 
 from ppl._src.analysis.narrow import bind_elementwise
 from ppl._src.density.cancellation import summands_of
+from ppl._src.density.model import is_computed
 from ppl._src.inversion.derivation import Derivation
 from ppl._src.inversion.rules.elementwise import FORMULAS, formulas_for
 from ppl._src.ir.compat import vary_like
 from ppl._src.ir.markers import draw_p
 from ppl._src.ir.primitives import is_float
-from ppl._src.ir.program import Program, bind
+from ppl._src.ir.program import Circuit, bind
 from ppl._src.laws.law import ULPS, law_of
 
 _SIZES: dict[str, Callable[..., Any]] = {
@@ -31,13 +32,10 @@ _SIZES: dict[str, Callable[..., Any]] = {
 }
 
 
-def made_of_atoms(program: Program, draws: Sequence[JaxprEqn]) -> set[Var]:
+def made_of_atoms(program: Circuit, draws: Sequence[JaxprEqn]) -> set[Var]:
     """The discrete draws, and what is computed from them other than by drawing again."""
-    found = {draw.outvars[0] for draw in draws if law_of(draw).discrete}
-    for equation in program.equations if found else ():
-        if equation.primitive is not draw_p and not found.isdisjoint(equation.invars):
-            found.update(equation.outvars)
-    return found
+    found = [draw.outvars[0] for draw in draws if law_of(draw).discrete]
+    return program.descendants(found, is_computed) if found else set()
 
 
 def size_after(equation: JaxprEqn, value_of: Callable[[Var], Any], sizes: Mapping[Var, Any]) -> Any:
@@ -76,7 +74,7 @@ def misses(derivation: Derivation, draws: Sequence[JaxprEqn], sample: Sequence[A
         )
 
     size_of = lambda var: sizes[var] if var in sizes else jnp.abs(value_of(var))
-    is_computed = lambda step: all(derivation.cells[var].top() for var in step.invars)
+    is_known = lambda step: all(derivation.cells[var].top() for var in step.invars)
     for equation in program.equations:
         if equation.primitive is draw_p or equation.outvars[0] not in downstream:
             continue
@@ -85,7 +83,7 @@ def misses(derivation: Derivation, draws: Sequence[JaxprEqn], sample: Sequence[A
         if not is_float(result.aval):
             continue
         for var in (var for var in equation.invars if var not in downstream and var not in sizes):
-            if summands := summands_of(derivation.graph, var, is_computed):
+            if summands := summands_of(derivation.graph, var, is_known):
                 sizes[var] = summands.size(*map(value_of, summands.leaves))
         if name == "cumsum" or derivation.layout(equation):
             sizes[result] = bind(

@@ -13,9 +13,9 @@ from ppl._src.density.log_prob import as_sampler, staged_sampler
 from ppl._src.density.measures.measure import Values
 from ppl._src.density.output_laws import OutputLaw, output_laws
 from ppl._src.errors import NoDensityError, refusing_with
-from ppl._src.inversion.api import numpy_promotion
 from ppl._src.ir.arguments import as_arguments, as_data, derived_once, leaves_like, unlisted
 from ppl._src.ir.source import location_of_definition
+from ppl._src.ir.stage import numpy_promotion
 from ppl._src.laws.law import safe_log
 
 Function = Callable[..., Any]

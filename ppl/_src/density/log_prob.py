@@ -11,14 +11,13 @@ import jax.numpy as jnp
 from ppl._src.analysis.plates import Plates
 from ppl._src.density.pipeline import density_of
 from ppl._src.errors import NoDensityError, Refusal, refusing_with
-from ppl._src.inversion.api import numpy_promotion
 from ppl._src.ir import compat
 from ppl._src.ir.arguments import as_arguments, as_data, derived_once, leaves_like
 from ppl._src.ir.markers import draw_p
 from ppl._src.ir.primitives import is_key
 from ppl._src.ir.program import Program
 from ppl._src.ir.source import location_of_definition, location_of_error
-from ppl._src.ir.stage import program_of, require_callable
+from ppl._src.ir.stage import numpy_promotion, program_of, require_callable
 from ppl._src.ir.varying import run_varying
 from ppl._src.laws.objects import draw_from, is_distribution
 

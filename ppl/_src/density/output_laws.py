@@ -12,23 +12,27 @@ from jax.extend.core import JaxprEqn, Var
 
 from ppl._src.analysis import masks
 from ppl._src.analysis.layout import Layout, layout_of
-from ppl._src.analysis.plates import Plates
-from ppl._src.density.integrate.discrete.output import Marginal
-from ppl._src.density.inverted import Density, require_independent_keys
+from ppl._src.density.integrate.discrete.marginal import Marginal
+from ppl._src.density.inverted import Density
+from ppl._src.density.measures.finding import (
+    fixed,
+    pushforward,
+)
 from ppl._src.density.measures.measure import Fixed, Measure, Values
-from ppl._src.density.model import Scope
-from ppl._src.density.pipeline import density_of, likeliest, with_hidden_draws
-from ppl._src.density.rewriting import Record, with_derived_draws
-from ppl._src.errors import Refusal
+from ppl._src.density.model import Model
+from ppl._src.density.pipeline import eliminate, likeliest, push_forward, require_independent_keys
+from ppl._src.errors import Cause, Refusal
+from ppl._src.ir.editor import Replacement
 from ppl._src.ir.flatten import Builder
 from ppl._src.ir.graph import Graph
-from ppl._src.ir.markers import draw_p
 from ppl._src.ir.primitives import IDENTITIES
-from ppl._src.ir.program import Program, bind
+from ppl._src.ir.program import Circuit, Program, bind, run
+from ppl._src.ir.rewriting import History
 from ppl._src.ir.source import location_of
-from ppl._src.laws.derived import emit_draw, in_order
+from ppl._src.laws.derived import emit_draw
 from ppl._src.laws.law import Atom, Law
 from ppl._src.laws.logspace import Pair
+from ppl._src.normalise.passes import normalise
 from ppl._src.special.logarithms import from_smaller
 
 _REMEDY = "Each element must be a monotone function of draws of its own."
@@ -70,48 +74,52 @@ class Arranged(Measure):
         return self._moved(lambda part, *pair: [part.quantile(pair, at)], *wanted)[0]
 
 
-def _measure_of(scope: Scope, var: Var) -> Measure:
-    equation = scope.graph.producer.get(var)
-    if equation is None or var not in scope.random or len(scope.readers[var]) > 1:
-        return scope.fixed(var)
-    chain = scope.chain(var, scope.cone(equation))
-    layout = layout_of(equation, scope.graph)
-    if chain or not layout or not var.aval.size:
-        return chain or scope.fixed(var)
+def _measure_of(model: Model, var: Var) -> Measure:
+    equation = model.graph.producer.get(var)
+    if equation is None or var not in model.varying or len(model.readers[var]) > 1:
+        return fixed(model, var)
+    noise = pushforward(model, var, model.cone(equation))
+    layout = layout_of(equation, model.graph)
+    if noise or not layout or not var.aval.size:
+        return noise or fixed(model, var)
     counts = (masks.count(layout.backward(i, masks.ALL)[0], layout.shapes[i]) for i in layout.operands)
     if sum(counts) != var.aval.size:
-        return scope.fixed(var)
-    parts = [_measure_of(scope, equation.invars[i]) for i in layout.operands]
+        return fixed(model, var)
+    parts = [_measure_of(model, equation.invars[i]) for i in layout.operands]
     if equation.primitive.name in IDENTITIES and not isinstance(parts[0], Fixed):
         return parts[0]
-    steering = {v: scope.graph.static(v) for i, v in enumerate(equation.invars) if i not in layout.operands}
-    return Arranged(parts[0].name, var.aval, scope.ranges[var], parts, equation, layout, steering)
+    steering = {v: model.graph.static(v) for i, v in enumerate(equation.invars) if i not in layout.operands}
+    return Arranged(parts[0].name, var.aval, model.ranges[var], parts, equation, layout, steering)
 
 
 @dataclasses.dataclass(frozen=True, eq=False)
 class OutputLaw(Measure):
-    """Its parameters are the program's traced constants. Its one part's may depend on hidden labels."""
+    """The law of one output, given the traced constants. Its one part may also depend on hidden labels."""
 
-    program: Program
+    circuit: Circuit
     traced: Sequence[Var]
     has_labels: bool
-    record: Record
+    history: History
 
     @property
     def parameters(self) -> list[Var]:  # type: ignore[override]
         return list(self.traced)
 
-    def _filled(self, at: Values) -> Program:
-        return dataclasses.replace(
-            self.program, constants=self.program.constants | {v: at[v] for v in self.traced}
-        )
+    def _filled(self, at: Values) -> Circuit:
+        return self.circuit.given({var: at[var] for var in self.traced})
 
     def _inner(self, at: Values) -> Values:
-        wanted = self.parts[0].parameters
-        return dict(zip(wanted, dataclasses.replace(self._filled(at).computing(wanted), inputs=())()))
+        wanted, circuit = self.parts[0].parameters, self._filled(at)
+        values = dict(circuit.constants)
+        run(Graph(circuit).ancestry(wanted), values)
+        return {var: values[var] for var in wanted}
 
     def scored(self, y: Any, at: Values) -> Any:
-        return density_of(self._filled(at), [jnp.broadcast_to(y, self.aval.shape)]).per_element()[0]
+        sample = [jnp.broadcast_to(y, self.aval.shape)]
+        density = eliminate(Density(Model.of_sampler(self._filled(at)), sample), sample, History())
+        if density.refusal:
+            raise likeliest(density.refusal, self.history)
+        return density.per_element()[0]
 
     def support_point(self, at: Values) -> Any:
         half = jnp.full(self.aval.shape, -0.7, self.real)
@@ -135,69 +143,67 @@ class OutputLaw(Measure):
 
     def _averaged(self, y: Any, at: Values, strict: bool, side: int) -> Any:
         """A tail, summed over the labels as a density would be: it is scored as a draw's."""
-        (part,), program, builder = self.parts, self._filled(at), Builder()
+        (part,), circuit, builder = self.parts, self._filled(at), Builder()
         tail = lambda _, y, *p: jnp.where(
             jnp.isnan(y), y, part.log_tails(y, dict(zip(part.parameters, p)), strict)[side]
         )
         point = Var(self.aval.update(dtype=self.real, weak_type=False))
-        (maker,) = (e for e in program.equations if program.outputs[0] in e.outvars)
+        (maker,) = (e for e in circuit.equations if circuit.outputs[0] in e.outvars)
         keys = [draw.invars[0] for draw in part.draws]
         if not keys:  # the labels decide everything, so the sum is over their values alone
-            program, keys = _with_spare_key(program, builder, maker)
+            circuit, keys = _with_spare_key(circuit, maker)
         law = Law(part.name, tail, takes_floats=False)
         drawn = emit_draw(builder, law, keys, [point, *part.parameters], point.aval, maker.source_info)
-        added = builder.program((), ())
-        equations, constants = (*program.equations, *added.equations), program.constants | added.constants
-        program = in_order(Program(program.inputs, equations, (drawn,), constants | {point: y}))
-        sample = [jnp.zeros_like(y)]
-        density = with_hidden_draws(Density(program, sample, is_plain=True), sample, Record())
+        model, sample = Model.of_sampler(circuit.given({point: y})), [jnp.zeros_like(y)]
+        model.apply(Replacement.of(builder, pinned=[drawn]))
+        model.returning([drawn])
+        density = eliminate(Density(model, sample), sample, History())
         try:
             if not isinstance(density, Marginal):
                 raise density.refusal or Refusal("the elements are not independent")
             return density.per_element(independent=True)[0].astype(self.real)
         except Refusal as refusal:
-            cause = likeliest(refusal, self.record)
-            if "cannot be recovered" not in cause.reason:
+            cause = likeliest(refusal, self.history)
+            if cause.cause is not Cause.HIDDEN_DRAW:
                 raise cause from None
             reason = "the output's elements are not independent, or their distribution function is not known"
-            raise Refusal(reason, *cause.locations, remedy=_REMEDY) from None
+            raise Refusal(reason, *cause.locations, remedy=_REMEDY, cause=Cause.NO_CDF) from None
 
 
-def _with_spare_key(program: Program, builder: Builder, maker: JaxprEqn) -> tuple[Program, list[Var]]:
-    """The same program on one child of its key, and the other child."""
-    (old,) = program.inputs
+def _with_spare_key(circuit: Circuit, maker: JaxprEqn) -> tuple[Circuit, list[Var]]:
+    """The same circuit on one child of its key, and the other child."""
+    (old,), builder = circuit.inputs, Builder()
     root = Var(old.aval)
     own, spare = builder.call(lambda key: list(jax.random.split(key)), [root], maker.source_info)
     builder.alias(old, own, maker.source_info)
-    return dataclasses.replace(program, inputs=(root,)), [spare]
+    split = builder.program([root], [spare])
+    equations, constants = split.equations + circuit.equations, circuit.constants | split.constants
+    return Circuit(split.inputs, equations, circuit.outputs, constants), [spare]
 
 
 def output_laws(program: Program) -> tuple[list[OutputLaw], dict[Var, Any]]:
-    """One for each output, and the values of their parameters."""
+    """The law of each output, and the values of their parameters."""
+    history = History()
+    program = normalise(program)
     require_independent_keys(program)
-    record = Record()
-    program = with_derived_draws(program, Density, density_of, record)
-    traced = {var: value for var, value in program.constants.items() if isinstance(value, jax.core.Tracer)}
-    graph, found, seen = Graph(program), [], set[JaxprEqn]()
-    keyed = program.descendants(program.inputs)
-    plates = Plates(program)
-    for draw in (e for e in program.equations if e.primitive is draw_p and e.invars[0] in keyed):
-        plates.require_own(draw)
-    for var in program.outputs:
-        draws = [e for e in graph.ancestry([var]) if e.primitive is draw_p and e.invars[0] in keyed]
+    circuit = (whole := push_forward(Model.of_sampler(program), history)).circuit
+    traced = {var: value for var, value in circuit.constants.items() if isinstance(value, jax.core.Tracer)}
+    for draw in whole.draws():
+        whole.plates.require_own(draw)
+    found, seen = [], set[JaxprEqn]()
+    for var in circuit.outputs:
+        model = Model.of_sampler(circuit)
+        model.returning([var])
+        own, draws = model.circuit, model.draws()
         if shared := [draw for draw in draws if draw in seen]:
             raise Refusal("two outputs depend on one draw", location_of(shared[0]), remedy=_REMEDY)
         seen.update(draws)
-        own = in_order(dataclasses.replace(program, outputs=(var,)))
-        scope = Scope(own, Density)
-        measure = _measure_of(scope, var)
+        measure = _measure_of(model, var)
         if measure.obstacle:
             raise measure.obstacle
-        has_labels = not scope.random.isdisjoint(measure.parameters)
-        bare = dataclasses.replace(own, constants=own.constants | dict.fromkeys(traced))
+        has_labels = not model.varying.isdisjoint(measure.parameters)
+        bare, bounds = own.given(dict.fromkeys(traced)), model.ranges[var]
         found.append(
-            OutputLaw(
-                measure.name, var.aval, scope.ranges[var], [measure], bare, list(traced), has_labels, record
-            )
+            OutputLaw(measure.name, var.aval, bounds, [measure], bare, list(traced), has_labels, history)
         )
     return found, traced

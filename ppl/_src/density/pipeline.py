@@ -1,65 +1,193 @@
-"""Finds a density: by inversion alone if that is enough, and else after rewriting what loses information."""
+"""From a program to its density.
+
+    normalise -> lift draws -> invert                       if that explains the whole sample, and otherwise
+              -> push forward and collapse -> lift draws -> invert -> eliminate
+
+Inversion tells the other passes whether they are needed, so a program that loses no information pays for
+none of them. No pass is undone. `log_prob` hands the derived code to the simplifier.
+"""
 
 from __future__ import annotations
 
-from collections.abc import Sequence
+import functools
+from collections.abc import Callable, Sequence
+from typing import Any
 
 import jax
+import jax.numpy as jnp
+from jax.extend.core import JaxprEqn
 
-from ppl._src.density.diagnosis import UNKNOWN_SAMPLER
-from ppl._src.density.integrate import gaussian
+from ppl._src.density import phases
 from ppl._src.density.integrate.discrete.hidden import hidden_labels
 from ppl._src.density.integrate.discrete.marginal import Marginal
+from ppl._src.density.integrate.gaussian.integral import integrated
 from ppl._src.density.inverted import Density
-from ppl._src.density.rewriting import Record, has_gates, with_derived_draws, with_plain_draws
-from ppl._src.errors import Refusal
-from ppl._src.ir.program import Program
+from ppl._src.density.lifting import branches, loops
+from ppl._src.density.model import Model
+from ppl._src.density.transforms.gates import hides_an_atom
+from ppl._src.errors import Cause, Refusal
+from ppl._src.ir.editor import Replacement
+from ppl._src.ir.primitives import is_float
+from ppl._src.ir.program import Program, trace
+from ppl._src.ir.rewriting import Change, History, Offer, Phase, Rewrite, exhaust, sweep
+from ppl._src.ir.stage import numpy_promotion
+from ppl._src.laws.law import Law
+from ppl._src.normalise.idioms import IDIOMS
+from ppl._src.normalise.passes import normalise
+
+LIFT_LOOPS, LIFT_BRANCHES = "lift draws: loops", "lift draws: branches"
 
 
-def attempt(
-    program: Program, sample: Sequence[jax.Array], record: Record, integrates: bool = True
+def derive(
+    program: Program, sample: Sequence[jax.Array], history: History, integrates: bool = True
 ) -> Density | Marginal:
-    """The best that can be done, which may have a `refusal`."""
-    plain = Density(program, sample)  # this also checks the keys, which the rewrites count on
-    if not plain.draws or not (plain.refusal or has_gates(plain.program, Density)):
-        return plain
-    rewritten = with_derived_draws(program, Density, density_of, record)
-    density = Density(rewritten, sample, is_plain=True) if record.is_changed else plain
-    found = with_hidden_draws(density, sample, record, integrates)
-    if not found.refusal or (plain.refusal and not integrates):
-        return found
-    if not plain.refusal:
-        record.steps.clear()
-        return plain
-    # In `where(mask, u, 0) + noise`, a derived law for the `where` hides that u is Gaussian.
-    bare = Density(with_plain_draws(program, Density, folds=False), sample, is_plain=True)
-    if simpler := gaussian.integrated(bare.derivation):
-        record.steps.clear()
-        record.note_change(bare.program, simpler)
-        return attempt(simpler, sample, record)
-    return found
+    """The density of a program of one key, which may have a `refusal`.
+
+    Without `integrates`, a hidden Gaussian that several elements share is refused.
+    """
+    program, lifting = normalise(program, history), History()
+    model = lift(Model.of_sampler(program), lifting)
+    density = Density(model, sample)  # its lineage checks the keys, which the other passes count on
+    if not density.draws or not (density.refusal or hides_an_atom(model, density)):
+        history.changes += lifting.changes
+        return density
+    model = push_forward(Model.of_sampler(program), history)
+    return eliminate(Density(model, sample), sample, history, integrates)
 
 
-def with_hidden_draws(
-    density: Density, sample: Sequence[jax.Array], record: Record, integrates: bool = True
+def density_of(program: Program, sample: Sequence[jax.Array], integrates: bool = True) -> Density | Marginal:
+    """`derive`, which raises its refusal."""
+    history = History()
+    density = derive(program, sample, history, integrates)
+    if density.refusal:
+        raise likeliest(density.refusal, history)
+    return density
+
+
+def likeliest(refusal: Refusal, history: History) -> Refusal:
+    """A rewrite that declined knows best why, unless it was looking at the inside of a sampler."""
+    return (
+        history.declines[-1] if history.declines and refusal.cause is not Cause.UNKNOWN_SAMPLER else refusal
+    )
+
+
+def lift(model: Model, history: History, folds: bool = True) -> Model:
+    """Takes every draw out of its loops and branches. With `folds`, both preimages of `abs` are summed."""
+    sweep(model, _lifting("cond", _as_one_draw), history)
+    sweep(model, _lifting("scan", functools.partial(_out_of_loop, lift, history)), history)
+    if folds:
+        sweep(model, phases.BRANCHING, history)
+    return model
+
+
+def require_independent_keys(program: Program) -> None:
+    """Refuses a key that is used twice, in a normalised program."""
+    lift(Model.of_sampler(program), History(), folds=False).lineage  # noqa: B018
+
+
+def push_forward(model: Model, history: History) -> Model:
+    """Lifts the draws, once each step that loses information has become a draw from a derived law."""
+    first: list[Phase[Model]] = [
+        phases.CONJUGATE,
+        phases.NORMAL_SUMS,
+        IDIOMS,
+        phases.SPELLINGS,
+        phases.COINS,
+        phases.MOVES,
+    ]
+    opening = _lifting("cond", _opened)
+    exhaust(model, [*first, phases.INTO_LOOPS, phases.LOSSY_STEPS, opening], history)
+    edits = model.edits
+    sweep(model, _lifting("scan", functools.partial(_out_of_loop, push_forward, history)), history)
+    if model.edits > edits:
+        exhaust(model, [*first, phases.LOSSY_STEPS], history)
+    exhaust(model, [phases.LAST_MAPS], history)
+    return model
+
+
+def eliminate(
+    density: Density, sample: Sequence[jax.Array], history: History, integrates: bool = True
 ) -> Density | Marginal:
     """Integrates hidden Gaussians out of a stalled density, and then sums its hidden labels out."""
-    while integrates and density.refusal and (program := gaussian.integrated(density.derivation)):
-        record.note_change(density.program, program)
-        density = Density(program, sample, is_plain=True)
+    while integrates and density.refusal and (model := integrated(density.derivation)):
+        new = [draw for draw in model.draws() if draw not in density.draws]
+        history.changes += [Change("eliminate: Gaussian draws", draw, [draw]) for draw in new]
+        density = Density(model, sample)
     hidden = density.refusal and hidden_labels(density)
     return Marginal(density, hidden, sample) if hidden else density
 
 
-def density_of(program: Program, sample: Sequence[jax.Array], integrates: bool = True) -> Density | Marginal:
-    """Without `integrates`, a hidden Gaussian that several elements share is refused."""
-    record = Record()
-    density = attempt(program, sample, record, integrates)
-    if density.refusal:
-        raise likeliest(density.refusal, record)
-    return density
+def separate(model: Model) -> Program:
+    """Makes each draw either a parameter or noise as a whole, for inference. Loops keep their draws."""
+    opening = _lifting("cond", _as_one_draw_unless_lossy)
+    for phase in (opening, phases.SLICES, phases.HALVES, phases.COINS):
+        sweep(model, phase, History())
+    return model.program
 
 
-def likeliest(refusal: Refusal, record: Record) -> Refusal:
-    """A construct that declined knows best why, unless it was looking at the inside of a sampler."""
-    return record.declined[-1] if record.declined and UNKNOWN_SAMPLER not in refusal.reason else refusal
+# The bodies of loops and branches go through the same passes.
+
+
+def _lifting(primitive: str, offer: Callable[[Model, JaxprEqn], Offer]) -> Phase[Model]:
+    """A lifted loop leaves one behind that makes the keys, and an opened branch may hold another."""
+    rewrite = Rewrite[Model]([primitive], lambda model, e: offer(model, e) if model.takes_keys(e) else None)
+    return (
+        Phase(LIFT_LOOPS, [rewrite], revisits=False)
+        if primitive == "scan"
+        else Phase(LIFT_BRANCHES, [rewrite])
+    )
+
+
+def _out_of_loop(
+    prepare: Callable[[Model, History], Model], history: History, model: Model, scan: JaxprEqn
+) -> Offer:
+    loop = model.loop(scan)
+    return loops.lifted(model, scan, prepare(Model(loop.body), history)) if loop.length else None
+
+
+def _as_one_draw(model: Model, cond: JaxprEqn, loses_information: bool = False) -> Replacement:
+    found = branches.Branches(model, cond)
+    return found.replacement(_law_of(found, loses_information))
+
+
+def _law_of(found: branches.Branches, loses_information: bool) -> Law | None:
+    if not found.samplers:
+        return None
+    models = [lift(Model(sampler), History()) for sampler in found.samplers]
+    for model in models:
+        model.lineage  # noqa: B018  (refuses a key that a branch uses twice)
+    if loses_information:
+        models = [push_forward(Model(sampler), History()) for sampler in found.samplers]
+
+    def log_density(sampler: Program, y: Any, *parameters: Any) -> Any:
+        program = sampler.given(dict(zip(sampler.inputs[1:], parameters)))
+        density = (
+            density_of(program, [y]) if loses_information else Density(lift(Model(program), History()), [y])
+        )
+        return density.total().astype(jnp.result_type(y.dtype, jnp.float32) if is_float(y) else float)
+
+    types = [var.aval for var in (*found.samplers[0].outputs, *found.samplers[0].inputs[1:])]
+    try:
+        with numpy_promotion():
+            jaxprs = [trace(functools.partial(log_density, sampler), *types)[0] for sampler in found.samplers]
+    except Refusal as refusal:
+        return found.law(models, refusal)
+    return found.law(models, jaxprs)
+
+
+def _opened(model: Model, cond: JaxprEqn) -> Replacement:
+    """Branches that are elementwise become a `select`, and any others one draw."""
+    programs = branches.used_branches(model, cond)
+    if all(branches.is_elementwise(push_forward(Model(program), History())) for program in programs):
+        return branches.as_select(model, cond, programs)
+    return _as_one_draw(model, cond, loses_information=True)
+
+
+def _as_one_draw_unless_lossy(model: Model, cond: JaxprEqn) -> Offer:
+    found, history = branches.Branches(model, cond), History()
+    if (law := _law_of(found, False)) is None:
+        return None
+    for program in branches.used_branches(model, cond):
+        push_forward(Model(program), history)
+    is_lossy = any(change.phase != LIFT_LOOPS for change in history.changes)
+    return _opened(model, cond) if is_lossy or law.refusal or law.support.manifold else found.replacement(law)

@@ -19,11 +19,11 @@ from ppl._src.density.log_prob import as_sampler, staged_sampler
 from ppl._src.density.measures.measure import Measure, Values
 from ppl._src.density.output_laws import Arranged, output_laws
 from ppl._src.errors import NoDensityError, Refusal, refusing_with
-from ppl._src.inversion.api import numpy_promotion
 from ppl._src.ir.arguments import as_arguments, derived_once
 from ppl._src.ir.markers import Mark, draw_p
 from ppl._src.ir.primitives import is_key
 from ppl._src.ir.source import location_of_definition
+from ppl._src.ir.stage import numpy_promotion
 from ppl._src.laws.law import Atom
 from ppl._src.laws.logspace import Pair, certain, either, log_add, log_between
 from ppl._src.special.logarithms import from_smaller
@@ -80,7 +80,7 @@ class Truncated(Measure):
         low, high = (jnp.ceil(low), jnp.floor(high)) if self.bounds.is_integer else (low, high)
         return jnp.where(x < low, low, jnp.where(x > high, high, x)) + 0 * mass
 
-    def sample(self, key: Any, *values: Any) -> list[Any]:
+    def by_inverse_cdf(self, key: Any, *values: Any) -> list[Any]:
         u = jax.random.uniform(key, self.aval.shape, self.real, minval=jnp.finfo(self.real).eps / 4)
         with numpy_promotion():
             x = self.quantile((jnp.log(u), jnp.log1p(-u)), dict(zip(self.parameters, values)))
@@ -140,7 +140,7 @@ def truncate(f: Any, low: Any = None, high: Any = None) -> Callable[..., Any]:
             measure = Truncated(f"truncated {output.name}", output.aval, bounds, [output], *limits)
             values = at | dict(zip(limits, (lows, highs)))
             key = key if is_key(key) else jax.random.wrap_key_data(key)
-            mark = Mark(measure.name, measure.sample, measure.law(measure.parameters))
+            mark = Mark(measure.name, measure.by_inverse_cdf, measure.law(measure.parameters))
             return draw_p.bind(key, *(values[var] for var in measure.parameters), mark=mark, in_axes=())[0]
 
     return functools.wraps(f, updated=())(

@@ -1,136 +1,120 @@
-"""Applies rules to equations until no cell can rise."""
+"""`propagate`: the entry point of the engine, for a user's rules and for the library's own."""
 
 from __future__ import annotations
 
-import collections
-import heapq
-from collections.abc import Callable, Iterable, Mapping, Sequence
-from typing import Any, Generic, TypeVar
+import abc
+from collections.abc import Mapping, Sequence
+from typing import Any, Generic, Protocol, TypeVar
 
 from jax.extend.core import JaxprEqn, Literal, Primitive, Var
 
-from ppl._src.engine.cell import Cell
+from ppl._src.engine.worklist import C, Rule, Update, Worklist
 from ppl._src.ir.compat import is_jaxpr, opened
+from ppl._src.ir.flatten import Builder
+from ppl._src.ir.program import Program
 
-C = TypeVar("C", bound=Cell)
-
-# (equation, cells of its operands, cells of its outputs) -> better cells for both, with None for "no news".
-Update = tuple[Sequence[C | None], Sequence[C | None]] | None
-Rule = Callable[[JaxprEqn, list[C], list[C]], Update[C]]
+R = TypeVar("R")
+Rules = Mapping[Primitive | str, Rule[C]]
 
 
-class Worklist(Generic[C]):
-    """The engine. It always takes the earliest equation that has news, and can be resumed."""
+def rule_in(rules: Mapping[Primitive | str, R], equation: JaxprEqn) -> R | None:
+    return rules.get(equation.primitive) or rules.get(equation.primitive.name)
 
-    def __init__(self, cell_type: type[C], rule: Rule[C], equations: Iterable[JaxprEqn]) -> None:
+
+class Solution(Protocol[C]):
+    def cells_of(self, variables: Sequence[Var]) -> list[C]: ...
+
+
+class CooperatingRule(abc.ABC, Generic[C]):
+    """A rule that needs to see the whole program, and shares what it learns with others of its kind.
+
+    If a table holds one, that rule runs the engine, with every rule of the table.
+    """
+
+    @abc.abstractmethod
+    def solve(
+        self, rules: Rules[C], program: Program, incells: Sequence[C], outcells: Sequence[C]
+    ) -> Solution[C]: ...
+
+    def __call__(self, equation: JaxprEqn, incells: list[C], outcells: list[C]) -> Update[C]:
+        """The rule by itself, on one equation."""
+        operands = [Var(atom.aval) for atom in equation.invars]
+        program = Program(tuple(operands), (equation.replace(invars=operands),), tuple(equation.outvars), {})
+        solution = self.solve({equation.primitive: self}, program, incells, outcells)
+        return solution.cells_of(operands), solution.cells_of(equation.outvars)
+
+
+class Environment(dict[Var, C]):
+    """The cell of every variable."""
+
+    def __init__(self, cell_type: type[C], cells: Mapping[Var, C]) -> None:
+        super().__init__(cells)
         self._cell_type = cell_type
-        self._rule = rule
-        self.cells: dict[Var, C] = {}
-        self.position: dict[JaxprEqn, tuple[int, ...]] = {}
-        self._neighbours: dict[Var, dict[JaxprEqn, None]] = collections.defaultdict(dict)
-        self._queue: list[tuple[tuple[int, ...], JaxprEqn]] = []
-        self._queued: set[JaxprEqn] = set()
-        self._retired: set[JaxprEqn] = set()
-        self._add(equations, ())
 
-    def __getitem__(self, atom: Var | Literal) -> C:
+    def read(self, atom: Var | Literal) -> C:
+        """The cell of a variable, or of a literal."""
         if isinstance(atom, Literal):
             return self._cell_type.new(atom.val)
-        cell = self.cells.get(atom)
-        if cell is None:
-            cell = self.cells[atom] = self._cell_type.unknown(atom.aval)
-        return cell
+        return self[atom] if atom in self else self._cell_type.unknown(atom.aval)
 
-    @property
-    def equations(self) -> list[JaxprEqn]:
-        """In order, after any replacements."""
-        return sorted(self.position, key=self.position.__getitem__)
 
-    def update(self, atom: Var | Literal, news: C | None) -> None:
-        if news is None or isinstance(atom, Literal):
-            return
-        old = self[atom]
-        joined = old.join(news)
-        if joined is not old and joined != old:
-            self.cells[atom] = joined
-            for equation in self._neighbours[atom]:
-                self._enqueue(equation)
-
-    def retire(self, equation: JaxprEqn) -> None:
-        """Never visits the equation again."""
-        self._retired.add(equation)
-        for atom in (*equation.invars, *equation.outvars):
-            if not isinstance(atom, Literal):
-                self._neighbours[atom].pop(equation, None)
-
-    def replace(self, equation: JaxprEqn, replacements: Iterable[JaxprEqn]) -> None:
-        self.retire(equation)
-        self._add(replacements, self.position.pop(equation))
-
-    def run(self) -> None:
-        while self._queue:
-            _, equation = heapq.heappop(self._queue)
-            self._queued.remove(equation)
-            if equation in self._retired:
-                continue
-            inputs, outputs = equation.invars, equation.outvars
-            news = self._rule(equation, [self[atom] for atom in inputs], [self[var] for var in outputs])
-            if news is not None:
-                if [len(cells) for cells in news] != [len(inputs), len(outputs)]:
-                    raise ValueError(
-                        f"Expected the rule for `{equation.primitive.name}` to return None, or lists of"
-                        f" {len(inputs)} and {len(outputs)} cells, but got {news!r:.200}."
-                    )
-                for atom, cell in zip((*inputs, *outputs), (*news[0], *news[1])):
-                    self.update(atom, cell)
-
-    def _add(self, equations: Iterable[JaxprEqn], prefix: tuple[int, ...]) -> None:
-        for index, equation in enumerate(equations):
-            self.position[equation] = (*prefix, index)
-            for atom in (*equation.invars, *equation.outvars):
-                if not isinstance(atom, Literal):
-                    self._neighbours[atom][equation] = None
-            self._enqueue(equation)
-
-    def _enqueue(self, equation: JaxprEqn) -> None:
-        if equation not in self._queued:
-            self._queued.add(equation)
-            heapq.heappush(self._queue, (self.position[equation], equation))
+def solve(rules: Rules[C], program: Program, incells: Sequence[C], outcells: Sequence[C]) -> Any:
+    """`propagate` for a flat program and a table that holds cooperating rules. It gives their `Solution`."""
+    leader = next(rule for rule in rules.values() if isinstance(rule, CooperatingRule))
+    return leader.solve(rules, program, incells, outcells)
 
 
 def propagate(
     cell_type: type[C],
-    rules: Mapping[Primitive | str, Rule[C]] | Rule[C],
+    rules: Rules[C] | Rule[C],
     jaxpr: Any,
     constcells: Sequence[C],
     incells: Sequence[C],
     outcells: Sequence[C],
-) -> dict[Var, C]:
+) -> Environment[C]:
     """Spreads what is known about a jaxpr's constants, inputs and outputs, and returns every variable's cell.
 
     `rules` maps primitives, or their names, to rules; or it is one rule for every equation. A rule is
     called as `rule(equation, incells, outcells)` whenever one of those cells has risen. It returns
     `(incells, outcells)`, which are joined with the old ones, or None. An equation with no rule is skipped.
+    With `InverseAndILDJ` and `ildj_registry`, this inverts the jaxpr, and what cannot be undone leaves a
+    cell that is not `top()`. The result is a dictionary, whose method `read` takes literals too.
     """
-
-    def apply(equation: JaxprEqn, inputs: list[C], outputs: list[C]) -> Update[C]:
-        if not isinstance(rules, Mapping):
-            return rules(equation, inputs, outputs)
-        rule = rules.get(equation.primitive) or rules.get(equation.primitive.name)
-        return rule(equation, inputs, outputs) if rule else None
-
     if not is_jaxpr(jaxpr):
         raise TypeError(f"Expected a jaxpr, as the first result of `stage`, but got {type(jaxpr).__name__}.")
     jaxpr, _ = opened(jaxpr)
-    worklist = Worklist(cell_type, apply, jaxpr.eqns)
-    for name, atoms, cells in (
-        ("constcells", jaxpr.constvars, constcells),
-        ("incells", jaxpr.invars, incells),
-        ("outcells", jaxpr.outvars, outcells),
-    ):
+    sides = {
+        "constcells": (jaxpr.constvars, constcells),
+        "incells": (jaxpr.invars, incells),
+        "outcells": (jaxpr.outvars, outcells),
+    }
+    for name, (atoms, cells) in sides.items():
         if len(atoms) != len(cells):
             raise ValueError(f"Expected {len(atoms)} {name} for this jaxpr, but got {len(cells)}.")
+    if isinstance(rules, Mapping) and any(isinstance(rule, CooperatingRule) for rule in rules.values()):
+        return Environment(cell_type, _solved(cell_type, rules, jaxpr, [*constcells, *incells], outcells))
+
+    def apply(equation: JaxprEqn, inputs: list[C], outputs: list[C]) -> Update[C]:
+        rule = rule_in(rules, equation) if isinstance(rules, Mapping) else rules
+        return rule(equation, inputs, outputs) if rule else None
+
+    worklist = Worklist(cell_type, apply, jaxpr.eqns)
+    for atoms, cells in sides.values():
         for atom, cell in zip(atoms, cells):
             worklist.update(atom, cell)
     worklist.run()
-    return {var: worklist[var] for var in (*jaxpr.constvars, *jaxpr.invars, *worklist.cells)}
+    return Environment(
+        cell_type, {v: worklist[v] for v in (*jaxpr.constvars, *jaxpr.invars, *worklist.cells)}
+    )
+
+
+def _solved(
+    cell_type: type[C], rules: Rules[C], jaxpr: Any, incells: Sequence[C], outcells: Sequence[C]
+) -> dict[Var, C]:
+    """Solves the flat form of a jaxpr, and gives the cells of the jaxpr's own variables."""
+    builder, names = Builder(), {var: Var(var.aval) for var in (*jaxpr.constvars, *jaxpr.invars)}
+    inputs = list(names.values())
+    program = builder.program(inputs, builder.add_equations(jaxpr, names)).pruned()
+    filled = lambda cells, variables: [cell or cell_type.unknown(v.aval) for cell, v in zip(cells, variables)]
+    solution = solve(rules, program, filled(incells, inputs), filled(outcells, program.outputs))
+    return dict(zip(names, solution.cells_of(list(names.values()))))

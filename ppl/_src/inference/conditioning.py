@@ -19,8 +19,8 @@ from ppl._src.density.pipeline import density_of
 from ppl._src.errors import Refusal
 from ppl._src.inference.noise import guess_noise
 from ppl._src.inference.simulator import Draw, Placer, Simulator
-from ppl._src.inversion.api import numpy_promotion
 from ppl._src.ir.markers import draw_p
+from ppl._src.ir.stage import numpy_promotion
 from ppl._src.laws.law import WEIGHT
 from ppl._src.model.joint import factor_draw
 

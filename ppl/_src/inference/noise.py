@@ -14,16 +14,14 @@ from typing import NamedTuple
 from jax.extend.core import JaxprEqn
 
 from ppl._src.inference.simulator import Draw, Simulator
-from ppl._src.ir.primitives import IDENTITIES
+from ppl._src.ir.primitives import Kind, OfKind, traits_of
 
 # Each output element is an element of one operand, so every operand may hold noise.
 _JOINING = {"concatenate", "stack", "pad", "select_n", "dynamic_update_slice", "scatter"}
 # Any operand may turn out to be the result. One that the sampler moved would be an atom of the likelihood.
 _RIVALS = {"max", "min", "clamp"}
-_AFFINE = IDENTITIES | {
-    *("add", "add_any", "sub", "mul", "neg", "div", "convert_element_type", "dot_general"),
-    *("reshape", "squeeze", "transpose", "broadcast_in_dim", "slice", "rev"),
-}
+# These leave each element with noise of its own.
+_UNMIXED = OfKind(Kind.IDENTITY, Kind.ELEMENTWISE, Kind.REARRANGING)
 
 
 class Cost(NamedTuple):
@@ -75,7 +73,8 @@ class _Guessing:
         if name in _RIVALS:
             return _joined(list(enough))
         best = min(enough, key=lambda guess: guess.cost, default=Guess())
-        return best if name in _AFFINE else best.costing(nonlinear_steps=best.cost.nonlinear_steps + 1)
+        is_linear = traits_of(equation).linear and (name in _UNMIXED or name == "dot_general")
+        return best if is_linear else best.costing(nonlinear_steps=best.cost.nonlinear_steps + 1)
 
     def named(self, name: str, fact: Guess) -> Guess:
         return Guess() if name in self.given else fact.costing(named=True)

@@ -12,12 +12,12 @@ import numpy as np
 from ppl._src.errors import NoDensityError, Refusal, refusing_with
 from ppl._src.inference.conditioning import Conditioning, first_accepted, kept_where, partly
 from ppl._src.inference.observations import missing, named_arrays, require_name, require_shape
-from ppl._src.inference.results import DRAWS, Axes, as_result, group_of, groups_of
+from ppl._src.inference.results import DRAWS, Axes, as_result, group_of, groups_of, is_of_format_1
 from ppl._src.inference.running import as_key, for_each_draw, require_count
 from ppl._src.inference.simulator import Draw, Simulator
 from ppl._src.inference.target import MISSING, simulator_of
-from ppl._src.inversion.api import numpy_promotion
 from ppl._src.ir.source import location_of_definition
+from ppl._src.ir.stage import numpy_promotion
 from ppl._src.model.names import as_names, error_at
 
 PRIOR_SAMPLES = 1000
@@ -170,7 +170,10 @@ def predictive(
       dims: names for the axes of each variable.
       coords: labels for the entries of each axis.
     """
-    key, simulator = as_key(key, "predictive"), simulator_of(model, args, "predictive")
+    key, simulator = (
+        as_key(key, "predictive"),
+        simulator_of(model, args, "predictive", not is_of_format_1(posterior)),
+    )
     axes, stored = Axes(simulator, dims, coords), group_of(posterior, DRAWS)
     if posterior is not None and not stored:
         raise TypeError(

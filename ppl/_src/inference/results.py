@@ -15,6 +15,8 @@ from ppl._src.inference.simulator import Simulator
 from ppl._src.inference.target import MISSING, Target
 
 DRAWS = "underlying_draws"  # the group that `predictive` reads
+# Format 1 has no such attribute. Its draws are those of the model's loops as written, before normalising.
+_FORMAT_ATTRIBUTE, _FORMAT = "ppl_format", 2
 
 Arrays = Mapping[str, np.ndarray]
 
@@ -46,7 +48,9 @@ class Axes:
             axes = [*leading, *axes, *(f"{name}_dim_{i}" for i in range(len(axes), rank))]
             variables[name] = axes, array
             coords |= {axis: self.coords.get(axis, np.arange(n)) for axis, n in zip(axes, array.shape)}
-        return optional("xarray").Dataset(variables, coords, {"inference_library": "ppl"})
+        return optional("xarray").Dataset(
+            variables, coords, {"inference_library": "ppl", _FORMAT_ATTRIBUTE: _FORMAT}
+        )
 
 
 def as_result(groups: Mapping[str, Any]) -> Any:
@@ -62,6 +66,11 @@ def group_of(result: Any, name: str) -> dict[str, np.ndarray]:
     """Empty if there is no such group."""
     group = getattr(result, name, None)
     return {} if group is None else {str(key): np.asarray(array) for key, array in group.data_vars.items()}
+
+
+def is_of_format_1(result: Any) -> bool:
+    group = getattr(result, DRAWS, None)
+    return group is not None and _FORMAT_ATTRIBUTE not in group.attrs
 
 
 def groups_of(result: Any) -> dict[str, Any]:

@@ -14,16 +14,18 @@ from jax import lax
 from jax.extend.core import JaxprEqn, Var
 
 from ppl._src.analysis.intervals import Interval
-from ppl._src.density.inverted import require_independent_keys
-from ppl._src.density.transforms.separating import with_separate_draws
+from ppl._src.density.model import Model
+from ppl._src.density.pipeline import require_independent_keys, separate
 from ppl._src.errors import Location
 from ppl._src.inference.naming import named_program
+from ppl._src.ir.graph import Graph
 from ppl._src.ir.loops import Loop
 from ppl._src.ir.markers import Mark, draw_p
 from ppl._src.ir.primitives import is_key
 from ppl._src.ir.program import Program, attributed_to, bind
 from ppl._src.ir.source import location_of
 from ppl._src.laws.law import Law
+from ppl._src.normalise.passes import normalise
 
 T = TypeVar("T")
 
@@ -56,7 +58,7 @@ class Draw:
     def is_label(self) -> bool:
         """Whether it takes finitely many values, given its parameters."""
         parameters = [Interval(0, 1, True)] * len(self.equation.invars[1:])
-        return self.law.discrete and not self.law.event_rank and self.law.bounds(*parameters).high < math.inf
+        return self.law.gives_labels and self.law.bounds(*parameters).high < math.inf
 
     @property
     def location(self) -> Location | None:
@@ -114,17 +116,21 @@ class _Sources:
 class Simulator:
     """`names` and `factors` are variables of `program`; `draws` are those made from the model's key."""
 
-    def __init__(self, model: Callable[[Any], Any]) -> None:
+    def __init__(self, model: Callable[[Any], Any], normalises: bool = True) -> None:
+        """Without `normalises`, the draws are those that a stored result of format 1 holds."""
         program, self.names, self.factors = named_program(model)
-        require_independent_keys(program)
+        normal = normalise(program)
+        require_independent_keys(normal)
+        program = normal if normalises else program
         self.draws: list[Draw] = []
         self._draw_at: dict[JaxprEqn, Draw] = {}
         self._loops: dict[JaxprEqn, tuple[Loop, list[Draw]]] = {}
         self.program = self._indexed(program, set(program.inputs), ())
+        self._graph = Graph(self.program)
         self.sources = self.sources_besides(())
 
     def _indexed(self, program: Program, keys: set[Var], lengths: tuple[int, ...]) -> Program:
-        program = with_separate_draws(program, keys)
+        program = separate(Model(program, keys))
         keyed = program.descendants(keys)
         for equation in program.equations:
             if equation.primitive is draw_p and equation.invars[0] in keyed:
@@ -206,8 +212,8 @@ class Simulator:
     ) -> list[T]:
         loop = self._loops[equation][0]
         consts, carry, xs = loop.split_inputs(operands)
-        stacked = zip(loop.split_outputs(loop.body.outputs)[1], loop.split_outputs(equation.outvars)[1])
-        inner = {new: names[old] for new, old in stacked if old in names and analysis.sees_names_in_loops}
+        stacks = ((loop.stacks.get(self._graph.origin(var, ["copy"])), own) for var, own in names.items())
+        inner = {var: own for var, own in stacks if var and analysis.sees_names_in_loops}
         for _ in range(loop.num_carry + 1):  # a fact passes through each carry at most once
             own, seen = self._follow(
                 analysis, loop.body, [*consts, *carry, *xs], inner, repeats * loop.length
@@ -236,25 +242,22 @@ class Simulator:
     def _run(
         self, program: Program, inputs: Sequence[Any], feeds: dict[int, Any], place: Placer, amend: Any
     ) -> tuple[dict[Var, Any], dict[int, Any]]:
-        values = program.constants | dict(zip(program.inputs, inputs, strict=True))
         reports: dict[int, Any] = {}
-        for equation in program.equations:
-            operands = [values[var] for var in equation.invars]
-            if (draw := self._draw_at.get(equation)) and draw.number in feeds:
+
+        def binder(equation: JaxprEqn, operands: list[Any]) -> list[Any]:
+            draw, (loop, draws) = self._draw_at.get(equation), self._loops.get(equation, (None, []))
+            if draw and draw.number in feeds:
                 with attributed_to(equation):
-                    value, reports[draw.number] = place(draw, operands, feeds[draw.number])
-                results = [value]
-            elif draw:
-                results = [draw.sample(operands)]
-            elif equation in self._loops and self._loops[equation][1]:
+                    *results, reports[draw.number] = place(draw, operands, feeds[draw.number])
+            elif loop and draws:
                 with attributed_to(equation):
-                    results, stacked = self._run_loop(*self._loops[equation], operands, feeds, place)
-                reports |= stacked
+                    results, stacked = self._run_loop(loop, draws, operands, feeds, place)
+                reports.update(stacked)
             else:
-                results = bind(equation, operands)
-            for var, value in zip(equation.outvars, results):
-                values[var] = amend[var](value) if var in amend else value
-        return values, reports
+                results = bind(draw.equation if draw else equation, operands)
+            return [amend[var](x) if var in amend else x for var, x in zip(equation.outvars, results)]
+
+        return program.values(*inputs, binder=binder), reports
 
     def _run_loop(
         self, loop: Loop, draws: Sequence[Draw], operands: Sequence[Any], feeds: dict[int, Any], place: Placer

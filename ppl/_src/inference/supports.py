@@ -74,10 +74,7 @@ def unconstrained_shape(draw: Draw) -> tuple[int, ...]:
 
 def _log_density(law: Law, x: Any, parameters: Sequence[Any]) -> Any:
     """The total. A sampler rejects whatever is not finite, so impossible values need no stand-ins."""
-    found = law.log_density(x, *parameters)
-    addends = list(found) if isinstance(found, tuple) else [found]
-    if law.invalid:
-        addends.append(jnp.where(law.invalid(*parameters), jnp.nan, 0))
+    addends = law.addends(x, *parameters)
     if law.support.outside and not law.support.is_implicit:
         addends.append(jnp.where(law.support.outside(x, *parameters), -jnp.inf, 0))
     return jnp.broadcast_to(sum(addends), x.shape[: x.ndim - law.event_rank]).sum()

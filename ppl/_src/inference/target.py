@@ -22,11 +22,10 @@ from ppl._src.inference.conditioning import Conditioning, first_accepted, kept_w
 from ppl._src.inference.flat import FLAT
 from ppl._src.inference.observations import missing, named_arrays, require_name, require_shape, trailing
 from ppl._src.inference.simulator import Draw, Simulator
-from ppl._src.inversion.api import numpy_promotion
 from ppl._src.ir.arguments import as_arguments
 from ppl._src.ir.graph import Graph
 from ppl._src.ir.source import location_of, location_of_definition
-from ppl._src.ir.stage import require_callable
+from ppl._src.ir.stage import numpy_promotion, require_callable
 from ppl._src.laws.law import Atom, FromReals
 from ppl._src.laws.objects.description import Type
 from ppl._src.model.names import as_names, error_at
@@ -267,7 +266,9 @@ def _plans(observed: Mapping[str, np.ndarray]) -> list[dict[str, np.ndarray]]:
     return [dict(zip(observed, plan)) for plan in plans]
 
 
-def simulator_of(model: Callable[..., Any], args: Sequence[Any], caller: str) -> Simulator:
+def simulator_of(
+    model: Callable[..., Any], args: Sequence[Any], caller: str, normalises: bool = True
+) -> Simulator:
     require_callable(model, f"infer.{caller}")
     if any(isinstance(leaf, jax.core.Tracer) for leaf in jax.tree.leaves(args)):
         raise TypeError(
@@ -275,7 +276,7 @@ def simulator_of(model: Callable[..., Any], args: Sequence[Any], caller: str) ->
         )
     arguments = as_arguments(tuple(args))
     with refusing_with(NoDensityError, location_of_definition(model)):
-        return Simulator(lambda key: model(key, *arguments))
+        return Simulator(lambda key: model(key, *arguments), normalises)
 
 
 def _is_one_draw(simulator: Simulator, name: str) -> bool:

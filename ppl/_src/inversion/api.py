@@ -2,33 +2,28 @@
 
 from __future__ import annotations
 
-import contextlib
 import inspect
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Callable, Sequence
 from typing import Any
 
 import jax
 import jax.numpy as jnp
 import numpy as np
 
+from ppl._src.engine.propagate import solve
 from ppl._src.errors import NonInvertibleError, refusing_with
 from ppl._src.inversion import terms
 from ppl._src.inversion.cell import InverseAndILDJ
-from ppl._src.inversion.invert import invert, require_real_inputs
+from ppl._src.inversion.invert import require_complete, require_real_inputs, retraced
+from ppl._src.inversion.registry import ildj_registry
 from ppl._src.ir import compat
 from ppl._src.ir.arguments import as_arguments, as_data, derived_once, leaves_like, unlisted
 from ppl._src.ir.program import Program
 from ppl._src.ir.source import location_of_definition
-from ppl._src.ir.stage import program_of, require_callable
+from ppl._src.ir.stage import numpy_promotion, program_of, require_callable
+from ppl._src.normalise.passes import normalise
 
 Function = Callable[..., Any]
-
-
-@contextlib.contextmanager
-def numpy_promotion() -> Iterator[None]:
-    """Derived code relies on broadcasting, however strict the user's own code is."""
-    with jax.numpy_rank_promotion("allow"), jax.numpy_dtype_promotion("standard"):
-        yield
 
 
 def types_of(examples: Any) -> Any:
@@ -124,19 +119,14 @@ def inverse_and_ildj(f: Function, *trace_args: Any, reduce_ildj: bool = True) ->
         with refusing_with(NonInvertibleError, location_of_definition(f)):
             program, types, leaves = _staged_for(f, example_types, outputs, kwargs)
             with numpy_promotion():
-                derivation = invert(
-                    program, [y.astype(var.aval.dtype) for y, var in zip(leaves, program.outputs)]
-                )
-                cells = [derivation.cells[var] for var in program.inputs]
+                unknown = [InverseAndILDJ.unknown(var.aval) for var in program.inputs]
+                inversion = solve(ildj_registry, program, unknown, list(map(InverseAndILDJ.new, leaves)))
+                require_complete(inversion.derivation)
                 structure: Any = jax.tree.structure(types)
-                values = [
-                    c.value if c.outside is None else jnp.where(c.outside, jnp.nan, c.value) for c in cells
-                ]
-                flags = (jnp.any(c.outside) for c in cells if c.outside is not None and derivation.unguarded)
-                impossible = terms.blamed(terms.any_of(flags), [*leaves, *program.constants.values()])
+                cells = [inversion.derivation.cells[var] for var in program.inputs]
                 log_jacobian = _log_jacobian(cells, structure, reduce_ildj)
-                return _bare(structure.unflatten(values)), jax.tree.map(
-                    lambda t: terms.excusing(t, impossible), log_jacobian
+                return _bare(structure.unflatten(map(inversion.value_of, program.inputs))), jax.tree.map(
+                    lambda t: terms.excusing(t, inversion.is_impossible), log_jacobian
                 )
 
     def call(*outputs: Any, **kwargs: Any) -> Any:
@@ -177,14 +167,14 @@ def forward_and_fldj(f: Function, *, reduce_fldj: bool = True) -> Function:
     def forward_and_fldj(inputs: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
         with refusing_with(NonInvertibleError, location_of_definition(f)):
             program, shapes = staged_for_inversion(f, types_of(inputs), kwargs, inputs)
-            leaves, structure = jax.tree.flatten(inputs)
+            program, (leaves, structure) = normalise(program), jax.tree.flatten(inputs)
             with numpy_promotion():
                 pairs = zip(leaves, program.inputs)
                 values = program.values(*(compat.vary_like(x.astype(v.aval.dtype), v.aval) for x, v in pairs))
                 outputs = [values[var] for var in program.outputs]
                 # Outside the domain of `f` a term may be finite although the output is not a number.
                 undefined = [(jnp.where(jnp.isnan(y), jnp.nan, 0.0),) for y in outputs]
-                derivation = invert(program, outputs, values, undefined)
+                derivation = retraced(program, values, undefined)
                 cells = [derivation.cells[var] for var in program.inputs]
                 fldj = _log_jacobian(cells, structure, reduce_fldj, -1)
                 return jax.tree.unflatten(jax.tree.structure(shapes), outputs), fldj

@@ -18,7 +18,8 @@ class InverseAndILDJ:
     """A `Cell` that holds some, all or none of an array's elements, each with its inverse log-Jacobian.
 
     The public attributes are `aval`; `known`, a NumPy mask that broadcasts to the array's shape; `value`,
-    which is None until something is known and meaningless where `known` is false; and `ildj`.
+    which is None until something is known and meaningless where `known` is false; `val`, which is
+    the same; and `ildj`.
     """
 
     aval: Any
@@ -38,11 +39,16 @@ class InverseAndILDJ:
     @classmethod
     def new(cls, value: Any, *, known: Any = True, ildj: Any = None) -> InverseAndILDJ:
         """The cell that knows `value` where the concrete mask `known` is true; `ildj` is per element."""
-        value = jnp.asarray(value)
+        with jax.ensure_compile_time_eval():  # a mask or an index must stay known at trace time
+            value = jnp.asarray(value)
         mask = masks.tidy(masks.broadcast(known, value.shape))
         if ildj is None:
             return cls(jax.typeof(value), mask, value, settled=mask)
         return cls(jax.typeof(value), mask, value, mask, terms=(jnp.broadcast_to(ildj, value.shape),))
+
+    @property
+    def val(self) -> Any:
+        return self.value
 
     @property
     def ildj(self) -> jax.Array:

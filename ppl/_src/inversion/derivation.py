@@ -23,7 +23,7 @@ from ppl._src.analysis.layout import Layout, layout_of
 from ppl._src.analysis.masks import ALL, NONE, Mask
 from ppl._src.analysis.ranges import Interval, Ranges
 from ppl._src.analysis.reach import reach
-from ppl._src.engine.propagate import Worklist
+from ppl._src.engine.worklist import Worklist
 from ppl._src.errors import Refusal
 from ppl._src.inversion import forward
 from ppl._src.inversion.cell import InverseAndILDJ
@@ -35,8 +35,9 @@ from ppl._src.ir.flatten import rewrite
 from ppl._src.ir.graph import Graph
 from ppl._src.ir.markers import draw_p
 from ppl._src.ir.primitives import ELEMENTWISE, is_float
-from ppl._src.ir.program import Program, attributed_to, bind, run
+from ppl._src.ir.program import Circuit, attributed_to, bind, run
 from ppl._src.ir.source import location_of
+from ppl._src.normalise.passes import normalise
 
 # Called when an equation has given output elements left or a partly known operand. It reports
 # what it learns through `Derivation.give`, `.expand` or `.decline`.
@@ -80,7 +81,7 @@ class Derivation:
 
     def __init__(
         self,
-        program: Program,
+        program: Circuit,
         rule_for: Callable[[JaxprEqn], Rule | None],
         mode: Mode,
         forward_values: dict[Var, Any] | None = None,
@@ -167,6 +168,8 @@ class Derivation:
     def expand(self, equation: JaxprEqn, replacement: Any, operands: Sequence[Var] = ()) -> None:
         """Puts an equivalent function or jaxpr in the equation's place; it may take earlier operands."""
         part = rewrite(equation.replace(invars=list(operands)) if operands else equation, replacement)
+        if not callable(replacement):  # the body of a call, which the normalising pass did not enter
+            part = normalise(part, unknown=[var for var in part.inputs if not self.cells[var].top()])
         self._expanded.add(equation)
         self.uses.remove(equation)
         self.graph.extend(part.equations, part.constants)
@@ -296,7 +299,7 @@ class Derivation:
             var, InverseAndILDJ(var.aval, mask, value, mask, settled, terms, outside, only_moved)
         )
 
-    def _adopt(self, program: Program) -> None:
+    def _adopt(self, program: Circuit) -> None:
         for var, value in program.constants.items():
             self.know(var, value)
         for var in (*program.inputs, *(var for equation in program.equations for var in equation.outvars)):

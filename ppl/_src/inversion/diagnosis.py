@@ -2,14 +2,13 @@
 
 from __future__ import annotations
 
-import enum
 from collections.abc import Sequence
 from typing import NamedTuple
 
 from jax.extend.core import JaxprEqn, Var
 
 from ppl._src.analysis.masks import ALL
-from ppl._src.errors import Refusal
+from ppl._src.errors import Cause, Refusal
 from ppl._src.inversion.derivation import Derivation
 from ppl._src.ir.source import location_of
 
@@ -17,19 +16,10 @@ CHOOSE_YOURSELF = "To choose one yourself, wrap the step in ppl.custom_inverse."
 SUPPLY_YOURSELF = "If you know the inverse, wrap the step in ppl.custom_inverse."
 
 _LOSSY = {
+    *("mod", "floor_divide", "trunc"),
     *("floor", "ceil", "round", "sign", "rem", "reduce_precision", "is_finite", "sort", "top_k", "and", "or"),
     *("eq", "ne", "lt", "le", "gt", "ge", "argmax", "argmin", "cummax", "cummin", "reduce_max", "reduce_min"),
 }
-
-
-class Cause(enum.IntEnum):
-    """In order of blame: one stall of an earlier kind often brings others of the later kinds."""
-
-    DECLINED = enum.auto()
-    LOSSY = enum.auto()
-    NO_RULE = enum.auto()
-    REDUNDANT = enum.auto()  # the output follows from other outputs
-    ENTANGLED = enum.auto()  # several operands are unknown
 
 
 class Stall(NamedTuple):
@@ -47,7 +37,7 @@ def _cause(derivation: Derivation, equation: JaxprEqn) -> Cause:
     if all(derivation.cells[var].known is ALL for var in equation.invars) or derivation.layout(equation):
         return Cause.REDUNDANT
     if equation in derivation.declined:
-        return Cause.DECLINED
+        return Cause.UNSUPPORTED
     if equation.primitive.name in _LOSSY:
         return Cause.LOSSY
     if derivation.rule_for(equation) is None:
@@ -57,7 +47,7 @@ def _cause(derivation: Derivation, equation: JaxprEqn) -> Cause:
 
 
 def _refusal(derivation: Derivation, equation: JaxprEqn, cause: Cause) -> Refusal:
-    if cause is Cause.DECLINED:
+    if cause is Cause.UNSUPPORTED:
         return derivation.declined[equation]
     reason, remedy = {
         Cause.LOSSY: ("maps many inputs to one output", CHOOSE_YOURSELF),
@@ -70,8 +60,19 @@ def _refusal(derivation: Derivation, equation: JaxprEqn, cause: Cause) -> Refusa
     }[cause]
     impossible = cause in (Cause.LOSSY, Cause.REDUNDANT)
     return Refusal(
-        f"`{name_of(equation)}` {reason}", location_of(equation), remedy=remedy, impossible=impossible
+        f"`{name_of(equation)}` {reason}",
+        location_of(equation),
+        remedy=remedy,
+        impossible=impossible,
+        cause=cause,
     )
+
+
+def has_redundant_outputs(derivation: Derivation, outputs: Sequence[Var]) -> bool:
+    """Whether some of the given outputs are constant, or follow from the others."""
+    causes = (_cause(derivation, e) for e in derivation.cells.equations if derivation.unconsumed(e))
+    repeats = any(derivation.program.outputs.count(var) > 1 and var.aval.size for var in outputs)
+    return repeats or Cause.REDUNDANT in causes
 
 
 def find_stall(
@@ -94,6 +95,7 @@ def find_stall(
                 location_of(producer) if producer else None,
                 remedy="Return each quantity once.",
                 impossible=True,
+                cause=Cause.REDUNDANT,
             )
             return Stall(producer, Cause.REDUNDANT, refusal)
     return None

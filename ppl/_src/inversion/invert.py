@@ -6,12 +6,13 @@ from collections.abc import Sequence
 from typing import Any
 
 import jax.numpy as jnp
+from jax.extend.core import Var
 
 from ppl._src.analysis import masks
 from ppl._src.errors import Refusal
 from ppl._src.inversion.derivation import Derivation, Mode
 from ppl._src.inversion.diagnosis import find_stall
-from ppl._src.inversion.rules import rule_for
+from ppl._src.inversion.registry import rule_for
 from ppl._src.inversion.solvers import SOLVERS
 from ppl._src.inversion.terms import Terms
 from ppl._src.ir.program import Program
@@ -30,17 +31,6 @@ def require_real_inputs(program: Program) -> None:
                 f"expected floating-point inputs, but input {number} is {dtype}, which has no Jacobian",
                 remedy="Write 2.0 for 2, or pass a known integer as a keyword argument.",
             )
-
-
-def started(
-    program: Program, outputs: Sequence[Any], forward_values: Any = None, terms: Sequence[Terms] = ()
-) -> Derivation:
-    """The derivation, run as far as it goes. `terms`, if any, are those that each output starts with."""
-    derivation = Derivation(program, rule_for, Mode(), forward_values, SOLVERS)
-    for var, value, initial in zip(program.outputs, outputs, terms or [()] * len(outputs), strict=True):
-        derivation.observe(var, value, initial)
-    derivation.run()
-    return derivation
 
 
 def require_complete(derivation: Derivation) -> None:
@@ -69,9 +59,11 @@ def require_complete(derivation: Derivation) -> None:
     )
 
 
-def invert(
-    program: Program, outputs: Sequence[Any], forward_values: Any = None, terms: Sequence[Terms] = ()
-) -> Derivation:
-    derivation = started(program, outputs, forward_values, terms)
+def retraced(program: Program, values: dict[Var, Any], terms: Sequence[Terms]) -> Derivation:
+    """Goes back over a forward run, for its terms alone. `terms` are those that each output starts with."""
+    derivation = Derivation(program, rule_for, Mode(), values, SOLVERS)
+    for var, initial in zip(program.outputs, terms, strict=True):
+        derivation.observe(var, values[var], initial)
+    derivation.run()
     require_complete(derivation)
     return derivation

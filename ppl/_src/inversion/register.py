@@ -12,9 +12,10 @@ from jax import lax
 from jax.extend.core import Primitive
 
 from ppl._src.inversion.jacobian import bare_program
-from ppl._src.inversion.rules import RULES, elementwise
+from ppl._src.inversion.registry import BuiltinRule, ildj_registry
+from ppl._src.inversion.rules import elementwise
 from ppl._src.inversion.rules.formula import Formula, log_abs
-from ppl._src.ir.primitives import ELEMENTWISE
+from ppl._src.ir.primitives import register_as_elementwise
 
 Function = Callable[..., Any]
 
@@ -32,8 +33,8 @@ def _register(primitive: Primitive, inverses: list[Function | None], ildjs: list
         _formula(primitive, operand, solve, ildj) if solve else None
         for operand, (solve, ildj) in enumerate(zip(inverses, ildjs))
     ]
-    RULES[primitive] = elementwise.invert
-    ELEMENTWISE.add(primitive.name)
+    ildj_registry[primitive] = BuiltinRule(elementwise.invert)
+    register_as_elementwise(primitive.name)
 
 
 def _formula(primitive: Primitive, operand: int, inverse: Function, ildj: Function | None) -> Formula:

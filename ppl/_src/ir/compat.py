@@ -82,6 +82,13 @@ def scan_operands(equation: JaxprEqn, operands: Sequence[Any]) -> tuple[list[Any
     return values[:constants], values[constants : constants + carry], values[constants + carry :]
 
 
+def while_operands(equation: JaxprEqn, operands: Sequence[Any]) -> tuple[list[Any], list[Any], list[Any]]:
+    """The test's constants, the body's constants, and the initial state."""
+    first = equation.params["cond_nconsts"]
+    second = first + equation.params["body_nconsts"]
+    return list(operands[:first]), list(operands[first:second]), list(operands[second:])
+
+
 def without_dead_code(jaxpr: Any, used_outputs: Sequence[bool]) -> tuple[Any, Sequence[bool]]:
     """A jaxpr that has no constants, cut down at every depth to some outputs; and which inputs it keeps."""
     return partial_eval.dce_jaxpr(opened(jaxpr)[0], list(used_outputs))

@@ -81,11 +81,16 @@ class Builder:
         names = dict(zip(jaxpr.invars, operands, strict=True))
         for var, value in zip(jaxpr.constvars, consts, strict=True):
             names[var] = self._constant(var.aval, value)
+        # JAX caches a library function's trace, with the stack of whichever line called it first.
+        return self.add_equations(jaxpr, names, site, keep_lines=site is None or source.is_users(closed))
+
+    def add_equations(
+        self, jaxpr: Any, names: dict[Var, Var], site: SourceInfo | None = None, keep_lines: bool = True
+    ) -> list[Var]:
+        """`names` holds a variable for each input and constant of the jaxpr, and gains one for each other."""
         read = lambda atom: self._literal(atom) if isinstance(atom, Literal) else names[atom]
         calls = self._recogniser.calls(jaxpr, lambda var: self._concrete(names.get(var)))
         inside_calls = {member for call in calls.values() for member in call.equations}
-        # JAX caches a library function's trace, with the stack of whichever line called it first.
-        keep_lines = site is None or source.is_users(closed)
         for equation in jaxpr.eqns:
             where = equation.source_info
             if site is not None:

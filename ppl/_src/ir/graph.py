@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import operator
 from collections.abc import Callable, Container, Iterable, Sequence
 from typing import Any
 
@@ -10,7 +11,7 @@ import numpy as np
 from jax.extend.core import JaxprEqn, Var
 
 from ppl._src.ir.primitives import is_key
-from ppl._src.ir.program import Program, bind
+from ppl._src.ir.program import Circuit, bind
 
 COPIES = ("copy", "stop_gradient")
 
@@ -21,7 +22,7 @@ class Graph:
     Folding is lazy, so a large constant that no rule looks into costs nothing.
     """
 
-    def __init__(self, program: Program) -> None:
+    def __init__(self, program: Circuit) -> None:
         self.producer: dict[Var, JaxprEqn] = {}
         self._static: set[Var] = set()
         self._folded: dict[Var, Any] = {}
@@ -60,7 +61,12 @@ class Graph:
                 self._folded.update(zip(equation.outvars, evaluate(equation, operands)))
         return np.asarray(self._folded[var], var.aval.dtype)
 
-    def ancestry(self, targets: Iterable[Var], stop: Container[Var] = ()) -> list[JaxprEqn]:
+    def ancestry(
+        self,
+        targets: Iterable[Var],
+        stop: Container[Var] = (),
+        operands: Callable[[JaxprEqn], Iterable[Var]] = operator.attrgetter("invars"),
+    ) -> list[JaxprEqn]:
         """The equations that compute `targets` from `stop` and the inputs, in a runnable order."""
         ordered: list[JaxprEqn] = []
         seen: set[JaxprEqn] = set()
@@ -75,7 +81,7 @@ class Graph:
             elif equation not in seen:
                 seen.add(equation)
                 stack.append((var, True))
-                stack.extend((operand, False) for operand in equation.invars)
+                stack.extend((operand, False) for operand in operands(equation))
         return ordered
 
 

@@ -16,7 +16,7 @@ from jax.scipy import special
 
 from ppl._src.ir.integrals import expn
 from ppl._src.ir.markers import LibraryPrimitive
-from ppl._src.ir.primitives import ELEMENTWISE, body_of
+from ppl._src.ir.primitives import body_of, register_as_elementwise
 from ppl._src.ir.source import JAX_FOLDER, definition_of
 
 Shape = tuple[int, ...]
@@ -84,7 +84,7 @@ def _register_elementwise(module: Any, arity: int, names: str) -> None:
             primitive = LibraryPrimitive(name, expn if name == "expn" else function)
             entry = LibraryFunction(name, function, arity, primitive=primitive)
             _REGISTRY.setdefault(name, []).append((JAX_FOLDER, entry))
-            ELEMENTWISE.add(name)
+            register_as_elementwise(name)
             FUNCTION_NAMES.add(name)
             if getattr(function, "nondiff_argnums", None):  # this operand shows only once the rule is opened
                 _REGISTRY[name].append((JAX_FOLDER, dataclasses.replace(entry, function=function.fun)))

@@ -1,12 +1,17 @@
-"""Kinds of JAX primitive, by name, since which of them exist depends on the JAX version."""
+"""The one table of primitives: how each treats axes, and where it is linear.
+
+Primitives go by name, since which of them exist depends on the JAX version.
+"""
 
 from __future__ import annotations
 
-from typing import Any
+import enum
+from collections.abc import Container, Sequence
+from typing import Any, NamedTuple
 
 import jax
 import numpy as np
-from jax.extend.core import JaxprEqn
+from jax.extend.core import JaxprEqn, Var
 
 # Calls that only affect how their body is compiled, and the parameter that holds the body.
 PLAIN_CALLS = {
@@ -25,25 +30,116 @@ CUSTOM_CALLS = {
     "linear_call": "callee",
 }
 
-# Output i is operand i.
-IDENTITIES = {
-    *("copy", "device_put", "stop_gradient", "sharding_constraint", "reshard", "layout_constraint"),
-    *("mesh_cast", "optimization_barrier", "name", "stage", "pvary", "random_clone", "sow"),
+
+class Kind(enum.Enum):
+    """What a primitive does with the elements of its operands."""
+
+    IDENTITY = enum.auto()  # output i is operand i
+    ELEMENTWISE = enum.auto()  # an output element depends only on the operands' elements at the same place
+    REARRANGING = enum.auto()  # it moves, repeats or drops the elements of one operand, by its parameters
+    JOINING = enum.auto()  # it lays the elements of several operands side by side
+    READING = enum.auto()  # it picks elements of its first operand by the indices in the others
+    WRITING = enum.auto()  # it overwrites elements of its first operand, at given indices
+    REDUCING = enum.auto()
+    CUMULATIVE = enum.auto()
+    MIXING = enum.auto()  # anything else
+
+
+ANY = range(2**31)  # every operand
+
+
+class Traits(NamedTuple):
+    """A primitive is affine in several operands together if one entry of `linear` holds all their positions."""
+
+    kind: Kind = Kind.MIXING
+    linear: tuple[Container[int], ...] = ()
+
+
+def _rows(kind: Kind, names: str, *linear: Container[int]) -> dict[str, Traits]:
+    return dict.fromkeys(names.split(), Traits(kind, linear))
+
+
+_NONLINEAR = """abs acos acosh acospi and asin asinh asinpi atan atan2 atan2pi atanh atanpi bessel_i0e
+    bessel_i1e cbrt ceil clamp clz cos cosh cospi digamma eq erf
+    erf_inv erfc exp exp2 exp2m1 expm1 floor fma fmuladd ge gt igamma igammac integer_pow is_finite le
+    lgamma log log1p log2 log2p1 logistic lt max min ne nextafter not one_minus_square or polygamma
+    polynomial population_count pow reduce_precision regularized_incomplete_beta rem round rsqrt
+    shift_left shift_right_arithmetic shift_right_logical sign sin sinh sinpi sqrt square tan
+    tanh tanpi xor zeta"""
+_IDENTITIES = """copy device_put stop_gradient sharding_constraint reshard layout_constraint mesh_cast
+    optimization_barrier name stage pvary random_clone sow"""
+
+# Library functions that staging keeps whole, and users' registered primitives, are added to it.
+TRAITS: dict[str, Traits] = {
+    **_rows(Kind.IDENTITY, _IDENTITIES, ANY),
+    **_rows(Kind.ELEMENTWISE, _NONLINEAR),
+    **_rows(Kind.ELEMENTWISE, "add add_any sub neg real imag conj complex convert_element_type", ANY),
+    **_rows(Kind.ELEMENTWISE, "mul", [0], [1]),
+    **_rows(Kind.ELEMENTWISE, "div", [0]),
+    **_rows(Kind.ELEMENTWISE, "select_n", ANY[1:]),
+    **_rows(Kind.REARRANGING, "broadcast_in_dim reshape squeeze transpose rev slice tile", [0]),
+    **_rows(Kind.JOINING, "concatenate stack pad", ANY),
+    **_rows(Kind.READING, "gather dynamic_slice", [0]),
+    **_rows(Kind.WRITING, "dynamic_update_slice", [0, 1]),
+    **_rows(Kind.WRITING, "scatter", [0, 2]),
+    **_rows(Kind.REDUCING, "reduce_sum", [0]),
+    **_rows(Kind.REDUCING, "reduce_prod reduce_max reduce_min reduce_and reduce_or argmax argmin"),
+    **_rows(Kind.CUMULATIVE, "cumsum", [0]),
+    **_rows(Kind.CUMULATIVE, "cumprod cumlogsumexp cummax cummin"),
+    **_rows(Kind.MIXING, "dot_general conv_general_dilated", [0], [1]),
+    **_rows(Kind.MIXING, "fft reduce_window_sum", [0]),
+    **_rows(Kind.MIXING, "triangular_solve", [1]),
+    **_rows(Kind.MIXING, "scatter-add scatter-sub", [0, 2]),
 }
 
-# Each output element depends on the operands' elements at the same place, and on no others.
-ELEMENTWISE = set(
-    """abs acos acosh acospi add add_any and asin asinh asinpi atan atan2 atan2pi atanh atanpi bessel_i0e
-    bessel_i1e cbrt ceil clamp clz complex conj convert_element_type cos cosh cospi digamma div eq erf
-    erf_inv erfc exp exp2 exp2m1 expm1 floor fma fmuladd ge gt igamma igammac imag integer_pow is_finite le
-    lgamma log log1p log2 log2p1 logistic lt max min mul ne neg nextafter not one_minus_square or polygamma
-    polynomial population_count pow real reduce_precision regularized_incomplete_beta rem round rsqrt
-    select_n shift_left shift_right_arithmetic shift_right_logical sign sin sinh sinpi sqrt square sub tan
-    tanh tanpi xor zeta""".split()  # noqa: SIM905
-)
+
+def traits_of(equation: JaxprEqn) -> Traits:
+    return TRAITS.get(equation.primitive.name, Traits())
 
 
-CUMULATIVE = {"cumsum", "cumprod", "cumlogsumexp", "cummax", "cummin"}
+class OfKind(Container[str]):
+    """The names of the primitives of some kinds. It reads the table each time, so it sees later entries."""
+
+    def __init__(self, *kinds: Kind) -> None:
+        self._kinds = kinds
+
+    def __contains__(self, name: Any) -> bool:
+        traits = TRAITS.get(name)
+        return traits is not None and traits.kind in self._kinds
+
+
+def names_of(*kinds: Kind) -> frozenset[str]:
+    """For kinds to which nothing is added after this module is loaded."""
+    assert Kind.ELEMENTWISE not in kinds
+    return frozenset(name for name, traits in TRAITS.items() if traits.kind in kinds)
+
+
+def register_as_elementwise(name: str) -> None:
+    TRAITS.setdefault(name, Traits(Kind.ELEMENTWISE))
+
+
+ELEMENTWISE = OfKind(Kind.ELEMENTWISE)
+IDENTITIES = names_of(Kind.IDENTITY)
+REARRANGING = names_of(Kind.REARRANGING)
+READING = names_of(Kind.READING)
+WRITING = names_of(Kind.WRITING) | {"scatter-add", "scatter-sub", "scatter-mul"}
+REDUCING = names_of(Kind.REDUCING)
+CUMULATIVE = names_of(Kind.CUMULATIVE)
+COMPARISONS = ("lt", "le", "gt", "ge")
+
+
+def indices_of(access: JaxprEqn) -> Sequence[Var]:
+    """The index operands of an equation that reads or writes some elements of its first operand."""
+    if access.primitive.name == "dynamic_update_slice":
+        return access.invars[2:]
+    return access.invars[1:] if access.primitive.name in READING else access.invars[1:2]
+
+
+def ordered(comparison: JaxprEqn) -> tuple[Var, Var, bool]:
+    """The operand that is the smaller where the comparison holds, the other, and whether a tie fails it."""
+    name = comparison.primitive.name
+    smaller, larger = comparison.invars if name[0] == "l" else comparison.invars[::-1]
+    return smaller, larger, name[1] == "t"
 
 
 def body_of(equation: JaxprEqn) -> Any | None:

@@ -20,6 +20,7 @@ from ppl._src.ir.compat import opened
 JAX_FOLDER = os.path.dirname(jax.__file__) + os.sep
 _OBJECT_LIBRARIES = [f"{os.sep}{name}{os.sep}" for name in ("tensorflow_probability", "numpyro", "distrax")]
 _OUR_FOLDER = os.path.dirname(os.path.dirname(os.path.dirname(__file__))) + os.sep
+_LOOPS_FILE = os.path.join(os.path.dirname(__file__), "loops.py")
 
 
 @functools.cache
@@ -82,4 +83,6 @@ def is_users_file(file: str) -> bool:
 
 
 def is_users(jaxpr: Any) -> bool:
-    return is_users_file(definition_of(jaxpr)[1])
+    """Whether a jaxpr's equations know their own lines. A loop that `ir.loops` rebuilt kept the user's."""
+    file = definition_of(jaxpr)[1]
+    return is_users_file(file) or file == _LOOPS_FILE

@@ -2,7 +2,8 @@
 
 from __future__ import annotations
 
-from collections.abc import Callable
+import contextlib
+from collections.abc import Callable, Iterator
 from typing import Any
 
 import jax
@@ -18,6 +19,13 @@ _NEEDS_A_CONCRETE_VALUE = (
     jax.errors.TracerIntegerConversionError,
     jax.errors.NonConcreteBooleanIndexError,
 )
+
+
+@contextlib.contextmanager
+def numpy_promotion() -> Iterator[None]:
+    """Derived code relies on broadcasting, however strict the user's own code is."""
+    with jax.numpy_rank_promotion("allow"), jax.numpy_dtype_promotion("standard"):
+        yield
 
 
 def require_callable(function: Any, caller: str) -> None:

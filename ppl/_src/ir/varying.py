@@ -22,10 +22,7 @@ from ppl._src.ir.program import Program, attributed_to, bind
 
 
 def run_varying(program: Program, *inputs: Any) -> list[Any]:
-    values = program.constants | dict(zip(program.inputs, inputs, strict=True))
-    for equation in program.equations:
-        values.update(zip(equation.outvars, _apply(equation, [values[var] for var in equation.invars])))
-    return [values[var] for var in program.outputs]
+    return program(*inputs, binder=_apply)
 
 
 def _apply(equation: JaxprEqn, operands: Sequence[Any]) -> Sequence[Any]:

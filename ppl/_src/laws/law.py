@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import dataclasses
+import enum
 import math
 from collections.abc import Callable, Mapping
 from typing import Any, NamedTuple
@@ -76,6 +77,15 @@ class LogTails:
     both: Callable[..., Any] | None = None
 
 
+class Reference(enum.Enum):
+    """What a law's density is with respect to."""
+
+    VOLUME = enum.auto()
+    COUNTING = enum.auto()
+    MIXED = enum.auto()  # volume, and the count of some atoms
+    MANIFOLD = enum.auto()
+
+
 @dataclasses.dataclass(frozen=True, eq=False)
 class Law:
     """`log_density(x, *p)` sees only an x inside the support, and gives a value for each event.
@@ -101,6 +111,29 @@ class Law:
     @property
     def discrete(self) -> bool:
         return self.support.snap is not None
+
+    @property
+    def reference(self) -> Reference:
+        if self.atoms or self.discrete:
+            return Reference.MIXED if self.atoms else Reference.COUNTING
+        return Reference.MANIFOLD if self.support.manifold else Reference.VOLUME
+
+    @property
+    def gives_labels(self) -> bool:
+        """Whether its elements are discrete and independent, so that they can be summed out if they are bounded."""
+        return self.discrete and not self.event_rank
+
+    def addends(self, x: Any, *parameters: Any) -> list[Any]:
+        """The terms of the log density at an x in the support. One is NaN if the parameters define no law."""
+        found = self.log_density(x, *parameters)
+        return [
+            *(found if isinstance(found, tuple) else [found]),
+            *([self.fault(*parameters)] if self.invalid else []),
+        ]
+
+    def fault(self, *parameters: Any) -> Any:
+        """NaN where the parameters define no law, and else zero."""
+        return jnp.where(self.invalid(*parameters), jnp.nan, 0) if self.invalid else 0
 
     def bounds(self, *parameters: Interval) -> Interval:
         return self.support.bounds(*parameters)

@@ -18,7 +18,16 @@ from ppl._src.laws.law import Law, Support, safe_log
 Contents = Callable[..., tuple[Any, Any]]  # a law's parameters -> (items, their weights or None)
 
 
+# Up to this many items, each value is compared with them all. Unlike a search, that shows the sum over hidden
+# labels which value each term reads.
+_FEW = 128
+
+
 def _nearest(x: Any, items: Any) -> Any:
+    if items.size <= _FEW:
+        below, above = items <= x[..., None], items >= x[..., None]
+        low, high = jnp.where(below, items, items.min()).max(-1), jnp.where(above, items, items.max()).min(-1)
+        return jnp.where((x == high) | (high - x < x - low), high, low)
     ordered = jnp.sort(items)
     above = jnp.searchsorted(ordered, x)
     low, high = (ordered[jnp.clip(index, 0, ordered.size - 1)] for index in (above - 1, above))
@@ -31,6 +40,8 @@ def _slots(values: Any, items: Any) -> Any:
 
 
 def _copies(values: Any, items: Any) -> Any:
+    if items.size <= _FEW:
+        return (values[..., None] == items).sum(-1)
     ordered = jnp.sort(items)
     return jnp.searchsorted(ordered, values, side="right") - jnp.searchsorted(ordered, values)
 
@@ -44,10 +55,11 @@ def _copies_left(x: Any, items: Any) -> Any:
 def _with_replacement(x: Any, items: Any, weights: Any) -> Any:
     if weights is None:
         return safe_log(_copies(x, items).astype(float) / items.size)
-    masses = jnp.zeros_like(weights).at[_slots(items, items)].add(weights)
-    return safe_log(masses[_slots(x, items)]) - jnp.log(
-        jnp.where((weights < 0).any(), jnp.nan, weights.sum())
-    )
+    if items.size <= _FEW:
+        mass = jnp.where(x[..., None] == items, weights, 0).sum(-1)
+    else:
+        mass = jnp.zeros_like(weights).at[_slots(items, items)].add(weights)[_slots(x, items)]
+    return safe_log(mass) - jnp.log(jnp.where((weights < 0).any(), jnp.nan, weights.sum()))
 
 
 def _without_replacement(x: Any, items: Any, weights: Any) -> Any:

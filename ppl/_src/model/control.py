@@ -21,6 +21,7 @@ from jax.interpreters import ad
 from jax.sharding import AxisType, NamedSharding, PartitionSpec
 
 from ppl._src.ir import compat
+from ppl._src.ir.compat import while_operands
 from ppl._src.ir.program import attributed_to, bind
 
 Function = Callable[..., Any]
@@ -103,13 +104,6 @@ def _scan(equation: JaxprEqn, operands: Sequence[Any], passage: Passage) -> Resu
     options = {name: equation.params[name] for name in ("length", "reverse", "unroll")}
     (final, carried), (ys, made) = lax.scan(body, (initial, passage.carried), (xs, passage.fed), **options)
     return [*final, *ys], carried, made
-
-
-def while_operands(equation: JaxprEqn, operands: Sequence[Any]) -> tuple[list[Any], list[Any], list[Any]]:
-    """The test's constants, the body's constants, and the initial state."""
-    first = equation.params["cond_nconsts"]
-    second = first + equation.params["body_nconsts"]
-    return list(operands[:first]), list(operands[first:second]), list(operands[second:])
 
 
 def where_leading(predicate: Any, chosen: Any, otherwise: Any) -> Any:

@@ -8,9 +8,10 @@ from typing import Any, NamedTuple
 from jax.extend.core import JaxprEqn
 
 from ppl._src.ir import compat
+from ppl._src.ir.compat import while_operands
 from ppl._src.ir.primitives import is_key
 from ppl._src.ir.source import is_users
-from ppl._src.model.control import manual_axes, while_operands
+from ppl._src.model.control import manual_axes
 from ppl._src.model.nesting import Nesting, Place, bodies_of, fold, holds_tags
 
 Sources = set[Any]  # each variable has a set of its own, which a rule may rewrite

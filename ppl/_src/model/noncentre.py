@@ -11,6 +11,7 @@ from typing import Any
 import jax
 from jax.extend.core import JaxprEqn
 
+from ppl._src.analysis.linearity import is_affine_at
 from ppl._src.ir.primitives import IDENTITIES, is_float, is_key
 from ppl._src.ir.source import location_of
 from ppl._src.ir.stage import require_callable
@@ -66,7 +67,7 @@ def _noise_behind(traced: Traced, wanted: set[Path]) -> dict[Nesting, Targets]:
         if not noisy or bodies_of(equation):
             return None
         sites = union(inputs) & {_A_SITE}
-        moves = len(noisy) == 1 and name in _SHIFTS_AND_SCALINGS and (name, noisy) != ("div", [1])
+        moves = len(noisy) == 1 and name in _SHIFTS_AND_SCALINGS and is_affine_at(equation, noisy)
         if not moves and not (noisy == [0] and name in _MOVES):
             return sites | {_Noise(nesting, place, not sites, False, own)}
         after = functools.partial(origins_after, equation, noisy[0])

@@ -14,17 +14,18 @@ import jax.numpy as jnp
 from jax.extend.core import JaxprEqn, Literal
 
 from ppl._src.analysis.plates import plate_opened_by, plates_after
-from ppl._src.density.inverted import Density
 from ppl._src.density.log_prob import staged_sampler
-from ppl._src.density.rewriting import with_plain_draws
+from ppl._src.density.model import Model
+from ppl._src.density.pipeline import lift
 from ppl._src.errors import Location, Refusal
-from ppl._src.inversion.api import numpy_promotion
 from ppl._src.inversion.derivation import Derivation, Mode
-from ppl._src.inversion.rules import rule_for
+from ppl._src.inversion.registry import rule_for
 from ppl._src.inversion.solvers import SOLVERS
 from ppl._src.ir.compat import opened, varying_axes
-from ppl._src.ir.program import Program
+from ppl._src.ir.program import Circuit
+from ppl._src.ir.rewriting import History
 from ppl._src.ir.source import JAX_FOLDER, frames, location_of
+from ppl._src.ir.stage import numpy_promotion
 from ppl._src.model.control import manual_axes
 from ppl._src.model.cultivate import cultivate
 from ppl._src.model.flow import Axis, Sources, flow, is_draw, union
@@ -33,6 +34,7 @@ from ppl._src.model.location_scale import location_scale_p
 from ppl._src.model.nesting import Nesting, Path, Place, bodies_of
 from ppl._src.model.survey import Action, Slot, survey
 from ppl._src.model.tagging import FACTOR, SITE, Label, sow_p, tie_p
+from ppl._src.normalise.passes import normalise
 
 Sampler = Callable[[Any], Any]
 
@@ -185,18 +187,19 @@ class Structure:
         if first_readers.issuperset(slots):
             return slots
         program, _ = staged_sampler(lambda key: self.values(key, slots), (), {})
+        program = normalise(program)
         found = _undetermined(program, slots, first_readers)
         if first_readers.issuperset(found) or all(e.primitive.name != "scan" for e in program.equations):
             return found
         try:  # a loop gives its own draws away only once they are taken out of it
-            program = with_plain_draws(program, Density, folds=False)
+            lifted = lift(Model.of_sampler(program), History(), folds=False).circuit
         except Refusal:  # scoring will raise it, unless a deterministic site was the cause
             return found
-        return _undetermined(program, slots, first_readers, skipped=set(slots).difference(found))
+        return _undetermined(lifted, slots, first_readers, skipped=set(slots).difference(found))
 
 
 def _undetermined(
-    program: Program, slots: Sequence[Slot], certain: Collection[Slot], skipped: Collection[Slot] = ()
+    program: Circuit, slots: Sequence[Slot], certain: Collection[Slot], skipped: Collection[Slot] = ()
 ) -> list[Slot]:
     """Observes the program's outputs in turn, and lists the slots of those that were not known by then."""
     found = []

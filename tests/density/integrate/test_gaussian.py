@@ -11,10 +11,14 @@ from jax import lax, random
 from scipy import stats
 
 import ppl
-from ppl._src.density.integrate.gaussian import integral, merged
+from ppl._src.density import phases
+from ppl._src.density.integrate.gaussian import integral
 from ppl._src.density.inverted import Density
 from ppl._src.density.log_prob import staged_sampler
+from ppl._src.density.model import Model
 from ppl._src.ir.markers import draw_p
+from ppl._src.ir.rewriting import History
+from ppl._src.ir.rewriting import sweep as apply_phase
 
 GROUP = np.array([2, 0, 1, 2, 2, 0, 3, 2])
 OTHER = np.array([0, 1, 1, 0, 2, 2, 1, 0])
@@ -410,6 +414,12 @@ def test_large_models_build_nothing_square(kind):
     assert max(large) <= 4 * 40_000
 
 
+def merged(program):
+    model = Model.of_sampler(program)
+    apply_phase(model, phases.NORMAL_SUMS, History())
+    return model.circuit
+
+
 def test_merged_leaves_one_plain_draw_for_each_sum():
     def sampler(key, s):
         shared, a, b, c = normals(random, key, (), (3,), (3,), (4, 3))
@@ -421,7 +431,7 @@ def test_merged_leaves_one_plain_draw_for_each_sum():
     ]
     assert sorted(draws) == [("normal", ()), ("normal", (3,))]
     assert merged(program) is program
-    found = jax.jit(lambda *sample: Density(program, sample).total())(0.2, np.exp(X[:3]))
+    found = jax.jit(lambda *sample: Density(Model.of_sampler(program), sample).total())(0.2, np.exp(X[:3]))
     expected = stats.norm.logpdf(0.2) + (stats.norm.logpdf(X[:3], 0.2, np.sqrt(1.5)) - X[:3]).sum()
     np.testing.assert_allclose(found, expected)
 

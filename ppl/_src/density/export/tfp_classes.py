@@ -13,13 +13,15 @@ from tensorflow_probability.substrates import jax as tfp
 
 from ppl._src.density.log_prob import log_prob, staged_sampler
 from ppl._src.errors import NoDensityError, NonInvertibleError, refusing_with
-from ppl._src.inversion.api import forward_and_fldj, inverse_and_ildj, numpy_promotion, staged_for_inversion
+from ppl._src.inversion.api import forward_and_fldj, inverse_and_ildj, staged_for_inversion
 from ppl._src.inversion.derivation import Derivation, Mode
 from ppl._src.inversion.invert import require_complete
-from ppl._src.inversion.rules import rule_for
+from ppl._src.inversion.registry import rule_for
 from ppl._src.ir.arguments import as_arguments, as_data, unlisted
 from ppl._src.ir.source import location_of_definition
+from ppl._src.ir.stage import numpy_promotion
 from ppl._src.laws.objects.description import without_event
+from ppl._src.normalise.passes import normalise
 
 Function = Callable[..., Any]
 
@@ -40,7 +42,7 @@ def _require_one_to_one(f: Function, event: jax.core.ShapedArray) -> None:
         program, _ = staged_for_inversion(f, [event], {}, ())
 
         def derive(y: Any) -> None:
-            derivation = Derivation(program, rule_for, Mode(principal_branch=False))
+            derivation = Derivation(normalise(program), rule_for, Mode(principal_branch=False))
             derivation.observe(program.outputs[0], y, ())
             derivation.run()
             require_complete(derivation)

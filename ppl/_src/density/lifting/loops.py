@@ -1,23 +1,23 @@
 """Takes the draws out of a `scan`, so that they are checked and scored for all steps at once.
 
 The loop becomes three things: a computation of every step's keys, one mapped draw for each draw in the
-body, and a loop that reads those draws as scanned inputs. Parameters that the loop computes are among
-its outputs. The result can be inverted but not run, since such a draw both feeds the loop and reads it.
+body, and a loop that scans those draws. Parameters that the loop computes are among its stacks. So such a
+draw both feeds the loop and reads it, and the result is a `Circuit` that can be inverted but not run.
 """
 
 from __future__ import annotations
 
-import dataclasses
 from collections.abc import Sequence
-from typing import Any
 
 from jax.extend.core import JaxprEqn, Var
 
 from ppl._src.density.draws import link_of
+from ppl._src.density.model import Model
 from ppl._src.errors import Refusal
+from ppl._src.ir.editor import Replacement
 from ppl._src.ir.flatten import Builder
 from ppl._src.ir.graph import Graph
-from ppl._src.ir.loops import Loop
+from ppl._src.ir.loops import Loop, stacked_type
 from ppl._src.ir.markers import draw_p
 from ppl._src.ir.primitives import is_key
 from ppl._src.ir.program import Program, bind
@@ -25,67 +25,46 @@ from ppl._src.ir.source import location_of
 from ppl._src.laws.law import law_of
 
 
-def hoisted(equation: JaxprEqn, loop: Loop) -> Program:
-    """Equations that stand for the `scan`. The loop's body has its draws at the top level."""
-    body, where = loop.body, equation.source_info
-    graph, keyed = Graph(body), body.descendants(var for var in body.inputs if is_key(var.aval))
-    draws = [e for e in body.equations if e.primitive is draw_p and e.invars[0] in keyed]
-    noise = tuple(draw.outvars[0] for draw in draws)
-    rest = tuple(e for e in body.equations if e.primitive is not draw_p or e.outvars[0] not in noise)
-    loop = dataclasses.replace(loop, body=Program((*body.inputs, *noise), rest, body.outputs, body.constants))
-    consts, carry, xs = loop.split_inputs(body.inputs)
-    varying = loop.body.descendants([*carry, *xs, *noise])
-    results = dict(zip(equation.outvars, [*carry, *body.outputs[len(carry) :]]))
-    is_final = {var: index < len(carry) for index, var in enumerate(equation.outvars)}
-    builder = Builder()
+def lifted(model: Model, scan: JaxprEqn, body: Model) -> Replacement:
+    """`body` is the loop's, with its own draws at the top level."""
+    circuit, builder, where = body.circuit, Builder(), scan.source_info
+    draws = [e for e in circuit.equations if e.primitive is draw_p and e.invars[0] in body.varying]
+    loop = model.loop(scan)
+    noise = {draw.outvars[0]: Var(stacked_type(draw.outvars[0].aval, loop.length)) for draw in draws}
+    rest = tuple(equation for equation in circuit.equations if noise.keys().isdisjoint(equation.outvars))
+    loop = loop.with_body(Program(circuit.inputs, rest, circuit.outputs, circuit.constants)).having(
+        scanned=noise
+    )
 
-    def run(function: Any, operands: Sequence[Var], outputs: Sequence[Var], more: Sequence[Var]) -> list[Var]:
-        """Defines some of the equation's outputs, and returns the stacked values of `more`."""
-        final = [var for var in outputs if is_final[var]]
-        stacked = [var for var in outputs if not is_final[var]]
-        wanted = [*more, *(results[var] for var in stacked)], [results[var] for var in final]
-        made = builder.call(lambda *values: function(loop, values, *wanted), operands, where)
-        for var, value in zip([*stacked, *final], made[len(more) :], strict=True):
-            builder.alias(var, value, where)
-        return made[: len(more)]
-
-    key_outputs = [var for var in equation.outvars if is_key(var.aval)]
+    key_results = {var for var in model.used(scan) if is_key(var.aval)}
+    inner = loop.stacks | {outer: previous for previous, outer in loop.finals.items()}
     draw_keys = [draw.invars[0] for draw in draws]
-    if not loop.needs([*draw_keys, *(results[var] for var in key_outputs)]).isdisjoint(noise):
+    if not (needed := loop.needs([*draw_keys, *map(inner.get, key_results)])).isdisjoint(noise):
         reason = "a key inside `scan` depends on an earlier draw"
-        raise Refusal(reason, location_of(equation), remedy="Make each step's key with `jax.random.split`.")
-    keys = run(_run_keys, equation.invars, key_outputs, draw_keys)
-    fixed = list(dict.fromkeys(var for draw in draws for var in draw.invars[1:] if var not in varying))
-    invariants = dataclasses.replace(loop.body.computing(fixed), inputs=tuple(consts))
-    outside = dict(zip(fixed, builder.call(invariants, equation.invars[: len(consts)], where)))
-    outside |= zip(xs, loop.split_inputs(equation.invars)[2])
-    stacked_noise = [Var(stacked_type(var.aval, loop.length)) for var in noise]
-    outside |= zip(noise, stacked_noise)
+        raise Refusal(reason, location_of(scan), remedy="Make each step's key with `jax.random.split`.")
+    keys = _emit_keys(builder, loop, draw_keys, key_results, needed)
 
+    changing = loop.body.descendants(loop.body.inputs[loop.num_consts :])
+    parameters = list(dict.fromkeys(var for draw in draws for var in draw.invars[1:]))
+    fixed = [var for var in parameters if var not in changing]
+    outside = dict(zip(fixed, loop.outside(builder, fixed))) | {var: loop.outer[var] for var in loop.xs}
     # A link such as `exp` is applied after the loop, where scoring can see it.
-    links = {e.outvars[0]: e for draw in draws for e in _links(graph, draw) if e.outvars[0] not in outside}
-    computed = list(dict.fromkeys(var for draw in draws for var in draw.invars[1:] if var not in outside))
+    links = {link.outvars[0]: link for draw in draws for link in _links(body.graph, draw)}
+    computed = [var for var in parameters if var not in outside]
     outside |= {var: Var(stacked_type(var.aval, loop.length)) for var in computed}
-    for draw, key, result in zip(draws, keys, stacked_noise):
-        axes = (0, *(0 if var in varying else None for var in draw.invars[1:]))
+    for draw, key in zip(draws, keys):
+        axes = (0, *(0 if var in changing else None for var in draw.invars[1:]))
         params = draw.params | {"in_axes": (axes, *draw.params["in_axes"])}
         operands = [key, *(outside[var] for var in draw.invars[1:])]
-        builder.append(draw.replace(invars=operands, outvars=[result], params=params))
+        builder.append(draw.replace(invars=operands, outvars=[noise[draw.outvars[0]]], params=params))
 
-    emitted = [links[var].invars[0] if var in links else var for var in computed]
-    others = [var for var in equation.outvars if not is_key(var.aval)]
-    main = lambda loop, values, *wanted: loop.run(values, *wanted)
-    for var, value in zip(computed, run(main, [*equation.invars, *stacked_noise], others, emitted)):
+    loop, stacks = loop.stacking([links[var].invars[0] if var in links else var for var in computed])
+    loop.emit(builder, {*model.used(scan), *stacks} - key_results, keeps_loop=False)
+    for var, value in zip(computed, stacks):
         if var in links:
             (value,) = builder.call(lambda x, link=links[var]: bind(link, [x]), [value], where)
         builder.alias(outside[var], value, where)
-    return builder.program(equation.invars, equation.outvars)
-
-
-def stacked_type(aval: Any, length: int) -> Any:
-    spec = aval.sharding.spec
-    sharding = aval.sharding.update(spec=spec.update(partitions=(None, *spec.partitions)))
-    return aval.update(shape=(length, *aval.shape), sharding=sharding)
+    return Replacement.of(builder)
 
 
 def _links(graph: Graph, draw: JaxprEqn) -> list[JaxprEqn]:
@@ -93,15 +72,13 @@ def _links(graph: Graph, draw: JaxprEqn) -> list[JaxprEqn]:
     return [link for link in found if link is not None and link.outvars[0] in draw.invars]
 
 
-def _run_keys(loop: Loop, operands: Sequence[Any], stacked: Sequence[Var], final: Sequence[Var]) -> Any:
-    """Runs counters and the like first, so that whatever loop is left carries nothing but keys."""
-    values: dict[Var, Any] = dict.fromkeys(loop.body.inputs) | dict(zip(loop.body.inputs, operands))
-    consts, carry, xs = loop.split_inputs(loop.body.inputs)
-    needed, successors = loop.needs([*stacked, *final]), loop.successors
-    counters = [var for var in carry if var in needed and not is_key(var.aval)]
-    values |= zip(counters, loop.run(list(values.values()), counters)[0])
-    carry = [var for var in carry if var not in counters]
-    inputs = (*consts, *carry, *xs, *counters)
-    body = dataclasses.replace(loop.body, inputs=inputs, outputs=tuple(successors[var] for var in carry))
-    loop = dataclasses.replace(loop, body=body, num_carry=len(carry))
-    return loop.run([values[var] for var in inputs], stacked, final)
+def _emit_keys(
+    builder: Builder, loop: Loop, keys: Sequence[Var], results: set[Var], needed: set[Var]
+) -> list[Var]:
+    """Every step's keys. Other states that they need run first, so that the loop left carries only keys."""
+    counters = [var for var in loop.successors if var in needed and not is_key(var.aval)]
+    loop, counts = loop.stacking(counters)
+    loop.emit(builder, counts, keeps_loop=False)
+    loop, stacks = loop.having(scanned=dict(zip(counters, counts))).stacking(keys)
+    loop.emit(builder, {*stacks, *results}, keeps_loop=False)
+    return stacks

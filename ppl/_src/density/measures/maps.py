@@ -19,10 +19,10 @@ from ppl._src.analysis.ranges import Interval, Ranges
 from ppl._src.analysis.slopes import SMOOTH_PRIMITIVES, slope_bounds
 from ppl._src.density.lattice import size_after
 from ppl._src.density.measures.measure import Size, Values
-from ppl._src.errors import Refusal
+from ppl._src.errors import Cause, Refusal
 from ppl._src.inversion.derivation import Derivation, Mode
 from ppl._src.inversion.diagnosis import find_stall
-from ppl._src.inversion.rules import rule_for
+from ppl._src.inversion.registry import rule_for
 from ppl._src.inversion.rules.elementwise import COMPOSITIONS, FORMULAS, branch_of, formulas_for
 from ppl._src.inversion.solvers import SOLVERS
 from ppl._src.inversion.terms import collapsed, overwritten
@@ -272,4 +272,5 @@ def _not_monotone(step: JaxprEqn) -> Refusal:
         f"a distribution function is needed, and `{step.primitive.name}` is not known to be monotone here",
         location_of(step),
         remedy="If it is, wrap the map in `ppl.monotone`.",
+        cause=Cause.NO_CDF,
     )

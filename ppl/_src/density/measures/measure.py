@@ -35,7 +35,7 @@ class Size(NamedTuple):
 
 @dataclasses.dataclass(frozen=True, eq=False)
 class Measure(abc.ABC):
-    """A construct is a measure made of `parts`. It becomes a `Law`, so later constructs can build on it."""
+    """A measure is made of `parts`. It becomes a `Law`, so that later transforms can build on it."""
 
     name: str
     aval: Any
@@ -52,6 +52,14 @@ class Measure(abc.ABC):
 
     def log_tails(self, y: Any, at: Values, strict: bool = False) -> Pair:
         """log P(Y <= y) and log P(Y > y), or if `strict` log P(Y < y) and log P(Y >= y)."""
+        raise NotImplementedError
+
+    @property
+    def is_sampled(self) -> bool:
+        """Whether it has `sample`, which lets the Gaussian integrator see the normal draws within it."""
+        return False
+
+    def sample(self, key: Any, at: Values) -> Any:
         raise NotImplementedError
 
     def atoms(self, y: Any, at: Values) -> list[Atom]:
@@ -134,7 +142,9 @@ class Measure(abc.ABC):
         sums = {var: summands_of(graph, var, may_open) for var in (self.placing if self.has_atoms else ())}
         sizes = {Size(v): builder.call(s.size, s.leaves, where)[0] for v, s in sums.items() if s}
         law = self.law([*self.parameters, *sizes])
-        return emit_draw(builder, law, keys, [*self.parameters, *sizes.values()], self.aval, where)
+        sampler = lambda key, *values: [self.sample(key.ravel()[0], dict(zip(self.parameters, values)))]
+        operands = [*self.parameters, *sizes.values()]
+        return emit_draw(builder, law, keys, operands, self.aval, where, sampler if self.is_sampled else None)
 
     def law(self, operands: Sequence[Var | Size]) -> Law:
         at = lambda values: dict(zip(operands, values, strict=True))
@@ -192,6 +202,13 @@ class Fixed(Measure):
     def atoms(self, y: Any, at: Values) -> list[Atom]:
         place = self.support_point(at).astype(self.real)
         return [Atom(place, 0.0 if self.bounds.is_integer else at.get(Size(self.var), jnp.abs(place)), True)]
+
+    @property
+    def is_sampled(self) -> bool:
+        return True
+
+    def sample(self, key: Any, at: Values) -> Any:
+        return self.support_point(at)
 
     def _fault(self, at: Values) -> Any:
         return jnp.where(jnp.isnan(at[self.var]), jnp.nan, jnp.zeros((), self.real))

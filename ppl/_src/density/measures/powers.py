@@ -23,7 +23,6 @@ from ppl._src.density.measures.measure import Values
 from ppl._src.density.measures.pushforward import Pushforward
 from ppl._src.inversion.terms import overwritten
 from ppl._src.ir.graph import Graph
-from ppl._src.ir.source import JAX_FOLDER, frames
 from ppl._src.laws.continuous import EXPONENTIAL
 from ppl._src.laws.logspace import Pair, certain, either
 from ppl._src.special.logarithms import log_complement
@@ -46,7 +45,7 @@ class _Point(NamedTuple):
 @dataclasses.dataclass(frozen=True, eq=False)
 class PowerOfExponential(Pushforward):
     logs: Mapping[Var, Var]  # the factors that the program made by `exp`, and their logs
-    is_weibull: bool  # s and p are positive, or else they are invalid parameters of `weibull_min`
+    is_weibull: bool  # the ranges show that neither s nor p is negative
 
     @property
     def own_parameters(self) -> Sequence[Var]:
@@ -140,34 +139,33 @@ class PowerOfExponential(Pushforward):
             return lax.cond(jnp.all(rises), by_hazard, jax.checkpoint(general))
 
 
-def specialised(chain: Pushforward, graph: Graph, ranges: Ranges) -> Pushforward:
+def specialised(noise: Pushforward, graph: Graph, ranges: Ranges) -> Pushforward:
     """The chain, as a power of an exponential if it is one."""
-    x, logs, is_weibull = chain.map.source, {}, True
-    if chain.base is not EXPONENTIAL or not chain.map.steps:
-        return chain
-    for step in chain.map.steps:
+    x, logs, is_weibull = noise.map.source, {}, True
+    if noise.base is not EXPONENTIAL or not noise.map.steps:
+        return noise
+    for step in noise.map.steps:
         name, others = step.primitive.name, [var for var in step.invars if var is not x]
         is_power = name in (*_POWERS, "pow", "integer_pow") and step.invars[0] is x and ranges[x].low >= 0
         is_alone = len(others) == len(step.invars) - 1 and all(
-            map(functools.partial(_is_known, chain), others)
+            map(functools.partial(_is_known, noise), others)
         )
         if (
             not is_alone
             or not (is_power or name in ("mul", "div", *_PLAIN))
-            or step.outvars[0].aval.dtype != chain.real
+            or step.outvars[0].aval.dtype != noise.real
         ):
-            return chain
+            return noise
         for var in others if not is_power else ():
             if not graph.is_static(var) and (exp := graph.maker(var, ["exp"], ["copy"])):
                 logs[var] = exp.invars[0]
-        is_library = any(f.function == "weibull_min" and f.file.startswith(JAX_FOLDER) for f in frames(step))
         falls = (
             name in ("neg", "rsqrt") or (name == "div" and step.invars[1] is x) or step.params.get("y", 1) < 0
         )
-        is_weibull &= is_library or (not falls and all(ranges[var].low >= 0 for var in others))
+        is_weibull &= not falls and all(ranges[var].low >= 0 for var in others)
         (x,) = step.outvars
-    return PowerOfExponential(**vars(dataclasses.replace(chain)), logs=logs, is_weibull=is_weibull)
+    return PowerOfExponential(**vars(dataclasses.replace(noise)), logs=logs, is_weibull=is_weibull)
 
 
-def _is_known(chain: Pushforward, var: Var) -> bool:
-    return var in chain.map.constants or var in chain.parameters
+def _is_known(noise: Pushforward, var: Var) -> bool:
+    return var in noise.map.constants or var in noise.parameters

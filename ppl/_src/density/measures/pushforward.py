@@ -1,4 +1,4 @@
-"""One draw and elementwise steps that nothing else reads: the measure that every construct starts from.
+"""One draw and elementwise steps that nothing else reads: the measure that every transform starts from.
 
 Its density is the engine's. For a monotone map g, P(g(X) <= y) is a tail of X at the preimage of y. An
 atom of X moves to its image, and takes no Jacobian.
@@ -10,26 +10,27 @@ import dataclasses
 from collections.abc import Mapping, Sequence
 from typing import Any
 
+import jax
 import jax.numpy as jnp
 from jax import lax
 from jax.extend.core import JaxprEqn, Var
 
 from ppl._src.density.draws import (
     at_atom,
-    fault_of,
     for_each_call,
     log_tails_of,
     spread_atoms,
     support_point_of_draw,
 )
+from ppl._src.density.inverted import Density
 from ppl._src.density.measures.maps import Map
 from ppl._src.density.measures.measure import Measure, Size, Values
-from ppl._src.errors import Refusal
+from ppl._src.density.model import Model
+from ppl._src.errors import Cause, Refusal
 from ppl._src.ir.compat import vary_like
 from ppl._src.ir.primitives import is_float
-from ppl._src.ir.program import Program, run
+from ppl._src.ir.program import Program, bind, run
 from ppl._src.ir.source import location_of
-from ppl._src.laws.derived import Deriver
 from ppl._src.laws.law import Atom, Law, law_of
 from ppl._src.laws.logspace import Pair, certain, either
 from ppl._src.laws.quantiles import searched
@@ -41,7 +42,6 @@ class Pushforward(Measure):
 
     draw: JaxprEqn
     map: Map
-    derive: Deriver
 
     @property
     def base(self) -> Law:
@@ -71,7 +71,7 @@ class Pushforward(Measure):
     def obstacle(self) -> Refusal | None:
         if self.base.log_tails is None:
             reason = f"a distribution function is needed, and none is known for `{self.base.name}`"
-            return Refusal(reason, location_of(self.draw))
+            return Refusal(reason, location_of(self.draw), cause=Cause.NO_CDF)
         return self.map.obstacle
 
     def operands(self, at: Values) -> list[Any]:
@@ -89,7 +89,19 @@ class Pushforward(Measure):
         return for_each_call(function, self.draw.params["in_axes"], x, self.operands(at))
 
     def support_point(self, at: Values) -> Any:
-        x = vary_like(support_point_of_draw(self.draw, self.operands(at)), self.map.source.aval)
+        return self._mapped(support_point_of_draw(self.draw, self.operands(at)), at)
+
+    @property
+    def is_sampled(self) -> bool:
+        return True
+
+    def sample(self, key: Any, at: Values) -> Any:
+        own = self.draw.invars[0].aval
+        keys = vary_like(jax.random.split(key, own.shape), own)
+        return self._mapped(bind(self.draw, [keys, *self.operands(at)])[0], at)
+
+    def _mapped(self, x: Any, at: Values) -> Any:
+        x = vary_like(x, self.map.source.aval)
         values = {**self.map.constants, **self.only_own(at), self.map.source: x}
         run(self.map.steps, values)
         return values[self.map.result]
@@ -102,7 +114,7 @@ class Pushforward(Measure):
             y = at_atom(y, self.atoms(y, at))[1].astype(y.dtype)
         constants = {**self.map.constants, **{var: at[var] for var in self.parameters}}
         program = Program((self.draw.invars[0],), (self.draw, *self.map.steps), (self.map.result,), constants)
-        return self.derive(program, [y], signs).per_element()[0].astype(self.real)
+        return Density(Model.of_sampler(program), [y], signs).per_element()[0].astype(self.real)
 
     def _scored_among_atoms(self, y: Any, at: Values) -> Any:
         score = lambda x: self._for_each_call(self.base.log_density, x.astype(self.map.source.aval.dtype), at)
@@ -232,7 +244,7 @@ class Pushforward(Measure):
 
         def of_one_call(both: Any, *parameters: Any) -> Any:
             typed = [p.astype(self.real) if self.base.takes_floats else p for p in parameters]
-            return inverse(both[..., 0], both[..., 1], *typed) + fault_of(self.base, typed)
+            return inverse(both[..., 0], both[..., 1], *typed) + self.base.fault(*typed)
 
         both = jnp.stack([lower, upper], -1)
         return for_each_call(of_one_call, self.draw.params["in_axes"], both, self.operands(at)).astype(

@@ -4,28 +4,33 @@ from __future__ import annotations
 
 import dataclasses
 
-from jax.extend.core import JaxprEqn
+from jax.extend.core import JaxprEqn, Var
 
-from ppl._src.density.model import Scope, is_elementwise
+from ppl._src.density.measures.finding import (
+    as_draw,
+    pushforward,
+)
+from ppl._src.density.model import Model, is_elementwise
+from ppl._src.density.trails import Trail, extensions
 from ppl._src.ir.primitives import IDENTITIES
+from ppl._src.ir.rewriting import Offer
 from ppl._src.laws.law import law_of
 
 
-def mapped(scope: Scope, draw: JaxprEqn) -> bool:
-    if law_of(draw).atoms is None:
-        return False
-    (var,), steps = draw.outvars, []
-    while (
-        (step := scope.only_reader(var))
-        and is_elementwise(step)
-        and step.outvars[0].aval.shape == var.aval.shape
-    ):
-        steps.append(step)
-        (var,) = step.outvars
-    if all(step.primitive.name in IDENTITIES for step in steps):
-        return False
-    cone = [draw, *steps]
-    chain = scope.chain(var, cone, with_flag=True)
-    return chain is not None and scope.draw(
-        steps[-1], dataclasses.replace(chain, name=f"mapped {chain.name}"), cone
+def last_maps(model: Model, var: Var) -> list[JaxprEqn]:
+    """The elementwise steps after a variable, for as long as each value has one reader."""
+    keeps_shape = lambda step, *_: (
+        (is_elementwise(step) and step.outvars[0].aval.shape == var.aval.shape) or None
     )
+    return list(extensions(model, Trail(model.graph.producer[var], var, True), keeps_shape)[-1].steps)
+
+
+def mapped(model: Model, draw: JaxprEqn) -> Offer:
+    steps = last_maps(model, draw.outvars[0]) if law_of(draw).atoms else []
+    if all(step.primitive.name in IDENTITIES for step in steps):
+        return None
+    cone = [draw, *steps]
+    image = pushforward(model, steps[-1].outvars[0], cone, with_flag=True)
+    if image is None:
+        return None
+    return as_draw(model, steps[-1], dataclasses.replace(image, name=f"mapped {image.name}"), cone)

@@ -9,8 +9,11 @@ from typing import Any, NamedTuple
 import jax.numpy as jnp
 from jax.extend.core import JaxprEqn, Var
 
+from ppl._src.density.measures.finding import (
+    part_of,
+)
 from ppl._src.density.measures.measure import Measure
-from ppl._src.density.model import Cone, Scope
+from ppl._src.density.model import Cone, Model
 
 
 class Columns(NamedTuple):
@@ -36,18 +39,18 @@ class Columns(NamedTuple):
 
 
 def columns_of(
-    scope: Scope, var: Var, axes: Sequence[int], readers: Sequence[JaxprEqn]
+    model: Model, var: Var, axes: Sequence[int], readers: Sequence[JaxprEqn]
 ) -> tuple[list[Columns], Cone]:
     """The variable's rivals, which only the readers read. A joined array gives each of its parts."""
-    axes, joined = tuple(axes), scope.graph.maker(var, ("concatenate", "stack"), ())
-    if joined and set(scope.readers[var]) <= set(readers):
+    axes, joined = tuple(axes), model.graph.maker(var, ("concatenate", "stack"), ())
+    if joined and set(model.readers[var]) <= set(readers):
         is_stack = joined.primitive.name == "stack"
         if axes == (joined.params["axis" if is_stack else "dimension"],):
-            cone = scope.cone(*readers, joined)
-            part = lambda v: scope.part(v, cone, v.aval.shape)
+            cone = model.cone(*readers, joined)
+            part = lambda v: part_of(model, v, cone, v.aval.shape)
             return [Columns(part(v), v.aval.shape, () if is_stack else axes) for v in joined.invars], cone
-    cone = scope.cone(*readers)
-    return [Columns(scope.part(var, cone, var.aval.shape), var.aval.shape, axes)], cone
+    cone = model.cone(*readers)
+    return [Columns(part_of(model, var, cone, var.aval.shape), var.aval.shape, axes)], cone
 
 
 def are_independent(columns: Sequence[Columns]) -> bool:

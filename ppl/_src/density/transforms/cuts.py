@@ -16,12 +16,19 @@ from jax import lax
 from jax.extend.core import JaxprEqn, Var
 
 from ppl._src.density.draws import at_atom
+from ppl._src.density.measures.finding import (
+    as_draw,
+    fixed,
+    pushforward,
+)
 from ppl._src.density.measures.maps import Map
 from ppl._src.density.measures.measure import Measure, Values
 from ppl._src.density.measures.pushforward import Pushforward
-from ppl._src.density.model import Scope
-from ppl._src.density.transforms.flags import COMPARISONS, ordered, with_flag
-from ppl._src.errors import Refusal
+from ppl._src.density.model import Model
+from ppl._src.density.transforms.flags import with_flag
+from ppl._src.errors import Cause, Refusal
+from ppl._src.ir.primitives import COMPARISONS, ordered
+from ppl._src.ir.rewriting import Offer
 from ppl._src.laws.law import ULPS, Atom
 from ppl._src.laws.logspace import log_add, log_between
 
@@ -47,7 +54,9 @@ class Cut(Measure):
 
     @property
     def obstacle(self) -> Refusal:
-        return Refusal(f"a distribution function is needed, and none is known for {self.name}")
+        return Refusal(
+            f"a distribution function is needed, and none is known for {self.name}", cause=Cause.NO_CDF
+        )
 
     def atoms(self, y: Any, at: Values) -> list[Atom]:
         (atom,) = self.parts[2].atoms(y, at)
@@ -75,43 +84,43 @@ class Cut(Measure):
         return jnp.where(is_atom, mass, jnp.where(is_beyond, -jnp.inf, kept.scored(y, at)))
 
 
-def _from(chain: Pushforward, var: Var, scope: Scope) -> Map | None:
+def _from(noise: Pushforward, var: Var, model: Model) -> Map | None:
     """The part of the chain after the variable, if all of the draw passes through it."""
-    before, after, steps = {chain.map.source}, {var}, []
-    for step in chain.map.steps:
+    before, after, steps = {noise.map.source}, {var}, []
+    for step in noise.map.steps:
         if not after.isdisjoint(step.invars):
             if not (before - after).isdisjoint(step.invars):
                 return None
             steps.append(step)
             after.update(step.outvars)
         before.update(step.outvars)
-    if var not in before or chain.map.result not in after:
+    if var not in before or noise.map.result not in after:
         return None
-    return chain.map.tail(var, scope.ranges[var], steps)
+    return noise.map.tail(var, model.ranges[var], steps)
 
 
-def cut(scope: Scope, equation: JaxprEqn) -> bool:
+def cut(model: Model, equation: JaxprEqn) -> Offer:
     choice, *cases = equation.invars
-    comparison, (result,) = scope.graph.maker(choice, COMPARISONS, ()), equation.outvars
+    comparison, (result,) = model.graph.maker(choice, COMPARISONS, ()), equation.outvars
     if comparison is None or choice.aval.shape != result.aval.shape:
-        return False
-    cone, (smaller, larger, _) = scope.cone(equation, comparison), ordered(comparison)
+        return None
+    cone, (smaller, larger, _) = model.cone(equation, comparison), ordered(comparison)
     for kept_code in (True, False):
-        kept = scope.chain(cases[kept_code], cone)
+        kept = pushforward(model, cases[kept_code], cone)
         if kept is None or kept.has_atoms:
             continue
         for side, limit in ((smaller, larger), (larger, smaller)):
-            fold = scope.graph.maker(side, ["abs"], ())
-            x = fold.invars[0] if fold and _from(kept, side, scope) is None else side
-            compared, outer = scope.chain(x, cone), _from(kept, x, scope)
+            fold = model.graph.maker(side, ["abs"], ())
+            x = fold.invars[0] if fold and _from(kept, side, model) is None else side
+            compared, outer = pushforward(model, x, cone), _from(kept, x, model)
             if compared is None or outer is None or compared.draw is not kept.draw:
                 continue
-            parts = [compared, kept, scope.fixed(cases[not kept_code])]
+            parts = [compared, kept, fixed(model, cases[not kept_code])]
             name, keeps_above = f"{kept.name} cut at a limit", (side is larger) == kept_code
             measure = Cut(
                 name,
                 result.aval,
-                scope.ranges[result],
+                model.ranges[result],
                 parts,
                 limit,
                 keeps_above,
@@ -119,8 +128,8 @@ def cut(scope: Scope, equation: JaxprEqn) -> bool:
                 kept_code,
                 x is not side,
             )
-            if scope.only_reader(choice):
-                return scope.draw(equation, measure, cone, [compared])
+            if model.only_reader(choice):
+                return as_draw(model, equation, measure, cone, [compared])
             given = lambda flag, measure=measure: dataclasses.replace(measure, flag=flag)
-            return with_flag(scope, equation, comparison, given, 2, cone, [compared])
-    return False
+            return with_flag(model, equation, comparison, given, 2, cone, [compared])
+    return None

@@ -16,14 +16,19 @@ from typing import Any
 
 import jax.numpy as jnp
 import numpy as np
-from jax import lax
 from jax.extend.core import JaxprEqn, Var
 
 from ppl._src.density.draws import at_atom
+from ppl._src.density.measures.finding import (
+    as_draw,
+    part_of,
+)
 from ppl._src.density.measures.measure import Fixed, Measure, Values
-from ppl._src.density.model import Cone, Scope
+from ppl._src.density.model import Cone, Model
 from ppl._src.density.transforms.columns import Columns, are_independent, columns_of
-from ppl._src.density.transforms.flags import COMPARISONS, ordered, with_flag
+from ppl._src.density.transforms.flags import with_flag
+from ppl._src.ir.primitives import COMPARISONS, ordered
+from ppl._src.ir.rewriting import Offer
 from ppl._src.laws.law import Atom
 from ppl._src.laws.logspace import Pair, log_add, log_sum
 from ppl._src.special.logarithms import from_smaller
@@ -154,39 +159,39 @@ class Extremum(Measure):
         return self._best(lows), self._best(highs)
 
 
-def _extremum(scope: Scope, equation: JaxprEqn, columns: Sequence[Columns]) -> Extremum:
+def _extremum(model: Model, equation: JaxprEqn, columns: Sequence[Columns]) -> Extremum:
     (result,), largest = equation.outvars, equation.primitive.name.endswith("max")
     parts = [column.part for column in columns]
     random = " and ".join(dict.fromkeys(part.name for part in parts if part.draws))
     name = f"{'greatest' if largest else 'least'} of {random}"
     if len(parts) > sum(column.count for column in columns if column.part.draws) == 1:
         name = f"{random} censored from {'below' if largest else 'above'}"
-    return Extremum(name, result.aval, scope.ranges[result], parts, columns, largest)
+    return Extremum(name, result.aval, model.ranges[result], parts, columns, largest)
 
 
-def _draw(scope: Scope, equation: JaxprEqn, measure: Extremum, cone: Cone, flag: JaxprEqn | None) -> bool:
+def _draw(model: Model, equation: JaxprEqn, measure: Extremum, cone: Cone, flag: JaxprEqn | None) -> Offer:
     if not are_independent(measure.columns):
-        return False
+        return None
     if flag is None:
-        return scope.draw(equation, measure, cone, measure.parts)
+        return as_draw(model, equation, measure, cone, measure.parts)
     given = lambda which: dataclasses.replace(measure, which=which)
-    return with_flag(scope, equation, flag, given, len(measure.codes), cone, measure.parts)
+    return with_flag(model, equation, flag, given, len(measure.codes), cone, measure.parts)
 
 
-def of_operands(scope: Scope, equation: JaxprEqn) -> bool:
+def of_operands(model: Model, equation: JaxprEqn) -> Offer:
     """For `max` and `min`. A tree of one kind is taken as a whole."""
     name, (result,) = equation.primitive.name, equation.outvars
     operands, tree = list(equation.invars), [equation]
-    comparing = (e for var in operands for e in scope.readers[var] if e and e.primitive.name in COMPARISONS)
-    same = lambda sides: all(map(scope.are_equal, sides, operands))
+    comparing = (e for var in operands for e in model.readers[var] if e and e.primitive.name in COMPARISONS)
+    same = lambda sides: all(map(model.are_equal, sides, operands))
     flag = next((e for e in comparing if same(e.invars) or same(e.invars[::-1])), None)
-    if flag is None and (outer := scope.only_reader(result, name)) and _joins(scope, outer, result):
-        return False
+    if flag is None and (outer := model.only_reader(result, name)) and _joins(model, outer, result):
+        return None
     for var in operands if flag is None else ():
         if (
-            (maker := scope.graph.maker(var, [name], ()))
-            and scope.only_reader(var)
-            and _joins(scope, equation, var)
+            (maker := model.graph.maker(var, [name], ()))
+            and model.only_reader(var)
+            and _joins(model, equation, var)
         ):
             tree.append(maker)
             operands.extend(maker.invars)
@@ -194,32 +199,26 @@ def of_operands(scope: Scope, equation: JaxprEqn) -> bool:
     leaves, codes = [var for var in operands if var not in inner], ()
     if flag is not None:
         smaller, _, is_strict = ordered(flag)
-        leaves = leaves if scope.are_equal(leaves[0], smaller) == (name == "min") else leaves[::-1]
+        leaves = leaves if model.are_equal(leaves[0], smaller) == (name == "min") else leaves[::-1]
         leaves, codes = (leaves[::-1], (0, 1)) if is_strict else (leaves, (1, 0))  # type: ignore[assignment]
-    cone, shape = scope.cone(*tree, *filter(None, [flag])), result.aval.shape
-    columns = [Columns(scope.part(var, cone, shape), shape) for var in leaves]
-    measure = dataclasses.replace(_extremum(scope, equation, columns), codes=codes)
-    return _draw(scope, equation, measure, cone, flag)
+    cone, shape = model.cone(*tree, *filter(None, [flag])), result.aval.shape
+    columns = [Columns(part_of(model, var, cone, shape), shape) for var in leaves]
+    measure = dataclasses.replace(_extremum(model, equation, columns), codes=codes)
+    return _draw(model, equation, measure, cone, flag)
 
 
-def _joins(scope: Scope, outer: JaxprEqn, var: Var) -> bool:
+def _joins(model: Model, outer: JaxprEqn, var: Var) -> bool:
     return var.aval.shape == outer.outvars[0].aval.shape
 
 
-def along_axes(scope: Scope, equation: JaxprEqn) -> bool:
+def along_axes(model: Model, equation: JaxprEqn) -> Offer:
     """For `reduce_max` and `reduce_min`."""
     (operand,), axes = equation.invars, tuple(equation.params["axes"])
     index = "arg" + equation.primitive.name.removeprefix("reduce_")
     asks = lambda e: e is not None and e.primitive.name == index and tuple(e.params["axes"]) == axes
-    flag = next(filter(asks, scope.readers[operand]), None)
-    columns, cone = columns_of(scope, operand, axes, [equation, *filter(None, [flag])])
+    flag = next(filter(asks, model.readers[operand]), None)
+    columns, cone = columns_of(model, operand, axes, [equation, *filter(None, [flag])])
     codes = range(sum(column.count for column in columns)) if flag else ()
     return _draw(
-        scope, equation, dataclasses.replace(_extremum(scope, equation, columns), codes=codes), cone, flag
+        model, equation, dataclasses.replace(_extremum(model, equation, columns), codes=codes), cone, flag
     )
-
-
-def clamped(scope: Scope, equation: JaxprEqn) -> bool:
-    if scope.chain(equation.invars[1], scope.cone(equation)) is None:
-        return False
-    return scope.rewrite(equation, lambda low, x, high: lax.min(lax.max(x, low), high), equation.invars)

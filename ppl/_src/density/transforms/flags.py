@@ -9,39 +9,38 @@ from collections.abc import Callable, Sequence
 
 from jax.extend.core import JaxprEqn, Var
 
+from ppl._src.density.measures.finding import (
+    emitted,
+    if_sound,
+)
 from ppl._src.density.measures.measure import Measure
-from ppl._src.density.model import Cone, Scope
+from ppl._src.density.model import Cone, Model
+from ppl._src.ir.editor import Replacement
 from ppl._src.ir.flatten import Builder
+from ppl._src.ir.rewriting import Offer
 from ppl._src.laws.derived import emit_draw, subkey
 from ppl._src.laws.law import Law, counts
 
-COMPARISONS = ("lt", "le", "gt", "ge")
-
-
-def ordered(comparison: JaxprEqn) -> tuple[Var, Var, bool]:
-    """The operand that is the smaller where the comparison holds, the other, and whether a tie fails it."""
-    name = comparison.primitive.name
-    smaller, larger = comparison.invars if name[0] == "l" else comparison.invars[::-1]
-    return smaller, larger, name[1] == "t"
-
 
 def with_flag(
-    scope: Scope,
+    model: Model,
     value: JaxprEqn,
     flag: JaxprEqn,
     given: Callable[[Var | None], Measure],
     count: int,
     cone: Cone,
     needs: Sequence[Measure],
-) -> bool:
+) -> Offer:
     """Replaces both equations. `given` makes the value's measure from the flag, which has `count` values."""
-    alone, builder, where = given(None), Builder(), value.source_info
-    if flag.outvars[0].aval.shape != alone.aval.shape or not scope.accepts(alone, cone, needs):
-        return False
-    keys = [draw.invars[0] for draw in alone.draws]
-    (first,), (second,) = (builder.call(lambda *k, i=i: subkey(k, i), keys, where) for i in range(2))
-    support = counts(0, lambda: count - 1, lambda: count - 1)
-    law = Law("flag", lambda x: 0.0 * x.astype(alone.real), support, takes_floats=False)
-    which = emit_draw(builder, law, [first], [], flag.outvars[0].aval, flag.source_info)
-    drawn = scope.emit(builder, given(which), where, [second])
-    return scope.define(builder, {flag.outvars[0]: which, value.outvars[0]: drawn})
+    alone, where = given(None), value.source_info
+
+    def replace() -> Replacement:
+        builder, keys = Builder(), [draw.invars[0] for draw in alone.draws]
+        (first,), (second,) = (builder.call(lambda *k, i=i: subkey(k, i), keys, where) for i in range(2))
+        support = counts(0, lambda: count - 1, lambda: count - 1)
+        law = Law("flag", lambda x: 0.0 * x.astype(alone.real), support, takes_floats=False)
+        which = emit_draw(builder, law, [first], [], flag.outvars[0].aval, flag.source_info)
+        drawn = emitted(model, builder, given(which), where, [second])
+        return model.define(builder, {flag.outvars[0]: which, value.outvars[0]: drawn})
+
+    return if_sound(alone, cone, needs, replace) if flag.outvars[0].aval.shape == alone.aval.shape else None

@@ -15,12 +15,17 @@ from jax import lax
 from jax.extend.core import JaxprEqn
 
 from ppl._src.density.draws import at_atom
+from ppl._src.density.measures.finding import (
+    as_draw,
+    pushforward,
+)
 from ppl._src.density.measures.maps import Map
 from ppl._src.density.measures.measure import Measure, Values
 from ppl._src.density.measures.pushforward import Pushforward
-from ppl._src.density.model import Scope
+from ppl._src.density.model import Model
 from ppl._src.inversion.rules.elementwise import branch_of, formulas_for
 from ppl._src.inversion.rules.formula import Formula
+from ppl._src.ir.rewriting import Offer
 from ppl._src.laws.law import ODD_FRACTION, Atom
 from ppl._src.laws.logspace import Pair, certain, either, log_add, log_between
 from ppl._src.special.logarithms import from_smaller
@@ -99,21 +104,21 @@ class Folded(Measure):
         return either(is_sound, found, (jnp.nan, jnp.nan))
 
 
-def folded(scope: Scope, equation: JaxprEqn, with_atoms: bool = True) -> bool:
-    (result,), cone = equation.outvars, scope.cone(equation)
-    whole = scope.chain(result, cone)
+def folded(model: Model, equation: JaxprEqn, with_atoms: bool = True) -> Offer:
+    (result,), cone = equation.outvars, model.cone(equation)
+    whole = pushforward(model, result, cone)
     own = whole and {whole.map.source, *(step.outvars[0] for step in whole.map.steps)}
     moving = [i for i, var in enumerate(equation.invars) if own and var in own]
     if whole is None or len(moving) != 1 or (whole.has_atoms and not with_atoms):
-        return False
+        return None
     operand, formula = equation.invars[moving[0]], formulas_for(equation)[moving[0]]
-    if not formula or not formula.mirror or branch_of(scope.ranges, equation, moving[0], formula):
-        return False
-    part = scope.chain(operand, cone)
+    if not formula or not formula.mirror or branch_of(model.ranges, equation, moving[0], formula):
+        return None
+    part = pushforward(model, operand, cone)
     if part is None or part.draw is not whole.draw:
-        return False
-    fold = whole.map.tail(operand, scope.ranges[operand], [equation])
+        return None
+    fold = whole.map.tail(operand, model.ranges[operand], [equation])
     name = f"{part.name} folded by {equation.primitive.name}"
-    return scope.draw(
-        equation, Folded(name, result.aval, scope.ranges[result], [part], whole, fold, formula), cone
+    return as_draw(
+        model, equation, Folded(name, result.aval, model.ranges[result], [part], whole, fold, formula), cone
     )

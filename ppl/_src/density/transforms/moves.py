@@ -19,18 +19,19 @@ from ppl._src.analysis.layout import layout_of
 from ppl._src.analysis.masks import ALL
 from ppl._src.analysis.narrow import bind_elementwise
 from ppl._src.density.draws import for_each_call
+from ppl._src.density.measures.finding import (
+    pushforward,
+)
 from ppl._src.density.measures.pushforward import Pushforward
-from ppl._src.density.model import Scope
-from ppl._src.density.transforms.flags import COMPARISONS
+from ppl._src.density.model import Model
 from ppl._src.ir.flatten import Builder
-from ppl._src.ir.loops import Loop
-from ppl._src.ir.markers import draw_p
+from ppl._src.ir.markers import custom_inverse_p, draw_p
 from ppl._src.ir.matching import vocabulary
-from ppl._src.ir.primitives import ELEMENTWISE, IDENTITIES
+from ppl._src.ir.primitives import COMPARISONS, IDENTITIES, REARRANGING
 from ppl._src.ir.program import attributed_to, bind
+from ppl._src.ir.rewriting import Offer
 from ppl._src.laws.derived import subkey, unsampled
 
-REARRANGING = ("reshape", "squeeze", "transpose", "rev", "broadcast_in_dim", "slice")
 _JOINING = ("concatenate", "stack")
 _LOSSY = {
     *("max", "min", "clamp", "floor", "ceil", "round", "sign", "rem", "abs", "square", "sin", "cos"),
@@ -39,92 +40,92 @@ _LOSSY = {
 _LOSSY |= {"select_n", "cond", "reduce_max", "reduce_min", "sort"}
 
 
-def _movable(scope: Scope, var: Var, *readers: JaxprEqn) -> Pushforward | None:
-    """A chain whose law and steps hold for any shape. A label can be summed out where it is."""
-    chain = scope.chain(var, scope.cone(*readers))
-    if chain is None or not chain.base.takes_floats:
+def _movable(model: Model, var: Var, *readers: JaxprEqn) -> Pushforward | None:
+    """A pushforward whose law and steps hold for any shape. A label can be summed out where it is."""
+    noise = pushforward(model, var, model.cone(*readers))
+    if noise is None or not noise.base.takes_floats:
         return None
-    if chain.base.discrete and chain.map.intervals[chain.map.source].high < np.inf:
+    if noise.base.discrete and noise.map.intervals[noise.map.source].high < np.inf:
         return None
-    return chain if all(e.primitive.name in ELEMENTWISE | IDENTITIES for e in chain.map.steps) else None
+    return noise if all(e.primitive is not custom_inverse_p for e in noise.map.steps) else None
 
 
-def _inputs(chain: Pushforward) -> list[Var]:
-    return [*chain.draw.invars[1:], *chain.map.known]
+def _inputs(noise: Pushforward) -> list[Var]:
+    return [*noise.draw.invars[1:], *noise.map.known]
 
 
-def _spread(chain: Pushforward, values: Sequence[Any]) -> list[Any]:
-    """The values of `_inputs`, each as a scalar or with the chain's whole shape."""
-    count, shape = len(chain.draw.invars) - 1, chain.aval.shape
+def _spread(noise: Pushforward, values: Sequence[Any]) -> list[Any]:
+    """The values of `_inputs`, each as a scalar or with the pushforward's whole shape."""
+    count, shape = len(noise.draw.invars) - 1, noise.aval.shape
     whole = lambda x, *arrays: [jnp.broadcast_to(array, x.shape) for array in arrays]
-    full = for_each_call(whole, chain.draw.params["in_axes"], jnp.zeros(shape), values[:count])
+    full = for_each_call(whole, noise.draw.params["in_axes"], jnp.zeros(shape), values[:count])
     full += [jnp.broadcast_to(array, shape) for array in values[count:]]
     return [jnp.reshape(old, ()) if np.size(old) == 1 else new for old, new in zip(values, full)]
 
 
-def _redrawn(chain: Pushforward, key: Any, values: Sequence[Any], shape: tuple[int, ...]) -> Any:
-    count, source = len(chain.draw.invars) - 1, chain.map.source
-    mark = unsampled(chain.base, source.aval.update(shape=shape))
-    known = dict(zip(_inputs(chain)[count:], values[count:]))
-    with attributed_to(chain.draw):
+def _redrawn(noise: Pushforward, key: Any, values: Sequence[Any], shape: tuple[int, ...]) -> Any:
+    count, source = len(noise.draw.invars) - 1, noise.map.source
+    mark = unsampled(noise.base, source.aval.update(shape=shape))
+    known = dict(zip(_inputs(noise)[count:], values[count:]))
+    with attributed_to(noise.draw):
         (known[source],) = draw_p.bind(key, *values[:count], mark=mark, in_axes=())
-    for step in chain.map.steps:
+    for step in noise.map.steps:
         operands = [known[var] for var in step.invars]
         is_identity = step.primitive.name in IDENTITIES and step.primitive.name != "stop_gradient"
         known[step.outvars[0]] = (
             operands[0] if is_identity else bind_elementwise(step, operands, spread=False)
         )
-    return known[chain.map.result]
+    return known[noise.map.result]
 
 
 def _moved(
-    chain: Pushforward, move: Callable[[Any], Any], shape: tuple[int, ...], key: Any, *values: Any
+    noise: Pushforward, move: Callable[[Any], Any], shape: tuple[int, ...], key: Any, *values: Any
 ) -> Any:
-    return _redrawn(chain, key, [move(x) if x.ndim else x for x in _spread(chain, values)], shape)
+    return _redrawn(noise, key, [move(x) if x.ndim else x for x in _spread(noise, values)], shape)
 
 
-def _reads_once(scope: Scope, var: Var, readers: Sequence[JaxprEqn | None]) -> bool:
+def _reads_once(model: Model, var: Var, readers: Sequence[JaxprEqn | None]) -> bool:
     """Whether the readers only rearrange, and no two of their elements are the same one."""
-    if not all(e and e.primitive.name in REARRANGING and layout_of(e, scope.graph) for e in readers):
+    if not all(e and e.primitive.name in REARRANGING and layout_of(e, model.graph) for e in readers):
         return False
     sizes = [e.outvars[0].aval.size for e in readers]  # type: ignore[union-attr]
     if len(readers) == 1 or sum(sizes) > var.aval.size:
         return 0 < sum(sizes) <= var.aval.size
     reads = np.zeros(var.aval.shape, np.int8)
     for reader in readers:
-        reads += layout_of(reader, scope.graph).backward(0, ALL)[0]  # type: ignore[union-attr,arg-type]
+        reads += layout_of(reader, model.graph).backward(0, ALL)[0]  # type: ignore[union-attr,arg-type]
     return bool(reads.max() <= 1)
 
 
-def into_draw(scope: Scope, equation: JaxprEqn) -> bool:
+def into_draw(model: Model, equation: JaxprEqn) -> Offer:
     operand = equation.invars[0]
-    readers = list(scope.readers[operand])
-    if readers[0] is not equation or not _reads_once(scope, operand, readers):
-        return False
-    if (chain := _movable(scope, operand, *readers)) is None:
-        return False
+    readers = list(model.readers[operand])
+    if readers[0] is not equation or not _reads_once(model, operand, readers):
+        return None
+    if (noise := _movable(model, operand, *readers)) is None:
+        return None
     # A choice between draws is scored first, since the other draws may not be movable.
-    cases = (var for step in chain.map.steps if step.primitive.name == "select_n" for var in step.invars[1:])
-    if any(var in chain.parameters and var in scope.random and scope.only_reader(var) for var in cases):
-        return False
+    cases = (var for step in noise.map.steps if step.primitive.name == "select_n" for var in step.invars[1:])
+    if any(var in noise.parameters and var in model.varying and model.only_reader(var) for var in cases):
+        return None
 
     def parts(key: Any, *values: Any) -> list[Any]:
         moves = ((lambda x, e=e: bind(e, [x])[0], e.outvars[0].aval.shape) for e in readers)
-        return [_moved(chain, *move, subkey([key], i), *values) for i, move in enumerate(moves)]
+        return [_moved(noise, *move, subkey([key], i), *values) for i, move in enumerate(moves)]
 
     builder = Builder()
-    made = builder.call(parts, [chain.draw.invars[0], *_inputs(chain)], equation.source_info)
-    return scope.define(builder, {reader.outvars[0]: var for reader, var in zip(readers, made)})
+    made = builder.call(parts, [noise.draw.invars[0], *_inputs(noise)], equation.source_info)
+    return model.define(builder, {reader.outvars[0]: var for reader, var in zip(readers, made)})
 
 
-def ahead_of_layout(scope: Scope, equation: JaxprEqn) -> bool:
+def ahead_of_layout(model: Model, equation: JaxprEqn) -> Offer:
     """An elementwise step on joined or rearranged draws is made on each, before they are joined."""
     shape = equation.outvars[0].aval.shape
     for index, var in enumerate(equation.invars):
-        while scope.only_reader(var) and (alias := scope.graph.maker(var, ["copy"], ())):
+        while model.only_reader(var) and (alias := model.graph.maker(var, ["copy"], ())):
             (var,) = alias.invars
-        maker = scope.graph.maker(var, (*_JOINING, *REARRANGING), ())
-        layout = maker and scope.only_reader(var) and layout_of(maker, scope.graph)
+        maker = model.graph.maker(var, (*_JOINING, *REARRANGING), ())
+        layout = maker and model.only_reader(var) and layout_of(maker, model.graph)
         if (
             not maker
             or not layout
@@ -132,8 +133,8 @@ def ahead_of_layout(scope: Scope, equation: JaxprEqn) -> bool:
             or sum(v.aval.size for v in maker.invars) != var.aval.size
         ):
             continue
-        cone = scope.cone(maker)
-        if not any(scope.chain(part, cone) for part in maker.invars):
+        cone = model.cone(maker)
+        if not any(pushforward(model, part, cone) for part in maker.invars):
             continue
 
         def stepped(*values: Any, index: int = index, maker: Any = maker, layout: Any = layout) -> Any:
@@ -146,35 +147,35 @@ def ahead_of_layout(scope: Scope, equation: JaxprEqn) -> bool:
                 )
             return bind(maker, results)
 
-        return scope.rewrite(equation, stepped, [*equation.invars, *maker.invars])
-    return False
+        return model.rewrite(equation, stepped, [*equation.invars, *maker.invars])
+    return None
 
 
-def for_each_case(scope: Scope, equation: JaxprEqn) -> bool:
+def for_each_case(model: Model, equation: JaxprEqn) -> Offer:
     """Cases of a `select` that share a draw get one each, since only one case of an element is ever seen."""
     choice, *cases = equation.invars
-    chains = [_movable(scope, case, equation) for case in cases]
-    drawn = [chain.draw for chain in chains if chain]
-    operands = [[c.draw.invars[0], *_inputs(c)] if c else [case] for c, case in zip(chains, cases)]
+    noises = [_movable(model, case, equation) for case in cases]
+    drawn = [noise.draw for noise in noises if noise]
+    operands = [[c.draw.invars[0], *_inputs(c)] if c else [case] for c, case in zip(noises, cases)]
     flat = [choice, *(var for own in operands for var in own)]
-    if len(set(drawn)) == len(drawn) or not {d.outvars[0] for d in drawn}.isdisjoint(_behind(scope, flat)):
-        return False
+    if len(set(drawn)) == len(drawn) or not {d.outvars[0] for d in drawn}.isdisjoint(_behind(model, flat)):
+        return None
 
     def apart(choice: Any, *values: Any) -> Any:
         rest, made = iter(values), []
-        for index, (chain, own) in enumerate(zip(chains, operands)):
+        for index, (noise, own) in enumerate(zip(noises, operands)):
             first, *others = (next(rest) for _ in own)
             made.append(
-                _moved(chain, lambda x: x, chain.aval.shape, subkey([first], index), *others)
-                if chain
+                _moved(noise, lambda x: x, noise.aval.shape, subkey([first], index), *others)
+                if noise
                 else first
             )
         return lax.select_n(choice, *made)
 
-    return scope.rewrite(equation, apart, flat)
+    return model.rewrite(equation, apart, flat)
 
 
-def _picks_apart(scope: Scope, equation: JaxprEqn) -> bool:
+def _picks_apart(model: Model, equation: JaxprEqn) -> bool:
     """Whether no element can be picked twice, whatever the indices are."""
     if equation.primitive.name == "dynamic_slice":
         return True
@@ -184,41 +185,41 @@ def _picks_apart(scope: Scope, equation: JaxprEqn) -> bool:
         for a, n in enumerate(indices.aval.shape[:-1])
         if n > 1 and a not in numbers.start_indices_batching_dims
     ]
-    joined = scope.graph.maker(indices, ["concatenate"], ("copy", "convert_element_type"))
+    joined = model.graph.maker(indices, ["concatenate"], ("copy", "convert_element_type"))
     if not free or joined is None or joined.params["dimension"] != indices.aval.ndim - 1:
         return not free
     for axis, column in zip(numbers.start_index_map, joined.invars):
-        if column.aval.shape[-1] == 1 == equation.params["slice_sizes"][axis] and scope.graph.is_static(
+        if column.aval.shape[-1] == 1 == equation.params["slice_sizes"][axis] and model.graph.is_static(
             column
         ):
-            places = scope.graph.static(column).clip(0, equation.invars[0].aval.shape[axis] - 1)
+            places = model.graph.static(column).clip(0, equation.invars[0].aval.shape[axis] - 1)
             if np.unique(places).size == places.size:
                 return True
     return False
 
 
-def picked(scope: Scope, equation: JaxprEqn) -> bool:
+def picked(model: Model, equation: JaxprEqn) -> Offer:
     """`components[label]`, where each component is a draw: the others integrate to one."""
     (source, *indices), (result,) = equation.invars, equation.outvars
-    if not scope.only_reader(source) or not _picks_apart(scope, equation):
-        return False
-    joined, parts, axis = scope.graph.maker(source, _JOINING, ()), [source], 0
+    if not model.only_reader(source) or not _picks_apart(model, equation):
+        return None
+    joined, parts, axis = model.graph.maker(source, _JOINING, ()), [source], 0
     if joined:
         parts, axis = joined.invars, joined.params.get("axis", joined.params.get("dimension"))
         sizes = equation.params["slice_sizes"]
         if len(parts) != source.aval.shape[axis] or sizes[axis] != 1 or len(set(parts)) < len(parts):
-            return False
+            return None
         if all(part.aval.size == result.aval.size == math.prod(sizes) for part in parts):
-            return _picked_whole(scope, equation, parts, axis)
-    chains = [_movable(scope, part, equation, *filter(None, [joined])) for part in parts]
-    drawn = [chain.draw for chain in chains if chain]
+            return _picked_whole(model, equation, parts, axis)
+    noises = [_movable(model, part, equation, *filter(None, [joined])) for part in parts]
+    drawn = [noise.draw for noise in noises if noise]
     if not drawn or len(set(drawn)) < len(drawn):
-        return False
-    operands = [[c.draw.invars[0], *_inputs(c)] if c else [part] for c, part in zip(chains, parts)]
+        return None
+    operands = [[c.draw.invars[0], *_inputs(c)] if c else [part] for c, part in zip(noises, parts)]
     if not {d.outvars[0] for d in drawn}.isdisjoint(
-        _behind(scope, [v for o in operands for v in o] + indices)
+        _behind(model, [v for o in operands for v in o] + indices)
     ):
-        return False
+        return None
 
     def chosen(*values: Any) -> Any:
         rest = iter(values[len(indices) :])
@@ -230,25 +231,25 @@ def picked(scope: Scope, equation: JaxprEqn) -> bool:
             )[0]
 
         cases = []
-        for chain, own in zip(chains, operands):
+        for noise, own in zip(noises, operands):
             given = [next(rest) for _ in own]
-            cases.append(_moved(chain, pick, result.aval.shape, *given) if chain else pick(*given))
+            cases.append(_moved(noise, pick, result.aval.shape, *given) if noise else pick(*given))
         return (
             lax.select_n(pick(lax.broadcasted_iota(jnp.int32, source.aval.shape, axis)), *cases)
             if joined
             else cases
         )
 
-    return scope.rewrite(equation, chosen, [*indices, *(var for own in operands for var in own)])
+    return model.rewrite(equation, chosen, [*indices, *(var for own in operands for var in own)])
 
 
-def _picked_whole(scope: Scope, equation: JaxprEqn, parts: Sequence[Var], axis: int) -> bool:
+def _picked_whole(model: Model, equation: JaxprEqn, parts: Sequence[Var], axis: int) -> Offer:
     """One index picks one of the parts as it is."""
     (source, *indices), shape = equation.invars, equation.outvars[0].aval.shape
-    unstacked = (scope.graph.origin(part, ["broadcast_in_dim"]) for part in parts)
+    unstacked = (model.graph.origin(part, ["broadcast_in_dim"]) for part in parts)
     cases = [bare if bare.aval.size == part.aval.size else part for bare, part in zip(unstacked, parts)]
-    if not any(scope.only_reader(var) and var in scope.random for var in cases):
-        return False
+    if not any(model.only_reader(var) and var in model.varying for var in cases):
+        return None
 
     def chosen(*values: Any) -> Any:
         numbers = lax.broadcasted_iota(jnp.int32, source.aval.shape, axis)
@@ -256,11 +257,11 @@ def _picked_whole(scope: Scope, equation: JaxprEqn, parts: Sequence[Var], axis: 
         own = tuple(x if x.shape == own[0].shape else x.reshape(own[0].shape) for x in own)
         return lax.select_n(which.reshape(own[0].shape), *own).reshape(shape)
 
-    return scope.rewrite(equation, chosen, [*indices, *cases])
+    return model.rewrite(equation, chosen, [*indices, *cases])
 
 
-def _behind(scope: Scope, variables: Sequence[Var]) -> set[Var]:
-    return {var for equation in scope.graph.ancestry(variables) for var in equation.outvars}
+def _behind(model: Model, variables: Sequence[Var]) -> set[Var]:
+    return {var for equation in model.graph.ancestry(variables) for var in equation.outvars}
 
 
 def _unfilled(equation: JaxprEqn) -> JaxprEqn:
@@ -272,34 +273,34 @@ def _unfilled(equation: JaxprEqn) -> JaxprEqn:
     )
 
 
-def into_loop(scope: Scope, equation: JaxprEqn) -> bool:
+def into_loop(model: Model, equation: JaxprEqn) -> Offer:
     """Noise that a loop scans over is drawn inside it instead, if the loop may lose some of it."""
     if not equation.params["length"] or _LOSSY.isdisjoint(vocabulary([equation])):
-        return False
-    loop = Loop.of(equation)
+        return None
+    loop = model.loop(equation)
     consts, carry, xs = loop.split_inputs(equation.invars)
-    chains = [_movable(scope, var, equation) if equation.invars.count(var) == 1 else None for var in xs]
-    drawn = [chain.draw for chain in chains if chain]
-    operands = [[c.draw.invars[0], *_inputs(c)] if c else [var] for c, var in zip(chains, xs)]
+    noises = [_movable(model, var, equation) if equation.invars.count(var) == 1 else None for var in xs]
+    drawn = [noise.draw for noise in noises if noise]
+    operands = [[c.draw.invars[0], *_inputs(c)] if c else [var] for c, var in zip(noises, xs)]
     flat = [*consts, *carry, *(var for own in operands for var in own)]
     if (
         not drawn
         or len(set(drawn)) < len(drawn)
-        or not {d.outvars[0] for d in drawn}.isdisjoint(_behind(scope, flat))
+        or not {d.outvars[0] for d in drawn}.isdisjoint(_behind(model, flat))
     ):
-        return False
+        return None
 
     def scanned(*values: Any) -> list[Any]:
         rest = iter(values[len(consts) + len(carry) :])
         given = [[next(rest) for _ in own] for own in operands]
-        for chain, own in zip(chains, given):
-            if chain:
-                own[:] = [_keys_for_steps(own[0], loop.length), *_spread(chain, own[1:])]
+        for noise, own in zip(noises, given):
+            if noise:
+                own[:] = [_keys_for_steps(own[0], loop.length), *_spread(noise, own[1:])]
 
         def step(state: list[Any], sliced: list[list[Any]]) -> tuple[list[Any], list[Any]]:
             filled = ([x if s is None else s for x, s in zip(own, part)] for own, part in zip(given, sliced))
             inputs = [
-                _redrawn(c, v[0], v[1:], c.aval.shape[1:]) if c else v[0] for c, v in zip(chains, filled)
+                _redrawn(c, v[0], v[1:], c.aval.shape[1:]) if c else v[0] for c, v in zip(noises, filled)
             ]
             return loop.split_outputs(loop.body(*values[: len(consts)], *state, *inputs))
 
@@ -308,7 +309,7 @@ def into_loop(scope: Scope, equation: JaxprEqn) -> bool:
         last, stacked = lax.scan(step, start, per_step, loop.length, loop.reverse)
         return [*last, *stacked]
 
-    return scope.rewrite(equation, scanned, flat)
+    return model.rewrite(equation, scanned, flat)
 
 
 def _keys_for_steps(key: Any, length: int) -> Any:

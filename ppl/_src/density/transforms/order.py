@@ -19,12 +19,19 @@ from jax import lax
 from jax.extend.core import JaxprEqn, Var
 
 from ppl._src.analysis.axes import varies_along
+from ppl._src.density.measures.finding import (
+    as_draw,
+    emitted,
+    if_sound,
+)
 from ppl._src.density.measures.measure import Measure, Values
 from ppl._src.density.measures.pushforward import Pushforward
-from ppl._src.density.model import Scope
+from ppl._src.density.model import Model
 from ppl._src.density.transforms.columns import Columns, are_independent, columns_of
-from ppl._src.errors import Refusal
+from ppl._src.errors import Cause, Refusal
+from ppl._src.ir.editor import Replacement
 from ppl._src.ir.flatten import Builder
+from ppl._src.ir.rewriting import Offer
 from ppl._src.ir.source import location_of
 from ppl._src.laws.law import Law, Support, nearest_integer, weighted
 from ppl._src.laws.logspace import Pair, log_sum
@@ -131,38 +138,38 @@ class OrderStatistic(Measure):
         )
 
 
-def _is_alike(scope: Scope, chain: Measure, axis: int) -> bool:
-    if not isinstance(chain, Pushforward) or not (chain.base.takes_floats or not chain.draw.invars[1:]):
+def _is_alike(model: Model, noise: Measure, axis: int) -> bool:
+    if not isinstance(noise, Pushforward) or not (noise.base.takes_floats or not noise.draw.invars[1:]):
         return False
-    rank, mapped = chain.aval.ndim, chain.draw.params["in_axes"]
+    rank, mapped = noise.aval.ndim, noise.draw.params["in_axes"]
 
     def varies(var: Var, own_axis: int) -> bool:
-        if own_axis < 0 or not varies_along(scope.graph, var, own_axis):
+        if own_axis < 0 or not varies_along(model.graph, var, own_axis):
             return False
-        return not scope.graph.is_static(var) or bool(np.diff(scope.graph.static(var), axis=own_axis).any())
+        return not model.graph.is_static(var) or bool(np.diff(model.graph.static(var), axis=own_axis).any())
 
-    for index, var in enumerate(chain.draw.invars[1:], 1):
-        is_plain = not any(axes[index] is not None for axes in mapped) and chain.base.name != "categorical"
+    for index, var in enumerate(noise.draw.invars[1:], 1):
+        is_plain = not any(axes[index] is not None for axes in mapped) and noise.base.name != "categorical"
         if var.aval.size > 1 and (not is_plain or varies(var, axis - rank + var.aval.ndim)):
             return False
-    return not any(varies(var, axis - rank + var.aval.ndim) for var in chain.map.known)
+    return not any(varies(var, axis - rank + var.aval.ndim) for var in noise.map.known)
 
 
-def in_order(scope: Scope, equation: JaxprEqn) -> bool:
+def in_order(model: Model, equation: JaxprEqn) -> Offer:
     if len(equation.invars) > 1:
-        return False
+        return None
     (operand,), axis = equation.invars, equation.params["dimension"]
-    columns, cone = columns_of(scope, operand, [axis], [equation])
+    columns, cone = columns_of(model, operand, [axis], [equation])
     parts, size, last = [column.part for column in columns], operand.aval.shape[axis], equation
-    bounds = scope.ranges[operand]
+    bounds = model.ranges[operand]
     if not are_independent(columns) or any(not p.draws or p.has_atoms != bounds.is_integer for p in parts):
-        return False
-    alike, kept = len(parts) == 1 and _is_alike(scope, parts[0], axis), range(size)
+        return None
+    alike, kept = len(parts) == 1 and _is_alike(model, parts[0], axis), range(size)
     if not alike and size > MAX_UNLIKE:
         reason = f"`sort` orders {size} draws that may differ in law, and the limit is {MAX_UNLIKE}"
-        scope.declined.append(Refusal(reason, location_of(equation), remedy="Give them the same parameters."))
-        return False
-    if alike and not bounds.is_integer and (cut := scope.only_reader(equation.outvars[0], "slice")):
+        remedy = "Give them the same parameters."
+        return Refusal(reason, location_of(equation), remedy=remedy, cause=Cause.TOO_LARGE)
+    if alike and not bounds.is_integer and (cut := model.only_reader(equation.outvars[0], "slice")):
         shape, start = cut.outvars[0].aval.shape, cut.params["start_indices"][axis]
         is_rows = all(a == b for i, (a, b) in enumerate(zip(shape, operand.aval.shape)) if i != axis)
         if is_rows and cut.params["limit_indices"][axis] - start == shape[axis] > 0:
@@ -170,12 +177,16 @@ def in_order(scope: Scope, equation: JaxprEqn) -> bool:
     rows = [n for i, n in enumerate(operand.aval.shape) if i != axis]
     name = f"sorted {' and '.join(dict.fromkeys(part.name for part in parts))}"
     if len(kept) == 1 < size:
-        last = scope.only_reader(last.outvars[0], "squeeze") or last
+        last = model.only_reader(last.outvars[0], "squeeze") or last
         one = OrderStatistic(name, last.outvars[0].aval, bounds, parts, columns[0], kept.start)
-        return scope.draw(last, one, cone, parts)
+        return as_draw(model, last, one, cone, parts)
     measure = Sorted(name, operand.aval.update(shape=(*rows, len(kept))), bounds, parts, columns, alike, kept)
-    if not scope.accepts(measure, cone, parts if len(kept) < size else []):
-        return False
-    builder, where = Builder(), equation.source_info
-    (value,) = builder.call(lambda y: jnp.moveaxis(y, -1, axis), [scope.emit(builder, measure, where)], where)
-    return scope.define(builder, {last.outvars[0]: value})
+
+    def replace() -> Replacement:
+        builder, where = Builder(), equation.source_info
+        drawn = emitted(model, builder, measure, where)
+        return model.define(
+            builder, {last.outvars[0]: builder.call(lambda y: jnp.moveaxis(y, -1, axis), [drawn], where)[0]}
+        )
+
+    return if_sound(measure, cone, parts if len(kept) < size else [], replace)

@@ -15,9 +15,15 @@ from jax import lax
 from jax.extend.core import JaxprEqn, Var
 
 from ppl._src.analysis.ranges import Interval
-from ppl._src.density.model import Cone, Scope
+from ppl._src.density.measures.finding import (
+    as_draw,
+    is_private,
+    pushforward,
+)
+from ppl._src.density.model import Cone, Model
 from ppl._src.density.transforms.stairs import Stairs
 from ppl._src.ir.primitives import is_float
+from ppl._src.ir.rewriting import Offer
 
 # The function, and for each k the top of the cell of k and whether that belongs to it.
 _CELLS: dict[Any, tuple[Callable[..., Any], Callable[..., tuple[Any, Any]]]] = {
@@ -35,10 +41,10 @@ def _saturating(edge: Callable[..., Any], least: float, most: float, k: Any) -> 
     return jnp.where(k < least, -jnp.inf, jnp.where(k >= most, jnp.inf, top)), closed
 
 
-def rounded_by(scope: Scope, equation: JaxprEqn, kind: Any, operand: Var, cone: Cone) -> bool:
-    part, (result,) = scope.chain(operand, cone), equation.outvars
+def rounded_by(model: Model, equation: JaxprEqn, kind: Any, operand: Var, cone: Cone) -> Offer:
+    part, (result,) = pushforward(model, operand, cone), equation.outvars
     if part is None or (part.bounds.is_integer and kind != "sign"):
-        return False
+        return None
     step, edge = _CELLS[kind]
     # A static bound may itself have been rounded, so the cell beyond it is kept.
     low, high = np.floor(part.bounds.low), np.ceil(part.bounds.high)
@@ -56,15 +62,23 @@ def rounded_by(scope: Scope, equation: JaxprEqn, kind: Any, operand: Var, cone: 
         low = max(low, 0) if limits.min == 0 else low
     name = f"{part.name} through {kind if isinstance(kind, str) else 'round'}"
     measure = Stairs(name, result.aval, Interval(float(low), float(high), True), [part], step, edge)
-    return scope.draw(equation, measure, cone, [part])
+    return as_draw(model, equation, measure, cone, [part])
 
 
-def rounded(scope: Scope, equation: JaxprEqn) -> bool:
+def rounded(model: Model, equation: JaxprEqn) -> Offer:
     (operand,), (result,), kind = equation.invars, equation.outvars, equation.primitive.name
     if kind == "convert_element_type":
         if not is_float(operand.aval) or not jnp.issubdtype(result.aval.dtype, jnp.integer):
-            return False
+            return None
         kind = "trunc"
     return rounded_by(
-        scope, equation, equation.params.get("rounding_method", kind), operand, scope.cone(equation)
+        model, equation, equation.params.get("rounding_method", kind), operand, model.cone(equation)
     )
+
+
+def floored_quotient(model: Model, equation: JaxprEqn) -> Offer:
+    """`x // d`. Between known values it is left alone, since `floor(x / d)` may round otherwise."""
+    dtype = equation.outvars[0].aval.dtype
+    if not is_private(model, equation.invars[0], equation):
+        return None
+    return model.rewrite(equation, lambda x, d: jnp.floor(x / d).astype(dtype), equation.invars)

@@ -10,12 +10,20 @@ import dataclasses
 from collections.abc import Sequence
 from typing import Any
 
+import jax
 import jax.numpy as jnp
 from jax import lax
 from jax.extend.core import JaxprEqn, Var
 
+from ppl._src.density.measures.finding import (
+    as_draw,
+    part_of,
+)
 from ppl._src.density.measures.measure import Measure, Values
-from ppl._src.density.model import Scope
+from ppl._src.density.model import Model
+from ppl._src.density.transforms.cuts import cut
+from ppl._src.ir.editor import Replacement
+from ppl._src.ir.rewriting import Offer
 from ppl._src.laws.law import Atom
 from ppl._src.laws.logspace import Pair
 
@@ -54,6 +62,14 @@ class Selected(Measure):
     def support_point(self, at: Values) -> Any:
         return self._pick([part.support_point(at) for part in self.parts], at, self.aval.dtype)
 
+    @property
+    def is_sampled(self) -> bool:
+        return all(part.is_sampled for part in self.parts)
+
+    def sample(self, key: Any, at: Values) -> Any:
+        keys = jax.random.split(key, len(self.parts))
+        return self._pick([part.sample(own, at) for own, part in zip(keys, self.parts)], at, self.aval.dtype)
+
     def quantile(self, wanted: Pair, at: Values) -> Any:
         return self._pick([part.quantile(wanted, at) for part in self.parts], at)
 
@@ -62,30 +78,36 @@ class Selected(Measure):
         return self._pick(lows, at), self._pick(highs, at)
 
 
-def _may_share_keys(scope: Scope, choice: Var, draws: Sequence[JaxprEqn]) -> bool:
+def _may_share_keys(model: Model, choice: Var, draws: Sequence[JaxprEqn]) -> bool:
     """Cases may share a key only if all that is drawn from it takes one branch, as in a mapped `cond`."""
     if len({draw.invars[0] for draw in draws}) == len(draws):
         return True
     axes: Sequence[int] = range(choice.aval.ndim)
-    if maker := scope.graph.maker(choice, ["broadcast_in_dim"], ()):
+    if maker := model.graph.maker(choice, ["broadcast_in_dim"], ()):
         axes = maker.params["broadcast_dimensions"]
     return all(axis < draw.invars[0].aval.ndim for axis in axes for draw in draws)
 
 
-def selected(scope: Scope, equation: JaxprEqn, only_draws: bool = False) -> bool:
+def selected(model: Model, equation: JaxprEqn, only_draws: bool = False) -> Offer:
     """With `only_draws`, every case must be a draw of its own, unless the cases share a key."""
     (choice, *cases), (result,) = equation.invars, equation.outvars
     # A constant mask only moves elements, unless it pads the sample itself.
-    pads = scope.readers[result] == [None] and not scope.random.issuperset(cases) and not only_draws
-    if scope.graph.is_static(choice) and not pads:
-        return False
-    cone = scope.cone(equation)
-    parts = [scope.part(case, cone, result.aval.shape) for case in cases]
+    pads = model.readers[result] == [None] and not model.varying.issuperset(cases) and not only_draws
+    if model.graph.is_static(choice) and not pads:
+        return None
+    cone = model.cone(equation)
+    parts = [part_of(model, case, cone, result.aval.shape) for case in cases]
     name = " or ".join(dict.fromkeys(part.name for part in parts))
-    measure = Selected(name, result.aval, scope.ranges[result], parts, choice)
-    if not measure.draws or not _may_share_keys(scope, choice, measure.draws):
-        return False
+    measure = Selected(name, result.aval, model.ranges[result], parts, choice)
+    if not measure.draws or not _may_share_keys(model, choice, measure.draws):
+        return None
     shares_keys = len({draw.invars[0] for draw in measure.draws}) < len(measure.draws)
     if only_draws and not shares_keys and len(measure.draws) < len(parts):
-        return False
-    return scope.draw(equation, measure, cone)
+        return None
+    return as_draw(model, equation, measure, cone)
+
+
+def chosen(model: Model, equation: JaxprEqn) -> Offer:
+    """A choice that tests the very draw which it keeps is a cut. Any other leaves the cases' laws alone."""
+    offer = cut(model, equation)
+    return offer if isinstance(offer, Replacement) else selected(model, equation) or offer

@@ -14,11 +14,18 @@ import jax.numpy as jnp
 from jax.extend.core import JaxprEqn, Var
 
 from ppl._src.analysis.ranges import Interval
+from ppl._src.density.measures.finding import (
+    emitted,
+    if_sound,
+    pushforward,
+)
 from ppl._src.density.measures.pushforward import Pushforward
-from ppl._src.density.model import Scope
-from ppl._src.density.transforms.flags import COMPARISONS, ordered
+from ppl._src.density.model import Model
 from ppl._src.density.transforms.stairs import Stairs
+from ppl._src.ir.editor import Replacement
 from ppl._src.ir.flatten import Builder
+from ppl._src.ir.primitives import COMPARISONS, ordered
+from ppl._src.ir.rewriting import Offer
 
 
 class Question(NamedTuple):
@@ -46,7 +53,7 @@ class Question(NamedTuple):
         return limits.reshape(*(next(rows) if size > 1 else 1 for size in x.aval.shape), -1)
 
 
-def _question(scope: Scope, x: Var, reader: JaxprEqn | None) -> list[Question] | None:
+def _question(model: Model, x: Var, reader: JaxprEqn | None) -> list[Question] | None:
     if reader is None or 0 in reader.outvars[0].aval.shape:
         return None
     if reader.primitive.name == "lookup":
@@ -61,7 +68,7 @@ def _question(scope: Scope, x: Var, reader: JaxprEqn | None) -> list[Question] |
     seen, dimensions, comparisons = x, range(x.aval.ndim), [reader]
     if reader.primitive.name == "broadcast_in_dim":
         (seen,), dimensions = reader.outvars, reader.params["broadcast_dimensions"]
-        comparisons = scope.readers[seen]
+        comparisons = model.readers[seen]
     if list(dimensions) != sorted(dimensions):
         return None
     questions = []
@@ -82,15 +89,15 @@ def _question(scope: Scope, x: Var, reader: JaxprEqn | None) -> list[Question] |
     return questions
 
 
-def _counted(scope: Scope, question: Question, x: Var) -> list[JaxprEqn] | None:
+def _counted(model: Model, question: Question, x: Var) -> list[JaxprEqn] | None:
     """The steps from the question to a count of the thresholds passed, if that is all that is made of it."""
     (answer,) = question.equation.outvars
     if question.is_search or answer.aval.shape == x.aval.shape:
         return [question.equation]
     counted = answer
-    while cast := scope.only_reader(counted, "convert_element_type"):
+    while cast := model.only_reader(counted, "convert_element_type"):
         (counted,) = cast.outvars
-    total = scope.only_reader(counted, "reduce_sum")
+    total = model.only_reader(counted, "reduce_sum")
     extra = {axis for axis in question.axes if answer.aval.shape[axis] > 1}
     if not total or not extra <= set(total.params["axes"]) or total.outvars[0].aval.size != x.aval.size:
         return None
@@ -123,13 +130,13 @@ def _inside(cell: Any, edges: Any) -> Any:
     return jnp.take_along_axis(points, cell[..., None], -1, mode="clip")[..., 0]
 
 
-def _ask(scope: Scope, x: Var, questions: Sequence[Question]) -> bool:
-    if x not in scope.graph.producer:
-        return False
-    cone, (first, *others) = scope.cone(scope.graph.producer[x]), questions
-    part, steps = scope.chain(x, cone), None if others else _counted(scope, first, x)
+def _ask(model: Model, x: Var, questions: Sequence[Question]) -> Offer:
+    if x not in model.graph.producer:
+        return None
+    cone, (first, *others) = model.cone(model.graph.producer[x]), questions
+    part, steps = pushforward(model, x, cone), None if others else _counted(model, first, x)
     if part is None or (steps is None and part.has_atoms):
-        return False
+        return None
     builder, where = Builder(), first.equation.source_info
 
     def thresholds(*limits: Any) -> Any:
@@ -142,19 +149,26 @@ def _ask(scope: Scope, x: Var, questions: Sequence[Question]) -> bool:
     result = steps[-1].outvars[0] if steps else x
     aval = x.aval.update(dtype=result.aval.dtype if steps else jnp.dtype(jnp.int32), weak_type=False)
     measure = _cells(part, edges, aval, first.ties_are_above, bool(steps) and not first.holds_above)
-    if not scope.accepts(measure, [*cone, first.equation], [part]):
-        return False
-    cell = scope.emit(builder, measure, where)
-    shown = lambda cell, edges: cell.reshape(result.aval.shape) if steps else _inside(cell, edges)
-    (value,) = builder.call(lambda *a: shown(*a).astype(result.aval.dtype), [cell, edges], where)
-    return scope.define(builder, {result: value})
+
+    def replace() -> Replacement:
+        cell = emitted(model, builder, measure, where)
+        shown = lambda cell, edges: cell.reshape(result.aval.shape) if steps else _inside(cell, edges)
+        (value,) = builder.call(lambda *a: shown(*a).astype(result.aval.dtype), [cell, edges], where)
+        return model.define(builder, {result: value})
+
+    return if_sound(measure, [*cone, first.equation], [part], replace)
 
 
-def thresholded(scope: Scope, equation: JaxprEqn) -> bool:
+def thresholded(model: Model, equation: JaxprEqn) -> Offer:
     """For a comparison or a search. If both sides are draws, the one with more elements is tried first."""
-    operands = [scope.graph.origin(var, ["broadcast_in_dim"]) for var in equation.invars[::-1]]
-    for x in sorted(filter(scope.random.__contains__, operands), key=lambda var: -var.aval.size):
-        asked = [_question(scope, x, reader) for reader in scope.readers[x]]
-        if all(asked) and _ask(scope, x, [question for some in asked for question in some or ()]):
-            return True
-    return False
+    operands = [model.graph.origin(var, ["broadcast_in_dim"]) for var in equation.invars[::-1]]
+    decline = None
+    for x in sorted(filter(model.varying.__contains__, operands), key=lambda var: -var.aval.size):
+        asked = [_question(model, x, reader) for reader in model.readers[x]]
+        offer = (
+            _ask(model, x, [question for some in asked for question in some or ()]) if all(asked) else None
+        )
+        if isinstance(offer, Replacement):
+            return offer
+        decline = offer or decline
+    return decline

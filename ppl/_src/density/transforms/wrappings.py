@@ -17,17 +17,23 @@ import jax.numpy as jnp
 from jax import lax
 from jax.extend.core import JaxprEqn, Var
 
+from ppl._src.analysis.linearity import is_affine
 from ppl._src.analysis.owners import SHORTCUT
 from ppl._src.analysis.ranges import Interval
+from ppl._src.density.measures.finding import (
+    as_draw,
+    pushforward,
+)
 from ppl._src.density.measures.measure import Measure, Values
 from ppl._src.density.measures.pushforward import Pushforward
-from ppl._src.density.model import Cone, Scope
-from ppl._src.errors import Refusal
-from ppl._src.ir.primitives import IDENTITIES
+from ppl._src.density.model import Model
+from ppl._src.errors import Cause, Refusal
+from ppl._src.ir.rewriting import Offer
 from ppl._src.ir.source import location_of
 from ppl._src.laws import continuous
 from ppl._src.laws.law import Atom
 from ppl._src.laws.logspace import log_add, log_sum
+from ppl._src.normalise.idioms import around_mod
 
 MAX_TURNS = 1024  # each way; a sum that has not converged by then is NaN
 _BLOCK = 16  # turns each way, between checks
@@ -70,7 +76,9 @@ class Wrapped(Measure):
 
     @property
     def obstacle(self) -> Refusal:
-        return Refusal(f"a distribution function is needed, and none is known for {self.name}")
+        return Refusal(
+            f"a distribution function is needed, and none is known for {self.name}", cause=Cause.NO_CDF
+        )
 
     def support_point(self, at: Values) -> Any:
         return (jnp.fmod if self.keeps_sign else jnp.mod)(self.parts[0].support_point(at), at[self.period])
@@ -137,10 +145,10 @@ class Wrapped(Measure):
 
     def _of_cauchy(self, y: Any, width: Any, at: Values) -> Any:
         """(1 - r^2) / (P ((1 - r)^2 + 4 r sin^2(pi (y - centre) / P))), where r = exp(-2 pi scale / P)."""
-        chain: Any = self.parts[0]
+        noise: Any = self.parts[0]
         zero = jnp.zeros(self.aval.shape, self.real)
         centre, slope = jax.jvp(
-            lambda x: chain.map(x, {v: at[v] for v in chain.parameters}), [zero], [zero + 1]
+            lambda x: noise.map(x, {v: at[v] for v in noise.parameters}), [zero], [zero + 1]
         )
         rate = jnp.where(slope == 0, jnp.nan, 2 * math.pi * jnp.abs(slope) / width)
         gap = jnp.square(jnp.expm1(-rate)) + 4 * jnp.exp(-rate) * jnp.square(
@@ -149,24 +157,20 @@ class Wrapped(Measure):
         return jnp.log(-jnp.expm1(-2 * rate)) - jnp.log(gap) - jnp.log(width)
 
 
-def _is_affine(chain: Pushforward) -> bool:
-    own = {chain.map.source}
-    for step in chain.map.steps:
-        name, moving = step.primitive.name, [var in own for var in step.invars]
-        is_linear = (name == "mul" and sum(moving) == 1) or (name == "div" and not moving[1])
-        if not (is_linear or name in ("add", "sub", "neg", "convert_element_type", *IDENTITIES)):
-            return False
-        own.update(step.outvars)
-    return True
+def _is_affine(noise: Pushforward) -> bool:
+    own = {noise.map.source, *(step.outvars[0] for step in noise.map.steps)}
+    return all(is_affine(step, own) for step in noise.map.steps)
 
 
-def wrap(scope: Scope, equation: JaxprEqn, x: Var, period: Var, keeps_sign: bool, cone: Cone) -> bool:
-    part, (result,), widths = scope.chain(x, cone), equation.outvars, scope.ranges[period]
+def wrapped(model: Model, equation: JaxprEqn) -> Offer:
+    """For `mod` and `rem`."""
+    (x, period), keeps_sign, cone = equation.invars, equation.primitive.name == "rem", model.cone(equation)
+    part, (result,), widths = pushforward(model, x, cone), equation.outvars, model.ranges[period]
     if part is None or x.aval.shape != result.aval.shape:
-        return False
+        return None
     is_integer, turns, (low, high, _) = part.bounds.is_integer and widths.is_integer, None, part.bounds
     if part.has_atoms and not is_integer:
-        return False
+        return None
     least, most = max(widths.low, -widths.high), max(widths.high, -widths.low)
     if least > 0 and (high - low if least == most else 3 * max(-low, high)) / least < MAX_TURNS:
         ends = [end / width for end in (low, high) for width in (least, most)]
@@ -174,41 +178,30 @@ def wrap(scope: Scope, equation: JaxprEqn, x: Var, period: Var, keeps_sign: bool
     elif not is_integer and not (part.base.name in _ONE_MODE and _is_affine(part)):
         reason = "a wrapping has endless preimages, and their sum has no known error bound"
         remedy = "Wrap an affine map of a law with one mode, or a draw with constant bounds."
-        scope.declined.append(Refusal(reason, location_of(equation), remedy=remedy))
-        return False
+        return Refusal(reason, location_of(equation), remedy=remedy)
     top = most - is_integer
     bounds = Interval(-top if low < 0 else 0, top if high > 0 else 0, is_integer)
     if not keeps_sign:
         bounds = Interval(-top if widths.low < 0 else 0, top if widths.high > 0 else 0, is_integer)
     measure = Wrapped(f"{part.name} wrapped", result.aval, bounds, [part], period, keeps_sign, turns)
-    return scope.draw(equation, measure, cone, [part] if turns is None else [])
+    return as_draw(model, equation, measure, cone, [part] if turns is None else [])
 
 
-def remainder(scope: Scope, equation: JaxprEqn) -> bool:
-    x, period = equation.invars
-    return wrap(scope, equation, x, period, True, scope.cone(equation))
-
-
-def wave(scope: Scope, equation: JaxprEqn) -> bool:
+def wave(model: Model, equation: JaxprEqn) -> Offer:
     """For `sin`, `cos` and `tan` of a draw that may span more than one of their branches."""
     (x,), name = equation.invars, equation.primitive.name
-    low, high, _ = scope.ranges[x]
+    low, high, _ = model.ranges[x]
     first = 0 if name == "cos" else -math.pi / 2
     turns = [(end + inward - first) / math.pi for end, inward in ((low, 1e-6), (high, -1e-6))]
-    part = scope.chain(x, scope.cone(equation))
+    part = pushforward(model, x, model.cone(equation))
     if (
         part is None
         or part.has_atoms
         or (math.isfinite(high - low) and len(set(map(math.floor, turns))) == 1)
     ):
-        return False
-    if part.base.name.endswith("wrapped") and name == "tan":
-        return False
+        return None
+    # The new operand's range is one branch, so the new step is not rewritten again.
     if name == "tan":
-        return scope.rewrite(
-            equation, lambda x: jnp.tan(jnp.mod(x + math.pi / 2, math.pi) - math.pi / 2), [x]
-        )
-    if scope.graph.maker(x, ["abs"]) and high <= 2 * math.pi:
-        return False
+        return around_mod(model, equation, x, math.pi / 2, math.pi, lambda x: jnp.tan(x - math.pi / 2))
     shift = math.pi if name == "cos" else math.pi / 2
-    return scope.rewrite(equation, lambda x: jnp.cos(jnp.abs(jnp.mod(x + shift, 2 * math.pi) - math.pi)), [x])
+    return around_mod(model, equation, x, shift, 2 * math.pi, lambda x: jnp.cos(jnp.abs(x - math.pi)))

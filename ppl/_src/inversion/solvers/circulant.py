@@ -14,9 +14,10 @@ import jax.numpy as jnp
 from jax import lax
 from jax.extend.core import JaxprEqn, Var
 
+from ppl._src.analysis.linearity import narrows
 from ppl._src.analysis.masks import ALL, NONE
 from ppl._src.inversion.derivation import Derivation, Wording
-from ppl._src.inversion.solvers.regions import growing, narrows
+from ppl._src.inversion.solvers.regions import growing
 from ppl._src.inversion.terms import plus
 from ppl._src.ir.graph import Graph
 

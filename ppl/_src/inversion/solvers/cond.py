@@ -21,22 +21,9 @@ from ppl._src.analysis.masks import NONE
 from ppl._src.inversion.derivation import Derivation, Wording
 from ppl._src.inversion.solvers.parts import Given, Outcome, Part, Traced, with_statics
 from ppl._src.inversion.terms import any_of
+from ppl._src.ir.branches import branches_of
 from ppl._src.ir.compat import vary_like
-from ppl._src.ir.flatten import Builder
 from ppl._src.ir.program import Program
-
-
-def branches_of(equation: JaxprEqn, constants: dict[Var, Any]) -> tuple[list[Var], list[Program]]:
-    """The distinct operands after the index, and each branch as a program of them."""
-    operands = list(dict.fromkeys(equation.invars[1:]))
-
-    def flat(branch: Any) -> Program:
-        builder = Builder()
-        fresh = dict(zip(operands, builder.inputs_for(operands, constants)))
-        outputs = builder.inline(branch, [fresh[var] for var in equation.invars[1:]], equation.source_info)
-        return builder.program(list(fresh.values()), outputs).pruned()
-
-    return operands, [flat(branch) for branch in equation.params["branches"]]
 
 
 def solve(derivation: Derivation, equation: JaxprEqn) -> bool:

@@ -21,12 +21,12 @@ from jax import lax
 from jax.extend.core import JaxprEqn, Var
 
 from ppl._src.analysis import axes, masks
-from ppl._src.analysis.layout import moved_operands
+from ppl._src.analysis.linearity import is_affine
 from ppl._src.analysis.masks import Mask
 from ppl._src.inversion import matrices
 from ppl._src.inversion.derivation import Derivation, Wording
 from ppl._src.inversion.jacobian import MAX_DENSE_SIZE
-from ppl._src.inversion.solvers.regions import Region, growing, narrows, offered
+from ppl._src.inversion.solvers.regions import Region, growing, offered
 from ppl._src.inversion.terms import any_of, collapsed
 from ppl._src.ir.compat import vary_like
 from ppl._src.ir.primitives import is_float
@@ -34,23 +34,11 @@ from ppl._src.ir.program import Program
 
 MAX_ENTRIES = 2**26  # in all the matrices together
 
-_LINEAR = {"add", "add_any", "sub", "neg", "reduce_sum", "cumsum", "fft", "real", "imag", "conj", "complex"}
-_BILINEAR = {"mul", "dot_general", "conv_general_dilated"}
-# The operand that must be known.
-_STEERED = {"div": 1, "select_n": 0, "triangular_solve": 0, "scatter-add": 1, "scatter-sub": 1}
-
 
 def is_linear(derivation: Derivation, equation: JaxprEqn) -> bool:
-    name, known = equation.primitive.name, [derivation.cells[var].top() for var in equation.invars]
-    if not jnp.issubdtype(equation.outvars[0].aval.dtype, jnp.inexact):
-        return False
-    if name == "convert_element_type":
-        return jnp.issubdtype(equation.invars[0].aval.dtype, jnp.inexact) and not narrows(equation)
-    if name in _STEERED:
-        return known[_STEERED[name]]
-    if moved := moved_operands(equation):
-        return all(is_known for i, is_known in enumerate(known) if i not in moved)
-    return name in _LINEAR or (name in _BILINEAR and any(known)) or derivation.layout(equation) is not None
+    """A linear solve is left to its rule, which knows whether it is exact."""
+    unknown = [var for var in equation.invars if not derivation.cells[var].top()]
+    return equation.primitive.name != "custom_linear_solve" and is_affine(equation, unknown)
 
 
 @dataclasses.dataclass(frozen=True)

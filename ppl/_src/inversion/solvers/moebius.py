@@ -12,11 +12,12 @@ import jax.numpy as jnp
 from jax import lax
 from jax.extend.core import JaxprEqn
 
+from ppl._src.analysis.linearity import narrows
 from ppl._src.inversion.derivation import Derivation, Wording
 from ppl._src.inversion.rules.formula import log_abs
 from ppl._src.inversion.solvers import fractions
 from ppl._src.inversion.solvers.fractions import ONE, UNKNOWN, Fraction
-from ppl._src.inversion.solvers.regions import Diagonal, Region, narrows, square_region
+from ppl._src.inversion.solvers.regions import Diagonal, Region, square_region
 
 
 def _as_fraction(region: Region, leaves: list[Any], signed: bool) -> Fraction | None:

@@ -17,11 +17,12 @@ from jax.extend.core import JaxprEqn, Var
 
 from ppl._src.analysis import masks, slopes
 from ppl._src.analysis.intervals import INF, POSITIVE, UNIT, Interval
+from ppl._src.analysis.linearity import narrows
 from ppl._src.analysis.ranges import Ranges
 from ppl._src.inversion.derivation import Derivation, Wording
 from ppl._src.inversion.roots import Monotone, root
 from ppl._src.inversion.rules.formula import log_abs
-from ppl._src.inversion.solvers.regions import Diagonal, Region, narrows, square_region
+from ppl._src.inversion.solvers.regions import Diagonal, Region, square_region
 from ppl._src.inversion.terms import any_of
 
 _MAX_ASSUMED = 12  # traced values

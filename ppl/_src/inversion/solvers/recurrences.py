@@ -15,7 +15,9 @@ from ppl._src.analysis.masks import ALL, NONE
 from ppl._src.analysis.reach import reached
 from ppl._src.inversion.solvers.parts import Traced
 from ppl._src.ir.graph import Graph
+from ppl._src.ir.loops import delayed
 from ppl._src.ir.matching import vocabulary
+from ppl._src.ir.primitives import WRITING, indices_of
 from ppl._src.ir.program import Program
 
 MAX_MEMORY = 32  # steps; a carry that remembers more is followed by a loop
@@ -30,17 +32,6 @@ _HEAVY = {
     "cholesky",
     "lu",
 }
-
-
-def delayed(values: Any, first: Any, reverse: bool, axis: int = 0) -> Any:
-    """Each step's value of the step before."""
-    kept = (
-        lax.slice_in_dim(values, 1, None, axis=axis)
-        if reverse
-        else lax.slice_in_dim(values, 0, -1, axis=axis)
-    )
-    first = jnp.expand_dims(first, axis)
-    return jnp.concatenate([kept, first] if reverse else [first, kept], axis)
 
 
 def _memory(step: Traced, num_carry: int) -> int | None:
@@ -74,6 +65,16 @@ class _History:
         self.values = dict(zip(self.program.inputs[len(start) :], data, strict=True))
         self.time_axis: dict[Var, int] = {}  # where it is not the first
         self.varying = self.program.descendants(self.program.inputs)
+
+    @property
+    def fills_a_buffer(self) -> bool:
+        """Whether a step writes into its state, at a place that differs from step to step."""
+        of_carry, steps = (
+            self.program.descendants(self.start),
+            self.program.computing(self.successor.values()),
+        )
+        writes = (e for e in steps.equations if e.primitive.name in WRITING and e.invars[0] in of_carry)
+        return any(not self.varying.isdisjoint(indices_of(write)) for write in writes)
 
     def compute(self, wanted: Sequence[Var], out_axes: list[int] | int = 0) -> list[Any]:
         """For all steps at once."""
@@ -139,6 +140,7 @@ def run(step: Traced, start: Any, data: Any, length: int, reverse: bool) -> tupl
     """The last carry, results that broadcast to the stacked ones, and the method in words."""
     history = _History(step, jax.tree.leaves(start), jax.tree.leaves(data), length, reverse)
     is_small, method = _is_small(history.start, history.values), "forward in time"
+    is_small &= not history.fills_a_buffer  # which grows with the length
     if is_small and (memory := _memory(step, len(history.start))) is not None:
         history.follow_by_shifts(list(history.start), memory)
         method = "all at once, since the carry follows from the outputs"

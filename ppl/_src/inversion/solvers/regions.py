@@ -116,14 +116,6 @@ def is_elementwise(equation: JaxprEqn) -> bool:
     return equation.primitive.name in ELEMENTWISE or equation.primitive.name in IDENTITIES
 
 
-def narrows(equation: JaxprEqn) -> bool:
-    """Whether it is a cast that rounds a float."""
-    if equation.primitive.name != "convert_element_type":
-        return False
-    before, after = equation.invars[0].aval.dtype, equation.outvars[0].aval.dtype
-    return jnp.issubdtype(before, jnp.inexact) and jnp.promote_types(before, after) != after
-
-
 def _arranged(array: Any, order: Sequence[int] | None, shape: Sequence[int]) -> Any:
     return array if order is None else array.transpose(order).reshape(shape)
 

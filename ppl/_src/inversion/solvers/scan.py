@@ -35,16 +35,14 @@ MAX_STRETCHES = 8  # a loop is cut wherever the set of given outputs changes, in
 def solve(derivation: Derivation, equation: JaxprEqn) -> bool:
     if equation.primitive.name == "while":
         reason = "`while_loop` runs for a number of steps that is not known beforehand"
-        derivation.decline(equation, reason, "Use `lax.scan`, or `lax.fori_loop` with constant bounds.")
+        derivation.decline(equation, reason, "Count its steps up to a constant bound, as `lax.scan` does.")
     if equation.primitive.name != "scan":
         return False
     loop = Loop.of(equation)
     if loop.length == 0:
         derivation.expand(equation, lambda *operands: _without_steps(equation, loop, operands))
         return True
-    if derivation.unconsumed(equation) and (
-        _cut_in_time(derivation, equation, loop) or _unlag(derivation, equation, loop)
-    ):
+    if derivation.unconsumed(equation) and _cut_in_time(derivation, equation, loop):
         return True
     inversion = _Inversion(derivation, equation, loop)
     if derivation.unconsumed(equation):
@@ -94,32 +92,6 @@ def _cut_in_time(derivation: Derivation, equation: JaxprEqn, loop: Loop) -> bool
         return [*carry, *(jnp.concatenate(ys[:: -1 if loop.reverse else 1]) for ys in zip(*parts))]
 
     derivation.expand(equation, in_stretches)
-    return True
-
-
-def _unlag(derivation: Derivation, equation: JaxprEqn, loop: Loop) -> bool:
-    """A step that emits the carry it was handed emits the first carry, then the earlier steps' results."""
-    successors, ys = loop.successors, loop.split_outputs(loop.body.outputs)[1]
-    results = loop.split_outputs(equation.outvars)[1]
-    lagged = {y for y, var in zip(ys, results) if y in successors and _offered(derivation, var) is not NONE}
-    if not lagged or any(successors[y] is y for y in lagged):
-        return False
-
-    def shifted(*operands: Any) -> list[Any]:
-        first = dict(zip(loop.body.inputs, operands))
-        if loop.length == 1:
-            stacked, final = _run_whole(loop, operands)
-            return [*final, *(first[y][None] if y in lagged else value for y, value in zip(ys, stacked))]
-        stacked, final = loop.run(
-            operands, [successors[y] if y in lagged else y for y in ys], list(successors)
-        )
-        pairs = zip(ys, stacked)
-        return [
-            *final,
-            *(recurrences.delayed(v, first[y], loop.reverse) if y in lagged else v for y, v in pairs),
-        ]
-
-    derivation.expand(equation, shifted)
     return True
 
 
@@ -229,7 +201,13 @@ class _Inversion:
         final, (xs, emitted), method = recurrences.run(traced, start, data, loop.length, loop.reverse)
         xs = [x and x._replace(value=self._in_time(x.value)) for x in xs]
         known = [*final, *jax.tree.map(self._in_time, emitted)]
-        self._finish(outcome, [*[None] * (loop.num_consts + loop.num_carry), *xs], known, method)
+        self._finish(
+            outcome,
+            [*[None] * (loop.num_consts + loop.num_carry), *xs],
+            known,
+            method,
+            [*[NONE] * loop.num_carry, *self.offered[loop.num_carry :]],
+        )
         return True
 
     def backward(self) -> bool:
@@ -268,6 +246,7 @@ class _Inversion:
             [*[None] * loop.num_consts, *first, *xs],
             [*[None] * loop.num_carry, *emitted],
             "backward in time",
+            self.offered,
         )
         return True
 
@@ -295,8 +274,14 @@ class _Inversion:
         return False
 
     def _finish(
-        self, outcome: Outcome, found: Sequence[Given | None], known: Sequence[Any], method: str
+        self,
+        outcome: Outcome,
+        found: Sequence[Given | None],
+        known: Sequence[Any],
+        method: str,
+        used: Sequence[Mask],
     ) -> None:
+        """`used` holds the elements of each output that the inversion consumed."""
         derivation, equation = self.derivation, self.equation
         wording = Wording(f"each step in turn, {method}", "the sum over steps", outcome.steps)
         doubt = derivation.stand_ins(equation.invars)
@@ -308,11 +293,6 @@ class _Inversion:
                 given = given._replace(outside=any_of([given.outside, doubt]))
                 derivation.give(equation, index, mask, *given, wording, stacked and outcome.only_moved[index])
                 derivation.unguarded.append(equation.invars[index])
-        used = (
-            self.offered
-            if "backward" in method
-            else [*[NONE] * self.loop.num_carry, *self.offered[self.loop.num_carry :]]
-        )
         for var, mask, value in zip(equation.outvars, used, known):
             cell = derivation.cells[var]
             if mask is not NONE:

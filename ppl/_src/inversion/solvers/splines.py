@@ -19,11 +19,12 @@ from jax import lax
 from jax.extend.core import JaxprEqn, Var
 
 from ppl._src.analysis import axes, masks
+from ppl._src.analysis.linearity import narrows
 from ppl._src.inversion.derivation import Derivation, Wording
 from ppl._src.inversion.rules.formula import log_abs
 from ppl._src.inversion.solvers import fractions, lookups
 from ppl._src.inversion.solvers.fractions import Fraction
-from ppl._src.inversion.solvers.regions import Diagonal, Region, is_elementwise, narrows, square_region
+from ppl._src.inversion.solvers.regions import Diagonal, Region, is_elementwise, square_region
 from ppl._src.ir.compat import vary_like
 from ppl._src.ir.primitives import is_float
 

@@ -11,9 +11,9 @@ from jax import lax
 
 from ppl._src.analysis.ranges import Interval
 from ppl._src.errors import Refusal
-from ppl._src.inversion.api import numpy_promotion
 from ppl._src.ir.markers import Mark, draw_p
 from ppl._src.ir.source import location_of_caller
+from ppl._src.ir.stage import numpy_promotion
 from ppl._src.laws.law import FromReals, Law, Support, nearest_integer
 from ppl._src.laws.objects.classes import folding_if_needed
 from ppl._src.laws.objects.description import KIND_REMEDY, Description, Function, Kind, Type

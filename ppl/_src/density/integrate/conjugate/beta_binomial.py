@@ -18,8 +18,15 @@ from jax.extend.core import JaxprEqn, Var
 
 from ppl._src.density.integrate.conjugate.editing import Edit, Member
 from ppl._src.density.integrate.conjugate.pooling import group_sums, log_multisets, pooled_law
-from ppl._src.density.integrate.conjugate.trails import Readers, Trail, is_private, only_moves
-from ppl._src.ir.program import Program
+from ppl._src.density.integrate.conjugate.powers import is_unit_uniform, number
+from ppl._src.density.model import Model
+from ppl._src.density.trails import (
+    Trail,
+    arrivals_of,
+    is_private,
+    only_moves,
+)
+from ppl._src.ir.rewriting import Offer
 from ppl._src.laws.continuous import BETA, log_beta
 from ppl._src.laws.discrete import BERNOULLI, BINOMIAL
 from ppl._src.laws.law import Law, counts, law_of
@@ -56,8 +63,8 @@ _SHARED = pooled_law(
 )
 
 
-def _flipped(readers: Readers, equation: JaxprEqn, position: int, is_flipped: bool) -> bool | None:
-    if equation.primitive.name == "sub" and position == 1 and readers.number(equation.invars[0]) == 1:
+def _flipped(model: Model, equation: JaxprEqn, position: int, is_flipped: bool) -> bool | None:
+    if equation.primitive.name == "sub" and position == 1 and number(model, equation.invars[0]) == 1:
         return not is_flipped
     return is_flipped if only_moves(equation, position) else None
 
@@ -66,28 +73,27 @@ def _mean(a: Any, b: Any) -> Any:
     return jnp.where((a <= 0) | (b <= 0), jnp.nan, a / (a + b))
 
 
-def beta_binomial(program: Program) -> Program | None:
-    readers = Readers(program)
+def beta_binomial(model: Model, hidden: JaxprEqn) -> Offer:
 
     def is_chance(trail: Trail, reader: JaxprEqn) -> bool:
-        return readers.is_draw(reader, BINOMIAL, BERNOULLI) and reader.invars[-1] is trail.end
+        return model.is_draw(reader, BINOMIAL, BERNOULLI) and reader.invars[-1] is trail.end
 
-    for hidden in [*readers.draws(BETA), *readers.unit_uniforms()]:
-        start = Trail(hidden, hidden.outvars[0], False)
-        arrivals = readers.arrivals(start, functools.partial(_flipped, readers), is_chance)
-        if not arrivals or not readers.in_same_plates(hidden, *(draw for _, draw in arrivals)):
-            continue
-        trail, draw = arrivals[0]
-        edit = Edit(program, draw)
-        priors = [_prior(edit, hidden, position) for position in (1, 2)]
-        if is_private(arrivals):
-            values = [_private(edit, trail, draw, priors)]
-        else:
-            values = edit.pooled(_SHARED, hidden, priors, [_part(edit, *arrival) for arrival in arrivals])
-        for (_, draw), value in zip(arrivals, values):
-            edit.define(draw.outvars[0], value)
-        return edit.done()
-    return None
+    if not (model.is_draw(hidden, BETA) or is_unit_uniform(model, hidden)):
+        return None
+    start = Trail(hidden, hidden.outvars[0], False)
+    arrivals = arrivals_of(model, start, functools.partial(_flipped, model), is_chance)
+    if not arrivals or not model.in_same_plates(hidden, *(draw for _, draw in arrivals)):
+        return None
+    trail, draw = arrivals[0]
+    edit = Edit(model, draw)
+    priors = [_prior(edit, hidden, position) for position in (1, 2)]
+    if is_private(arrivals):
+        values = [_private(edit, trail, draw, priors)]
+    else:
+        values = edit.pooled(_SHARED, hidden, priors, [_part(edit, *arrival) for arrival in arrivals])
+    for (_, draw), value in zip(arrivals, values):
+        edit.define(draw.outvars[0], value)
+    return edit.done()
 
 
 def _prior(edit: Edit, hidden: JaxprEqn, position: int) -> Var:

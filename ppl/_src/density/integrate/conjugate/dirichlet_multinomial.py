@@ -23,10 +23,15 @@ from jax.scipy.special import gammaln
 from ppl._src.analysis.axes import axis_after
 from ppl._src.density.integrate.conjugate.editing import Edit, Member
 from ppl._src.density.integrate.conjugate.pooling import group_sums, log_multisets, log_rising, pooled_law
-from ppl._src.density.integrate.conjugate.trails import Readers, Trail, only_moves
+from ppl._src.density.model import Model
+from ppl._src.density.trails import (
+    Trail,
+    arrivals_of,
+    only_moves,
+)
 from ppl._src.ir.markers import batched
 from ppl._src.ir.primitives import is_float
-from ppl._src.ir.program import Program
+from ppl._src.ir.rewriting import Offer
 from ppl._src.laws.discrete import categorical
 from ppl._src.laws.law import Law, counts, law_of
 from ppl._src.laws.multivariate import DIRICHLET, MULTINOMIAL
@@ -77,7 +82,7 @@ _SHARED_COUNTS = pooled_law(
 )
 
 
-def _kept_whole(readers: Readers, equation: JaxprEqn, position: int, form: _Vectors) -> _Vectors | None:
+def _kept_whole(model: Model, equation: JaxprEqn, position: int, form: _Vectors) -> _Vectors | None:
     name, params = equation.primitive.name, equation.params
     if name == "log" and not form.is_log:
         return form._replace(is_log=True)
@@ -90,7 +95,7 @@ def _kept_whole(readers: Readers, equation: JaxprEqn, position: int, form: _Vect
         kept = [each for each in range(equation.invars[0].aval.ndim) if each not in dropped]
         axis = dict(zip(kept, numbers.offset_dims)).get(form.axis)
     elif name != "dynamic_slice":
-        axis = axis_after(equation, readers.graph, {0: form.axis})
+        axis = axis_after(equation, model.graph, {0: form.axis})
     is_whole = (
         axis is not None and equation.outvars[0].aval.shape[axis] == equation.invars[0].aval.shape[form.axis]
     )
@@ -121,29 +126,28 @@ def _reads_as_chances(trail: Trail, draw: JaxprEqn) -> bool:
     return law.name == "choice" and not trail.form.is_log
 
 
-def dirichlet_multinomial(program: Program) -> Program | None:
-    readers = Readers(program)
-    is_goal = lambda trail, reader: readers.is_draw(reader) and _reads_as_chances(trail, reader)
-    for hidden in readers.draws(DIRICHLET):
-        start = Trail(hidden, hidden.outvars[0], _Vectors(hidden.outvars[0].aval.ndim - 1))
-        arrivals = readers.arrivals(start, functools.partial(_kept_whole, readers), is_goal)
-        ranks = {law_of(draw).event_rank for _, draw in arrivals}
-        if len(ranks) != 1 or not readers.in_same_plates(hidden, *(draw for _, draw in arrivals)):
-            continue
-        (trail, draw), rank = arrivals[0], ranks.pop()
-        edit, aval = Edit(program, draw), start.start.aval
-        alpha = edit.call(lambda a, dtype=aval.dtype: a.astype(dtype), edit.aligned(hidden, 1))
-        elements = draw.outvars[0].aval.size * (1 if rank else aval.shape[-1])
-        repeats = trail.may_repeat and trail.end.aval.size > aval.shape[-1]
-        if len(arrivals) == 1 and not repeats and elements <= trail.end.aval.size:
-            values = [_private(edit, trail, draw, edit.moved(trail, alpha))]
-        else:
-            parts = [_part(edit, *arrival) for arrival in arrivals]
-            values = edit.pooled(_SHARED_COUNTS if rank else _SHARED_LABELS, hidden, [alpha], parts, rank)
-        for (_, draw), value in zip(arrivals, values):
-            edit.define(draw.outvars[0], value)
-        return edit.done()
-    return None
+def dirichlet_multinomial(model: Model, hidden: JaxprEqn) -> Offer:
+    is_goal = lambda trail, reader: model.is_draw(reader) and _reads_as_chances(trail, reader)
+    if not model.is_draw(hidden, DIRICHLET):
+        return None
+    start = Trail(hidden, hidden.outvars[0], _Vectors(hidden.outvars[0].aval.ndim - 1))
+    arrivals = arrivals_of(model, start, functools.partial(_kept_whole, model), is_goal)
+    ranks = {law_of(draw).event_rank for _, draw in arrivals}
+    if len(ranks) != 1 or not model.in_same_plates(hidden, *(draw for _, draw in arrivals)):
+        return None
+    (trail, draw), rank = arrivals[0], ranks.pop()
+    edit, aval = Edit(model, draw), start.start.aval
+    alpha = edit.call(lambda a, dtype=aval.dtype: a.astype(dtype), edit.aligned(hidden, 1))
+    elements = draw.outvars[0].aval.size * (1 if rank else aval.shape[-1])
+    repeats = trail.may_repeat and trail.end.aval.size > aval.shape[-1]
+    if len(arrivals) == 1 and not repeats and elements <= trail.end.aval.size:
+        values = [_private(edit, trail, draw, edit.moved(trail, alpha))]
+    else:
+        parts = [_part(edit, *arrival) for arrival in arrivals]
+        values = edit.pooled(_SHARED_COUNTS if rank else _SHARED_LABELS, hidden, [alpha], parts, rank)
+    for (_, draw), value in zip(arrivals, values):
+        edit.define(draw.outvars[0], value)
+    return edit.done()
 
 
 def _private(edit: Edit, trail: Trail, draw: JaxprEqn, alpha: Var) -> Var:

@@ -1,4 +1,4 @@
-"""The new equations of one rewrite."""
+"""What the conjugate rewrites build their replacements from."""
 
 from __future__ import annotations
 
@@ -12,13 +12,18 @@ from jax import lax
 from jax.extend.core import JaxprEqn, Var
 
 from ppl._src.analysis.layout import on_element_numbers
-from ppl._src.density.integrate.conjugate.trails import MOVES, Trail
+from ppl._src.density.model import Model
+from ppl._src.density.trails import (
+    MOVES,
+    Trail,
+)
 from ppl._src.ir.compat import vary_like
+from ppl._src.ir.editor import Replacement
 from ppl._src.ir.flatten import Builder
 from ppl._src.ir.markers import batched
 from ppl._src.ir.primitives import is_float
-from ppl._src.ir.program import Program, bind
-from ppl._src.laws.derived import emit_draw, redefined
+from ppl._src.ir.program import bind
+from ppl._src.laws.derived import emit_draw
 from ppl._src.laws.law import Law
 
 
@@ -31,10 +36,10 @@ class Member(NamedTuple):
 
 
 class Edit:
-    """Its equations are attributed to the line of `site`."""
+    """Collects a `Replacement`, whose equations are attributed to the line of `site`."""
 
-    def __init__(self, program: Program, site: JaxprEqn) -> None:
-        self._program, self._where = program, site.source_info
+    def __init__(self, model: Model, site: JaxprEqn) -> None:
+        self._model, self._where = model, site.source_info
         self._builder = Builder()
         self._values: dict[Var, Var] = {}
 
@@ -49,7 +54,9 @@ class Edit:
         self.define(
             var, self.call(lambda: vary_like(jnp.full(var.aval.shape, number, var.aval.dtype), var.aval))
         )
-        for step in self._program.equations:  # XLA would gather from a constant element by element
+        for step in filter(
+            None, self._model.readers[var]
+        ):  # XLA would gather from a constant element by element
             if step.params.get("mode") is lax.GatherScatterMode.PROMISE_IN_BOUNDS and step.invars[0] is var:
                 self.fill(step.outvars[0], number)
 
@@ -57,8 +64,8 @@ class Edit:
         """What the equation makes of its operands, even if its own result is given a new definition."""
         return self.call(lambda *operands: bind(equation, operands)[0], *equation.invars)
 
-    def done(self) -> Program:
-        return redefined(self._program, self._builder, self._values, self._where)
+    def done(self) -> Replacement:
+        return self._model.define(self._builder, self._values)
 
     def aligned(
         self, draw: JaxprEqn, position: int, value: Var | None = None, reduce: Any = None, rank: int = 0

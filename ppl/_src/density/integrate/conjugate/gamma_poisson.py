@@ -26,9 +26,14 @@ from ppl._src.density.integrate.conjugate.pooling import (
     log_multisets,
     pooled_law,
 )
-from ppl._src.density.integrate.conjugate.powers import Power, concentration, gammas, powers, set_to_one
-from ppl._src.density.integrate.conjugate.trails import Readers, Trail, is_private
-from ppl._src.ir.program import Program
+from ppl._src.density.integrate.conjugate.powers import Power, as_gamma, concentration, powers, set_to_one
+from ppl._src.density.model import Model
+from ppl._src.density.trails import (
+    Trail,
+    arrivals_of,
+    is_private,
+)
+from ppl._src.ir.rewriting import Offer
 from ppl._src.laws.cdfs import steps
 from ppl._src.laws.discrete import POISSON
 from ppl._src.laws.law import Law, counts, safe_log, weighted
@@ -58,30 +63,29 @@ _SHARED = pooled_law(
 )
 
 
-def gamma_poisson(program: Program) -> Program | None:
-    readers = Readers(program)
+def gamma_poisson(model: Model, draw: JaxprEqn) -> Offer:
 
     def is_rate(trail: Trail, reader: JaxprEqn) -> bool:
-        return readers.is_draw(reader, POISSON) and trail.form == Power()
+        return model.is_draw(reader, POISSON) and trail.form == Power()
 
-    for hidden in gammas(readers) if readers.draws(POISSON) else ():
-        arrivals = readers.arrivals(hidden, powers(readers), is_rate)
-        if not arrivals or not readers.in_same_plates(hidden.draw, *(draw for _, draw in arrivals)):
-            continue
-        trail, draw = arrivals[0]
-        edit = Edit(program, draw)
-        set_to_one(edit, hidden)
-        a = concentration(edit, hidden)
-        if is_private(arrivals):
-            parameters = [edit.aligned(draw, 1, edit.moved(trail, a)), edit.aligned(draw, 1)]
-            values = [edit.draw(NEGATIVE_BINOMIAL, [hidden.draw, draw], parameters, draw.outvars[0].aval)]
-        else:
-            parts = [
-                Member(d, d.outvars[0].aval, [edit.aligned(d, 1, edit.numbers(t)), edit.aligned(d, 1)])
-                for t, d in arrivals
-            ]
-            values = edit.pooled(_SHARED, hidden.draw, [a], parts)
-        for (_, draw), value in zip(arrivals, values):
-            edit.define(draw.outvars[0], value)
-        return edit.done()
-    return None
+    if (hidden := as_gamma(model, draw)) is None:
+        return None
+    arrivals = arrivals_of(model, hidden, powers(model), is_rate)
+    if not arrivals or not model.in_same_plates(hidden.draw, *(draw for _, draw in arrivals)):
+        return None
+    trail, draw = arrivals[0]
+    edit = Edit(model, draw)
+    set_to_one(edit, hidden)
+    a = concentration(edit, hidden)
+    if is_private(arrivals):
+        parameters = [edit.aligned(draw, 1, edit.moved(trail, a)), edit.aligned(draw, 1)]
+        values = [edit.draw(NEGATIVE_BINOMIAL, [hidden.draw, draw], parameters, draw.outvars[0].aval)]
+    else:
+        parts = [
+            Member(d, d.outvars[0].aval, [edit.aligned(d, 1, edit.numbers(t)), edit.aligned(d, 1)])
+            for t, d in arrivals
+        ]
+        values = edit.pooled(_SHARED, hidden.draw, [a], parts)
+    for (_, draw), value in zip(arrivals, values):
+        edit.define(draw.outvars[0], value)
+    return edit.done()

@@ -16,46 +16,45 @@ from jax.extend.core import JaxprEqn, Var
 
 from ppl._src.analysis.axes import varies_along
 from ppl._src.density.integrate.conjugate.editing import Edit
-from ppl._src.density.integrate.conjugate.powers import Power, gammas, raised, set_to_one
-from ppl._src.density.integrate.conjugate.trails import Readers, Trail, long_axes
-from ppl._src.ir.graph import Graph
-from ppl._src.ir.program import Program
+from ppl._src.density.integrate.conjugate.powers import Power, as_gamma, raised, set_to_one
+from ppl._src.density.model import Model
+from ppl._src.density.trails import (
+    Trail,
+    axis_along,
+    extensions,
+    long_axes,
+)
+from ppl._src.ir.editor import Editor
+from ppl._src.ir.rewriting import Offer
 from ppl._src.laws.continuous import EXPONENTIAL, GUMBEL, UNIFORM
 from ppl._src.laws.discrete import categorical
 from ppl._src.laws.law import law_of, safe_log
 
 
-def _advance(readers: Readers, equation: JaxprEqn, position: int, form: Power) -> Power | None:
+def _advance(model: Model, equation: JaxprEqn, position: int, form: Power) -> Power | None:
     """On the log scale the exponent leaves out the factors, which need not be known at trace time."""
     name = equation.primitive.name
     if not form.is_log:
-        return raised(readers, equation, position, form)
+        return raised(model, equation, position, form)
     if name == "select_n" and position:
-        graph, others = readers.graph, [v for i, v in enumerate(equation.invars) if i not in (0, position)]
+        graph, others = model.graph, [v for i, v in enumerate(equation.invars) if i not in (0, position)]
         return form if all(graph.is_static(v) and np.isinf(graph.static(v)).all() for v in others) else None
     if name == "mul" or (name, position) == ("div", 0):
         return form
-    return None if name == "exp" else raised(readers, equation, position, form)
+    return None if name == "exp" else raised(model, equation, position, form)
 
 
-def arg_max(program: Program) -> Program | None:
-    if not any(equation.primitive.name in ("argmax", "argmin") for equation in program.equations):
+def arg_max(model: Model, draw: JaxprEqn) -> Offer:
+    if law_of(draw) not in (GUMBEL, EXPONENTIAL, UNIFORM) or (noise := as_gamma(model, draw)) is None:
         return None
-    readers = Readers(program)
-    for noise in gammas(readers):
-        trail = readers.chain(noise, functools.partial(_advance, readers))[-1]
-        race = readers.sole(trail.end)
-        is_race = race and race.primitive.name in ("argmax", "argmin") and not trail.may_repeat
-        if race and is_race and law_of(noise.draw) in (GUMBEL, EXPONENTIAL, UNIFORM):
-            rewritten = _as_categorical(readers, trail, race)
-            if rewritten:
-                return rewritten
-    return None
+    trail = extensions(model, noise, functools.partial(_advance, model))[-1]
+    race = model.only_reader(trail.end, "argmax", "argmin")
+    return _as_categorical(model, trail, race) if race and not trail.may_repeat else None
 
 
-def _as_categorical(readers: Readers, trail: Trail, race: JaxprEqn) -> Program | None:
+def _as_categorical(model: Model, trail: Trail, race: JaxprEqn) -> Offer:
     (axis,), (winner,), shape = race.params["axes"], race.outvars, trail.end.aval.shape
-    edit, sign = Edit(readers.program, race), 1 if race.primitive.name == "argmax" else -1
+    edit, sign = Edit(model, race), 1 if race.primitive.name == "argmax" else -1
     set_to_one(edit, trail)  # which leaves the offsets, or else the factors of g**exponent
     slope, factor = -trail.form.exponent * sign, None
     if not trail.form.is_log:
@@ -65,16 +64,18 @@ def _as_categorical(readers: Readers, trail: Trail, race: JaxprEqn) -> Program |
         # The program's own logits, so that a `log` of weights, or of a Dirichlet, stays in sight.
         (own,) = (var for var in trail.steps[0].invars if var is not trail.start)
         logits = edit.call(lambda x: jnp.broadcast_to(x, shape), own)
-    elif scale := _scale(readers, edit, trail, axis):
+    elif scale := _scale(model, edit, trail, axis):
         factor = edit.call(lambda scale: slope * scale, scale)
         logits = edit.call(lambda x, scale: _divided(sign * x, scale), trail.end, factor)
     else:
         return None
     law = categorical(axis - len(shape), shape[axis])
     edit.define(winner, edit.draw(law, [trail.draw], [logits], winner.aval))
-    program = edit.done()
-    graph = Graph(program)
-    return None if factor and graph.is_static(factor) and (graph.static(factor) < 0).any() else program
+    replacement, trial = edit.done(), Editor(model.snapshot())
+    trial.apply(replacement)
+    trial.tidy()  # the factor is only seen to be static once the noise is gone
+    is_negative = factor and trial.graph.is_static(factor) and (trial.graph.static(factor) < 0).any()
+    return None if is_negative else replacement
 
 
 def _divided(offset: Any, scale: Any) -> Any:
@@ -84,7 +85,7 @@ def _divided(offset: Any, scale: Any) -> Any:
     return jnp.where(scale > 0, quotient, jnp.nan)
 
 
-def _scale(readers: Readers, edit: Edit, trail: Trail, axis: int) -> Var | None:
+def _scale(model: Model, edit: Edit, trail: Trail, axis: int) -> Var | None:
     """The product of the factors since the last `log`, unless one of them varies along the axis."""
     links = list(trail.links())
     first = max((i + 1 for i, step in enumerate(trail.steps) if step.primitive.name == "log"), default=0)
@@ -95,8 +96,8 @@ def _scale(readers: Readers, edit: Edit, trail: Trail, axis: int) -> Var | None:
             continue
         factor = step.invars[1 - step.invars.index(var)]
         for along in long_axes(factor):
-            lands = readers.axis_along(trail.steps[index + 1 :], step.outvars[0], along)
-            if varies_along(readers.graph, factor, along) and lands in (None, axis):
+            lands = axis_along(model, trail.steps[index + 1 :], step.outvars[0], along)
+            if varies_along(model.graph, factor, along) and lands in (None, axis):
                 return None
         apply = jnp.multiply if step.primitive.name == "mul" else jnp.divide
         shape = step.outvars[0].aval.shape if scale.aval.shape or factor.aval.shape else ()

@@ -13,21 +13,24 @@ from __future__ import annotations
 from typing import Any
 
 import jax.numpy as jnp
-from jax.extend.core import Var
+from jax.extend.core import JaxprEqn, Var
 from jax.scipy.special import gammaln
 
 from ppl._src.density.integrate.conjugate.editing import Edit, Member
 from ppl._src.density.integrate.conjugate.pooling import group_sums, log_gamma_mixture, pooled_law
 from ppl._src.density.integrate.conjugate.powers import (
     Power,
+    as_gamma,
     concentration,
-    gammas,
     meetings,
-    powers,
+    powers_of_gammas,
     set_to_one,
 )
-from ppl._src.density.integrate.conjugate.trails import Readers, Trail
-from ppl._src.ir.program import Program
+from ppl._src.density.model import Model
+from ppl._src.density.trails import (
+    Trail,
+)
+from ppl._src.ir.rewriting import Offer
 from ppl._src.laws.continuous import FISHER
 from ppl._src.laws.law import positive
 from ppl._src.special.logarithms import times_log
@@ -51,32 +54,29 @@ def _are_opposite(form: Power, other: Power) -> bool:
     return form == other._replace(exponent=-other.exponent)
 
 
-def gamma_ratio(program: Program) -> Program | None:
-    readers = Readers(program)
-    hiddens = list(gammas(readers))
-    chains = [trail for start in hiddens for trail in readers.chain(start, powers(readers))]
-    for hidden in hiddens:
-        numerators = [trail for trail in chains if trail.draw is not hidden.draw and not trail.may_repeat]
-        pairs = meetings(readers, hidden, numerators, _are_opposite)
-        if not pairs:
-            continue
-        (trail, numerator), *others = pairs
-        is_private = not (others or trail.may_repeat)
-        if is_private and numerator.form.exponent < 0:  # it is simpler the other way up
-            continue
-        edit = Edit(program, trail.steps[-1])
-        set_to_one(edit, hidden)
-        a = concentration(edit, hidden)
-        shape_of = lambda trail, edit=edit: edit.moved(trail, concentration(edit, trail))
-        if is_private:
-            ratios = [_private(edit, trail, numerator, edit.moved(trail, a), shape_of(numerator))]
-        else:
-            parts = [Member(top.draw, top.end.aval, [edit.numbers(t), shape_of(top)]) for t, top in pairs]
-            ratios = edit.pooled(_SHARED, hidden.draw, [a], parts)
-        for (_, numerator), ratio in zip(pairs, ratios):
-            _scale(edit, numerator, ratio)
-        return edit.done()
-    return None
+def gamma_ratio(model: Model, draw: JaxprEqn) -> Offer:
+    if (hidden := as_gamma(model, draw)) is None:
+        return None
+    numerators = lambda: [trail for trail in powers_of_gammas(model) if not trail.may_repeat]
+    pairs = meetings(model, hidden, numerators, _are_opposite)
+    if not pairs:
+        return None
+    (trail, numerator), *others = pairs
+    is_private = not (others or trail.may_repeat)
+    if is_private and numerator.form.exponent < 0:  # it is simpler the other way up
+        return None
+    edit = Edit(model, trail.steps[-1])
+    set_to_one(edit, hidden)
+    a = concentration(edit, hidden)
+    shape_of = lambda trail, edit=edit: edit.moved(trail, concentration(edit, trail))
+    if is_private:
+        ratios = [_private(edit, trail, numerator, edit.moved(trail, a), shape_of(numerator))]
+    else:
+        parts = [Member(top.draw, top.end.aval, [edit.numbers(t), shape_of(top)]) for t, top in pairs]
+        ratios = edit.pooled(_SHARED, hidden.draw, [a], parts)
+    for (_, numerator), ratio in zip(pairs, ratios):
+        _scale(edit, numerator, ratio)
+    return edit.done()
 
 
 def _private(edit: Edit, trail: Trail, numerator: Trail, a: Var, b: Var) -> Var:

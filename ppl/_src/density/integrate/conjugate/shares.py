@@ -15,34 +15,54 @@ from jax.extend.core import JaxprEqn, Var
 from jax.scipy.special import logit
 
 from ppl._src.density.integrate.conjugate.editing import Edit
-from ppl._src.density.integrate.conjugate.powers import Power, concentration, gammas, powers, set_to_one
-from ppl._src.density.integrate.conjugate.trails import Readers, Trail, long_axes, only_moves
-from ppl._src.ir.program import Program
+from ppl._src.density.integrate.conjugate.powers import (
+    Power,
+    as_gamma,
+    concentration,
+    powers,
+    powers_of_gammas,
+    set_to_one,
+)
+from ppl._src.density.model import Model
+from ppl._src.density.trails import (
+    Trail,
+    axis_along,
+    extensions,
+    long_axes,
+    only_moves,
+)
+from ppl._src.ir.rewriting import Offer
 from ppl._src.laws.continuous import BETA
 from ppl._src.laws.law import law_of
 from ppl._src.laws.multivariate import DIRICHLET
 
 
-def gamma_shares(program: Program) -> Program | None:
-    readers = Readers(program)
-    chains = [trail for start in gammas(readers) for trail in readers.chain(start, powers(readers))]
-    plain = [trail for trail in chains if trail.form == Power() and not trail.may_repeat]
-    for trail in plain:
-        by_name = {reader and reader.primitive.name: reader for reader in readers.of[trail.end]}
+def gamma_shares(model: Model, draw: JaxprEqn) -> Offer:
+    if (hidden := as_gamma(model, draw)) is None:
+        return None
+    is_plain = lambda trail: trail.form == Power() and not trail.may_repeat
+    for trail in filter(is_plain, extensions(model, hidden, powers(model))):
+        by_name = {reader and reader.primitive.name: reader for reader in model.readers[trail.end]}
         division, total = by_name.get("div"), by_name.get("add") or by_name.get("reduce_sum")
-        if not (division and total and len(readers.of[trail.end]) == 2 and division.invars[0] is trail.end):
+        if not (
+            division and total and len(model.readers[trail.end]) == 2 and division.invars[0] is trail.end
+        ):
             continue
         moves = lambda equation, position, form: form if only_moves(equation, position) else None
-        divisor = readers.chain(Trail(trail.draw, total.outvars[0], True), moves)[-1]
+        divisor = extensions(model, Trail(trail.draw, total.outvars[0], True), moves)[-1]
         (result,) = division.outvars
-        if readers.sole(divisor.end) != division or result.aval.shape != trail.end.aval.shape:
+        if model.only_reader(divisor.end) != division or result.aval.shape != trail.end.aval.shape:
             continue
-        edit = Edit(program, division)
+        edit = Edit(model, division)
         if total.primitive.name == "reduce_sum":
-            share = _dirichlet(readers, edit, trail, [total, *divisor.steps])
+            share = _dirichlet(model, edit, trail, [total, *divisor.steps])
         else:
-            others = [other for other in plain if readers.sole(other.end) is total]
-            share = _beta(readers, edit, trail, others[0]) if others and not divisor.steps else None
+            others = [
+                other
+                for other in filter(is_plain, powers_of_gammas(model))
+                if model.only_reader(other.end) is total
+            ]
+            share = _beta(model, edit, trail, others[0]) if others and not divisor.steps else None
         if share:
             edit.define(result, share)
             return edit.done()
@@ -59,9 +79,9 @@ def _is_bare(trail: Trail) -> bool:
     return all(only_moves(step, step.invars.index(var)) for step, var in trail.links())
 
 
-def _beta(readers: Readers, edit: Edit, first: Trail, second: Trail) -> Var | None:
+def _beta(model: Model, edit: Edit, first: Trail, second: Trail) -> Var | None:
     aval = first.end.aval
-    if second.end.aval.shape != aval.shape or not readers.in_same_plates(first.draw, second.draw):
+    if second.end.aval.shape != aval.shape or not model.in_same_plates(first.draw, second.draw):
         return None
     shapes = [edit.moved(trail, concentration(edit, trail)) for trail in (first, second)]
     share = edit.draw(BETA, [first.draw, second.draw], shapes, aval)
@@ -74,10 +94,10 @@ def _beta(readers: Readers, edit: Edit, first: Trail, second: Trail) -> Var | No
     )
 
 
-def _dirichlet(readers: Readers, edit: Edit, trail: Trail, steps: list[JaxprEqn]) -> Var | None:
+def _dirichlet(model: Model, edit: Edit, trail: Trail, steps: list[JaxprEqn]) -> Var | None:
     axis, *more = steps[0].params["axes"] or (0, 0)
     others = [other for other in long_axes(trail.end) if other != axis]
-    is_aligned = all(readers.axis_along(steps, trail.end, other) == other for other in others)
+    is_aligned = all(axis_along(model, steps, trail.end, other) == other for other in others)
     if more or not is_aligned or any(factor.aval.size > 1 for factor in _factors(trail)):
         return None
     set_to_one(edit, trail)

@@ -17,12 +17,21 @@ from typing import Any
 import jax.numpy as jnp
 from jax.extend.core import JaxprEqn, Var
 
+from ppl._src.analysis.linearity import is_affine_at
 from ppl._src.density.integrate.conjugate.editing import Edit, Member
 from ppl._src.density.integrate.conjugate.pooling import group_sums, log_gamma_mixture, pooled_law
-from ppl._src.density.integrate.conjugate.powers import Power, concentration, gammas, meetings, set_to_one
-from ppl._src.density.integrate.conjugate.trails import Readers, Trail, long_axes, only_moves
+from ppl._src.density.integrate.conjugate.powers import Power, as_gamma, concentration, meetings, set_to_one
+from ppl._src.density.model import Model
+from ppl._src.density.trails import (
+    Trail,
+    axis_along,
+    extensions,
+    long_axes,
+    only_moves,
+)
 from ppl._src.ir.markers import batched
-from ppl._src.ir.program import Program
+from ppl._src.ir.primitives import ELEMENTWISE
+from ppl._src.ir.rewriting import Offer
 from ppl._src.laws.continuous import NORMAL, STUDENT
 from ppl._src.laws.law import Support, law_of, safe_log
 from ppl._src.laws.multivariate import MULTIVARIATE_NORMAL
@@ -43,41 +52,44 @@ def _shared(x: Any, a: Any, groups: Any) -> Any:
 _SHARED = pooled_law("multivariate t", _shared, Support(), lambda a, _: (a <= 0).any())
 
 
+_HOMOGENEOUS = ("mul", "div", "neg", "dot_general", "cumsum", "triangular_solve")  # they add no offset
+
+
 def _linear(equation: JaxprEqn, position: int, is_mixed: bool) -> bool | None:
     """An `Advance` whose form says whether an element may be a sum of several normals."""
     name = equation.primitive.name
-    if only_moves(equation, position) or name in ("mul", "neg") or (name, position) == ("div", 0):
+    if only_moves(equation, position):
         return is_mixed
-    return True if name in ("dot_general", "cumsum") or (name, position) == ("triangular_solve", 1) else None
+    if name not in _HOMOGENEOUS or not is_affine_at(equation, [position]):
+        return None
+    return is_mixed or name not in ELEMENTWISE
 
 
-def _normals(readers: Readers) -> list[Trail]:
-    is_zero = lambda var: readers.graph.is_static(var) and not readers.graph.static(var).any()
-    draws = [*readers.draws(NORMAL), *(d for d in readers.draws(MULTIVARIATE_NORMAL) if is_zero(d.invars[1]))]
+def _normals(model: Model) -> list[Trail]:
+    is_zero = lambda var: model.graph.is_static(var) and not model.graph.static(var).any()
+    draws = [*model.draws(NORMAL), *(d for d in model.draws(MULTIVARIATE_NORMAL) if is_zero(d.invars[1]))]
     starts = [Trail(draw, draw.outvars[0], law_of(draw) is not NORMAL) for draw in draws]
-    return [trail for start in starts for trail in readers.chain(start, _linear)]
+    return [trail for start in starts for trail in extensions(model, start, _linear)]
 
 
-def student(program: Program) -> Program | None:
-    readers = Readers(program)
-    hiddens = list(gammas(readers))
-    normals = _normals(readers) if hiddens else []
-    for hidden in hiddens:
-        pairs = meetings(readers, hidden, normals, lambda form, _: form == Power(-0.5))
-        if not pairs:
-            continue
-        edit = Edit(program, pairs[0][0].steps[-1])
-        set_to_one(edit, hidden)
-        a = concentration(edit, hidden)
-        (trail, normal), *others = pairs
-        if not (others or trail.may_repeat or normal.may_repeat or normal.form):
-            _scale(edit, normal, _private(edit, trail, normal, edit.moved(trail, a)))
-            return edit.done()
-        parts = [part for pair in pairs if (part := _part(readers, edit, *pair))]
-        if len(parts) == len(pairs):
-            for (_, normal), value in zip(pairs, edit.pooled(_SHARED, hidden.draw, [a], parts)):
-                (_replace if normal.form or normal.may_repeat else _scale)(edit, normal, value)
-            return edit.done()
+def student(model: Model, draw: JaxprEqn) -> Offer:
+    if (hidden := as_gamma(model, draw)) is None:
+        return None
+    pairs = meetings(model, hidden, lambda: _normals(model), lambda form, _: form == Power(-0.5))
+    if not pairs:
+        return None
+    edit = Edit(model, pairs[0][0].steps[-1])
+    set_to_one(edit, hidden)
+    a = concentration(edit, hidden)
+    (trail, normal), *others = pairs
+    if not (others or trail.may_repeat or normal.may_repeat or normal.form):
+        _scale(edit, normal, _private(edit, trail, normal, edit.moved(trail, a)))
+        return edit.done()
+    parts = [part for pair in pairs if (part := _part(model, edit, *pair))]
+    if len(parts) == len(pairs):
+        for (_, normal), value in zip(pairs, edit.pooled(_SHARED, hidden.draw, [a], parts)):
+            (_replace if normal.form or normal.may_repeat else _scale)(edit, normal, value)
+        return edit.done()
     return None
 
 
@@ -87,11 +99,11 @@ def _private(edit: Edit, trail: Trail, normal: Trail, a: Var) -> Var:
     return edit.call(lambda t, a: t / jnp.sqrt(a).astype(aval.dtype), t, a)
 
 
-def _part(readers: Readers, edit: Edit, trail: Trail, normal: Trail) -> Member | None:
+def _part(model: Model, edit: Edit, trail: Trail, normal: Trail) -> Member | None:
     """The quotient, laid out as the product is; or if the normals are mixed, as they were drawn."""
     if not (normal.form or normal.may_repeat):
         return Member(normal.draw, trail.end.aval, [edit.numbers(trail)])
-    aval, along = normal.start.aval, lambda each, axis: readers.axis_along(each.steps, each.start, axis)
+    aval, along = normal.start.aval, lambda each, axis: axis_along(model, each.steps, each.start, axis)
     apart = {along(normal, axis): axis for axis in range(aval.ndim - law_of(normal.draw).event_rank)}
     apart.pop(None, None)
     axes = [apart.get(along(trail, axis), -1) for axis in long_axes(trail.start)]

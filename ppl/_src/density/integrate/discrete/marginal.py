@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import dataclasses
 import functools
 import math
 from collections.abc import Sequence
@@ -14,10 +15,11 @@ from jax.extend.core import JaxprEqn, Var
 
 from ppl._src.analysis.owners import module_for
 from ppl._src.analysis.plates import Plates
-from ppl._src.density.integrate.discrete.elimination import Elimination, Entangled
+from ppl._src.density.integrate.discrete.elimination import Elimination
 from ppl._src.density.integrate.discrete.hidden import Hidden
-from ppl._src.density.integrate.discrete.tables import Factor, tabulated
+from ppl._src.density.integrate.discrete.tables import tabulated
 from ppl._src.density.inverted import Density
+from ppl._src.density.joint import Factor, Joint
 from ppl._src.density.label import MAX_STATES, too_many_states
 from ppl._src.errors import Refusal
 from ppl._src.inversion.terms import any_of
@@ -46,11 +48,11 @@ class Marginal:
         return None
 
     @functools.cached_property
-    def _summed(self) -> tuple[list[Factor], Elimination, Any]:
+    def _summed(self) -> tuple[Joint, Elimination, Any]:
         return self._eliminated(by_output=False)
 
-    def _eliminated(self, by_output: bool) -> tuple[list[Factor], Elimination, Any]:
-        """The tables of the terms, the sums over them, and NaN if those are unsound or else zero."""
+    def _eliminated(self, by_output: bool) -> tuple[Joint, Elimination, Any]:
+        """The joint density, the sums over them, and NaN if those are unsound or else zero."""
         hidden, labels, plates = self.hidden, self.hidden.labels, list[Var]()
 
         def joint(*values: Any) -> list[Any]:
@@ -66,21 +68,19 @@ class Marginal:
             return [*(jnp.asarray(term, self.dtype) for _, term, _ in shares), *flags]
 
         program = program_of(joint, *(label.var.aval for label in labels))[0]
-        chained = [label for chain in hidden.chains for label in chain.labels]
+        chained = {label for chain in hidden.chains for label in chain.labels}
         while True:
-            factors, clashes = tabulated(program, labels, plates, chained)
-            try:
-                elimination = Elimination(factors, labels, hidden.chains)
-            except Entangled as knot:  # as with crossed groups: take the smallest array as one label
-                loose = [label for label in knot.labels if label.size > 1 and label not in chained]
-                if loose:
-                    smallest = min(loose, key=lambda label: label.size * math.log(label.count))
-                    smallest.tied = tuple(range(len(smallest.shape)))
-                if not loose or smallest.count > MAX_STATES:
-                    raise too_many_states(knot.labels) from None
-            else:
-                clash = any_of([*clashes, *elimination.clashes])
-                return factors, elimination, 0.0 if clash is None else jnp.where(clash, jnp.nan, 0.0)
+            found = tabulated(program, labels, plates, hidden.chains)
+            if not (elimination := Elimination(found)).left:
+                clash = any_of(elimination.clashes)
+                return found, elimination, 0.0 if clash is None else jnp.where(clash, jnp.nan, 0.0)
+            # Crossed groups entangle their labels. Each round takes one more array as a single label.
+            loose = [label for label in elimination.left if label.size > 1 and label not in chained]
+            least = min(loose, key=lambda label: label.size * math.log(label.count), default=None)
+            tied = least and dataclasses.replace(least, tied=tuple(range(len(least.shape))))
+            if tied is None or tied.count > MAX_STATES:
+                raise too_many_states(elimination.left)
+            labels = [tied if label is least else label for label in found.labels]
 
     def total(self) -> jax.Array:
         _, elimination, fault = self._summed
@@ -90,9 +90,9 @@ class Marginal:
         return jnp.where(total == -jnp.inf, -jnp.inf, total)
 
     def per_element(self, independent: bool = False) -> list[jax.Array]:
-        """The outputs that share a label share their term evenly; with `independent`, none may."""
-        factors, elimination, fault = self._eliminated(by_output=True)
-        outputs = factors[: len(self._outputs)]
+        """A term for each output element. Those that share a label share their term, unless `independent`."""
+        joint, elimination, fault = self._eliminated(by_output=True)
+        outputs = joint.factors[: len(self._outputs)]
         counts: dict[Factor, Any] = {factor: np.ones(factor.shape, np.int32) for factor in outputs}
         for source, owners, target in (link for link in elimination.links if link.source in counts):
             size, xp = math.prod(target.shape), module_for(owners, counts[source])
@@ -115,11 +115,11 @@ class Marginal:
 
     @property
     def mixed_draws(self) -> list[JaxprEqn]:
-        return [e for e in self.hidden.program.equations if e.primitive is draw_p and law_of(e).atoms]
+        return [e for e in self.hidden.circuit.equations if e.primitive is draw_p and law_of(e).atoms]
 
     def atoms(self) -> list[Atom]:
-        """As all the labels run through their values together, along a last axis."""
-        labels = self.hidden.labels
+        """The atoms of the mixed draws, as all the labels run through their values together, along a last axis."""
+        labels = self._summed[0].labels
 
         def at(index: Any) -> list[Atom]:
             picked = ((label.var, jnp.asarray(label.values)[index % label.count]) for label in labels)

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import dataclasses
 import functools
 import math
 from collections.abc import Sequence
@@ -9,8 +10,13 @@ from typing import Any
 
 import jax
 import jax.numpy as jnp
+import numpy as np
 from jax import lax
 
+from ppl._src.analysis.owners import module_for
+from ppl._src.density.integrate.discrete.grouping import at_chosen, gathered, other_owners
+from ppl._src.density.joint import Chosen, Factor, Plan
+from ppl._src.density.label import MAX_STATES, Label, MarkovChain, too_many_states
 from ppl._src.laws.logspace import finite_peak, log_sum
 
 
@@ -121,3 +127,61 @@ class Forward:
         final = jax.random.categorical(keys[0], last, 0)
         start, paths = lax.scan(back, final, (keys[1:], states, self._timed), reverse=not self._reverse)
         return [jnp.unravel_index(path, self._counts) for path in (*paths, start)]
+
+
+@dataclasses.dataclass(frozen=True)
+class ForwardAlgorithm:
+    """The integrator of a Markov chain. It goes after the labels that can be enumerated."""
+
+    chain: MarkovChain
+
+    @property
+    def labels(self) -> Sequence[Label]:
+        return self.chain.labels
+
+    def cost(self, factors: Sequence[Factor]) -> tuple[int, ...]:
+        return (1,)
+
+    def plan(self, factors: Sequence[Factor]) -> Plan | None:
+        chain, clashes = self.chain, []
+        befores, afters, starts = (chain.labels[i::3] for i in range(3))
+        steps, rows = befores[0].shape, starts[0].shape
+        size, places, by_row = math.prod(rows), {}, {}
+        if math.prod(label.count for label in (*befores, *afters)) > MAX_STATES:
+            raise too_many_states(befores)
+        for factor in factors:
+            own = [factor.owners[label] for label in chain.labels if label in factor.owners]
+            xp = module_for(*own)
+            places[factor] = mine = functools.reduce(xp.maximum, own)
+            by_row[factor] = xp.where(mine < 0, -1, mine % size)
+            clash = functools.reduce(xp.logical_or, (((o >= 0) & (o != mine)).any() for o in own))
+            if xp is np and clash:
+                return None
+            clashes += [clash] if xp is jnp else []
+            if not factor.owners.keys().isdisjoint(starts) and not factor.owners.keys().isdisjoint(
+                [*befores, *afters]
+            ):
+                return None
+        if (found := other_owners(by_row, chain.labels, rows)) is None:
+            return None
+        others, clashes = found[0], clashes + found[1]
+        at_start, by_step = list[Any](), list[Any]()
+        for factor, mine in places.items():
+            is_start = not factor.owners.keys().isdisjoint(starts)
+            axes, shape = ([*others, *starts], rows) if is_start else ([*others, *befores, *afters], steps)
+            (at_start if is_start else by_step).append(gathered(factor.on(axes), factor.shape, mine, shape))
+        counts = tuple(label.count for label in befores)
+        forward = lambda first, rest, lead: Forward(first, rest, lead, counts, steps, chain.reverse)
+        total = forward(at_start, by_step, len(others)).total()
+        result = Factor(total, others, rows, next(iter(places)).plate)
+
+        def sample(key: Any, chosen: Chosen) -> Chosen:
+            first, rest = (
+                [at_chosen(logs, 0, others, chosen) for logs in some] for some in (at_start, by_step)
+            )
+            paths = forward(first, rest, 0).sample(key)
+            return {
+                label: x for own, path in zip((befores, afters, starts), paths) for label, x in zip(own, path)
+            }
+
+        return Plan(chain.labels, by_row, result, sample, clashes)

@@ -6,48 +6,21 @@ loose from the last, and `markov` ties them together again.
 
 from __future__ import annotations
 
-import dataclasses
 from collections.abc import Collection, Sequence
-from typing import Any
 
 from jax.extend.core import JaxprEqn, Var
 
 from ppl._src.analysis.intervals import REALS, Interval, hull, point
 from ppl._src.analysis.ranges import Ranges, output_intervals
-from ppl._src.density.label import MAX_STATES, Label, count_of
-from ppl._src.density.lifting.loops import stacked_type
+from ppl._src.density.label import MAX_STATES, Label, MarkovChain, State, count_of
+from ppl._src.density.model import Model
+from ppl._src.ir.editor import Replacement
 from ppl._src.ir.flatten import Builder
 from ppl._src.ir.graph import Graph
-from ppl._src.ir.loops import Loop
-from ppl._src.ir.program import Program
-from ppl._src.laws.derived import redefined
+from ppl._src.ir.loops import Loop, stacked_type
 
 _SAME_NUMBER = ("copy", "convert_element_type", "pvary", "stop_gradient")
 _MAX_WIDENINGS = 20
-
-
-@dataclasses.dataclass(frozen=True, eq=False)
-class State:
-    """One carry: before each step, after it (`computed`), and at the start (`first`).
-
-    `computed` is None where `after` is simply the label that the step draws.
-    """
-
-    before: Label
-    after: Label
-    start: Label
-    computed: Var | None
-    first: Var
-
-
-@dataclasses.dataclass(frozen=True, eq=False)
-class MarkovChain:
-    states: Sequence[State]
-    reverse: bool
-
-    @property
-    def labels(self) -> list[Label]:
-        return [label for state in self.states for label in (state.before, state.after, state.start)]
 
 
 def _spans(loop: Loop, operands: Sequence[Interval], moved: Collection[Var]) -> dict[Var, Interval]:
@@ -83,37 +56,27 @@ def _spans(loop: Loop, operands: Sequence[Interval], moved: Collection[Var]) -> 
 
 
 def cut_loose(
-    program: Program, scan: JaxprEqn, labelled: Collection[Var], labels: Sequence[Label], ranges: Ranges
-) -> tuple[Program, MarkovChain] | None:
-    """`labelled` are computed from the labels. What the chain needs is added to the program's outputs."""
-    loop, graph = Loop.of(scan, program.constants), Graph(program)
-    outer = dict(zip(loop.body.inputs, scan.invars))
-    consts, carry, xs = loop.split_inputs(loop.body.inputs)
-    sources = {var for var in xs if outer[var] in labelled}
-    moved = {var for var in carry if not sources.isdisjoint(loop.needs([loop.successors[var]]))}
+    model: Model, scan: JaxprEqn, labelled: Collection[Var], labels: Sequence[Label], ranges: Ranges
+) -> tuple[Replacement, MarkovChain] | None:
+    """`labelled` are computed from the labels. The replacement pins what the chain needs to know."""
+    loop, builder = model.loop(scan), Builder()
+    outer, successors, finals = loop.outer, loop.successors, loop.finals
+    sources = {var for var in loop.xs if outer[var] in labelled}
+    moved = {var for var in successors if not sources.isdisjoint(loop.needs([successors[var]]))}
     spans = _spans(loop, [ranges[var] for var in scan.invars], moved) if moved else {}
     if not spans or len({var.aval.shape for var in spans}) > 1:
         return None
-    others, successors = [var for var in carry if var not in spans], loop.successors
-    ys = loop.split_outputs(loop.body.outputs)[1]
-    inputs, outputs = (*consts, *others, *xs, *spans), (*(successors[var] for var in others), *ys)
-    cut = dataclasses.replace(loop, body=dataclasses.replace(loop.body, inputs=inputs, outputs=outputs))
-    cut = dataclasses.replace(cut, num_carry=len(others))
+
     stacked = lambda var: Var(stacked_type(var.aval.update(weak_type=False), loop.length))
     befores = {var: stacked(var) for var in spans}
-
-    def run(*operands: Any) -> list[Any]:
-        each, last = cut.run(operands, [*ys, *(successors[var] for var in spans)], others)
-        afters = each[len(ys) :]
-        final = dict(zip(others, last)) | {var: a[0 if loop.reverse else -1] for var, a in zip(spans, afters)}
-        return [*(final[var] for var in carry), *each]
-
-    builder = Builder()
-    made = builder.call(run, [(befores | outer | befores)[var] for var in inputs], scan.source_info)
+    cut, afters = loop.having(scanned=befores).stacking([successors[var] for var in spans])
+    cut.emit(builder, cut.results, keeps_loop=False)
     by_var, states = {label.var: label for label in labels}, []
-    for (var, span), computed in zip(spans.items(), made[len(scan.outvars) :]):
+    for (var, span), computed in zip(spans.items(), afters):
+        (last,) = builder.call(lambda each: each[0 if loop.reverse else -1], [computed], loop.where)
+        builder.alias(finals[var], last, loop.where)
         source = outer.get(Graph(loop.body).origin(successors[var], _SAME_NUMBER))
-        drawn = by_var.pop(graph.origin(source, _SAME_NUMBER), None) if source else None
+        drawn = by_var.pop(model.graph.origin(source, _SAME_NUMBER), None) if source else None
         is_drawn = drawn is not None and drawn.span == span and drawn.var.aval.shape == computed.aval.shape
         after = drawn if drawn and is_drawn else Label(stacked(var), span, scan)
         start = Label(Var(var.aval.update(weak_type=False)), span, scan)
@@ -121,7 +84,4 @@ def cut_loose(
             State(Label(befores[var], span, scan), after, start, None if is_drawn else computed, outer[var])
         )
     needed = [var for state in states for var in (state.computed or state.after.var, state.first)]
-    program = dataclasses.replace(program, outputs=(*program.outputs, *needed))
-    return redefined(program, builder, dict(zip(scan.outvars, made)), scan.source_info), MarkovChain(
-        states, loop.reverse
-    )
+    return Replacement.of(builder, list(befores.values()), needed), MarkovChain(states, loop.reverse)

@@ -10,7 +10,7 @@ import dataclasses
 import functools
 import itertools
 import math
-from collections.abc import Mapping, Sequence
+from collections.abc import Sequence
 from typing import Any
 
 import jax
@@ -20,7 +20,8 @@ from jax.extend.core import Var
 
 from ppl._src.analysis.narrow import run_narrow
 from ppl._src.analysis.owners import Marking, module_for
-from ppl._src.density.label import MAX_STATES, Label, too_many_states
+from ppl._src.density.joint import Factor, Joint
+from ppl._src.density.label import MAX_STATES, Label, MarkovChain, too_many_states
 from ppl._src.errors import Refusal
 from ppl._src.inversion.terms import overwritten
 from ppl._src.ir.program import Program
@@ -28,34 +29,12 @@ from ppl._src.ir.source import location_of
 from ppl._src.special.quotient import quotient
 
 
-@dataclasses.dataclass(frozen=True, eq=False)
-class Factor:
-    """`logs` has an axis for each label, and then axes that broadcast to `shape`.
-
-    A label's `owners` number the element of it that each term depends on, or are -1. `plate` is a variable
-    that lies in the same plates as the terms.
-    """
-
-    logs: Any
-    owners: Mapping[Label, Any]
-    shape: tuple[int, ...]
-    plate: Var
-
-    def on(self, labels: Sequence[Label]) -> Any:
-        """`logs`, with an axis for each of these labels, which include its own."""
-        own = list(self.owners)
-        ordered = jnp.moveaxis(
-            self.logs, [own.index(label) for label in labels if label in own], range(len(own))
-        )
-        return jnp.expand_dims(ordered, [axis for axis, label in enumerate(labels) if label not in own])
-
-
 def _owners(
     marking: Marking, labels: Sequence[Label], label: Label, pairs: int
 ) -> tuple[list[Any], list[Any]]:
-    """For each term and its flags together: the owners or None, and whether any element has several."""
+    """The label's owners for each term with its flags, or None; and whether any term has several."""
     rising = np.arange(1, label.size + 1, dtype=np.int32).reshape(label.shape)
-    reach = lambda marks: marking([marks if other is label else None for other in labels])
+    reach = lambda marks: marking([marks if other.var is label.var else None for other in labels])
 
     def joined(found: list[Any]) -> list[Any]:
         both = ([m for m in pair if m is not None] for pair in zip(found[:pairs], found[pairs:]))
@@ -74,19 +53,20 @@ def _owners(
 
 def _separated(
     marking: Marking, labels: Sequence[Label], label: Label, pairs: int, may_tie: bool
-) -> tuple[list[Any], list[Any]]:
+) -> tuple[Label, list[Any], list[Any]]:
     """Ties as few of the label's elements as it can. The flags say where traced indices mix them even so."""
     shape = label.var.aval.shape
     axes = [axis for axis, size in enumerate(shape) if size > 1 and axis not in label.tied]
     choices = [(*label.tied, *more) for n in range(len(axes) + 1) for more in itertools.combinations(axes, n)]
-    for label.tied in (
+    for tied in (
         sorted(choices, key=lambda tied: math.prod(shape[axis] for axis in tied)) if may_tie else [()]
     ):
+        label = label if tied == label.tied else dataclasses.replace(label, tied=tied)
         if label.count > MAX_STATES:
             break
         owners, clashes = _owners(marking, labels, label, pairs)
         if not any(clash for clash in clashes if not isinstance(clash, jax.Array)):
-            return owners, [clash for clash in clashes if isinstance(clash, jax.Array)]
+            return label, owners, [clash for clash in clashes if isinstance(clash, jax.Array)]
     if may_tie:
         raise too_many_states([label])
     reason = "one observation depends on a hidden Markov chain's state at several steps"
@@ -94,18 +74,20 @@ def _separated(
 
 
 def tabulated(
-    program: Program, labels: Sequence[Label], plates: Sequence[Var], chained: Sequence[Label]
-) -> tuple[list[Factor], list[Any]]:
+    program: Program, labels: Sequence[Label], plates: Sequence[Var], chains: Sequence[MarkovChain]
+) -> Joint:
     """The program maps the labels to some terms, and then to flags for those that are masses.
 
-    Where one value of the labels gives an observation mass, a density there counts for nothing. The flags
-    that come back are true if indices known only at run time make a term depend on several elements.
+    Where one value of the labels gives an observation mass, a density there counts for nothing.
     """
     marking, pairs = Marking(program), len(plates)
-    found = {label: _separated(marking, labels, label, pairs, label not in chained) for label in labels}
+    chained = {label for chain in chains for label in chain.labels}
+    separated = [_separated(marking, labels, label, pairs, label not in chained) for label in labels]
+    found = {label: owners for label, owners, _ in separated}
+    labels = list(found)
     groups: dict[tuple[Label, ...], list[int]] = {}
     for index in range(pairs):
-        groups.setdefault(tuple(label for label in labels if found[label][0][index] is not None), []).append(
+        groups.setdefault(tuple(label for label in labels if found[label][index] is not None), []).append(
             index
         )
     factors = {}
@@ -114,9 +96,10 @@ def tabulated(
             raise too_many_states(own)
         part = program.computing(program.outputs[i + offset] for i in indices for offset in (0, pairs))
         for index, logs in zip(indices, _evaluated(part, labels, own)):
-            owners = {label: found[label][0][index] for label in own}
+            owners = {label: found[label][index] for label in own}
             factors[index] = Factor(logs, owners, program.outputs[index].aval.shape, plates[index])
-    return [factors[index] for index in range(pairs)], [flag for _, flags in found.values() for flag in flags]
+    clashes = [flag for _, _, flags in separated for flag in flags]
+    return Joint(labels, chains, [factors[index] for index in range(pairs)], clashes)
 
 
 def _evaluated(program: Program, labels: Sequence[Label], own: Sequence[Label]) -> list[Any]:

@@ -4,8 +4,3 @@
 element as a sum of weighted draws, and the pattern of those `terms` picks the cheapest exact law: one of
 `blocks`, `effects` or `kalman`. `integral` puts a draw from that law into the program.
 """
-
-from ppl._src.density.integrate.gaussian.integral import integrated
-from ppl._src.density.integrate.gaussian.merging import merged
-
-__all__ = ["integrated", "merged"]

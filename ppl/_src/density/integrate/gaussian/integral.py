@@ -22,46 +22,47 @@ from ppl._src.density.integrate.gaussian.propagation import Propagation
 from ppl._src.density.integrate.gaussian.regions import AffineRegion, Survey
 from ppl._src.density.integrate.gaussian.series import Series
 from ppl._src.density.integrate.gaussian.system import NormalLaw, System
+from ppl._src.density.model import Model
 from ppl._src.errors import Refusal
 from ppl._src.inversion.derivation import Derivation
 from ppl._src.ir.compat import varying_axes, varying_type
 from ppl._src.ir.flatten import Builder
 from ppl._src.ir.graph import Graph
 from ppl._src.ir.markers import draw_p
-from ppl._src.ir.program import Program, trace
+from ppl._src.ir.program import trace
 from ppl._src.ir.source import location_of
 from ppl._src.laws.continuous import NORMAL
-from ppl._src.laws.derived import emit_draw, redefined
+from ppl._src.laws.derived import emit_draw
 from ppl._src.laws.law import Law
 from ppl._src.special.logarithms import LOG_ROOT_2_PI
 
 _CHEAP = 2**20  # operations; up to here blocks are kept for the sake of their separate terms
 
 
-def integrated(derivation: Derivation) -> Program | None:
-    """The stalled program without the normal draws that reach the sample only through affine steps."""
+def integrated(derivation: Derivation) -> Model | None:
+    """The stalled model without the normal draws that reach the sample only through affine steps."""
     program, cells = derivation.program, derivation.cells
     given = [var for e in program.equations for var in e.outvars if cells[var].given is ALL]
     suspects = [e for e in program.equations if e.primitive is draw_p and not cells[e.outvars[0]].top()]
     while suspects:
         survey, builder = Survey(program, suspects, given), Builder()
         values: dict[Var, Var] = {}
-        stuck, plates = survey.misused(), Plates(survey.program)
+        stuck, plates = survey.misused(), survey.model.plates
         regions = [] if stuck else survey.regions()
         for region in regions:
             keys = [survey.keys[draw] for draw in region.draws]
             if not (region.is_worth_integrating and is_within_one_plate(plates, region, keys)):
                 stuck += region.observed
         for region in [] if stuck else regions:
-            found = replacements(builder, survey.graph, region, [survey.keys[draw] for draw in region.draws])
+            found = replacements(
+                builder, survey.graph, region, list(dict.fromkeys(map(survey.keys.get, region.draws)))
+            )
             stuck += [] if found else region.observed
             values |= found
         if not stuck:
-            return (
-                redefined(survey.program, builder, values, regions[0].equations[-1].source_info)
-                if values
-                else None
-            )
+            survey.model.apply(survey.model.define(builder, values))
+            survey.model.returning(program.outputs)
+            return survey.model if values else None
         # Those draws stay as they are. They may still be coefficients of the others.
         kept = survey.suspects_behind(stuck)
         if kept.isdisjoint(suspects):
@@ -103,7 +104,7 @@ def replacements(
         jaxpr, (shapes, offset_shapes) = trace(prepare, *(var.aval for var in coefficients))
     except Refusal as refusal:
         places = [location_of(equation) for equation in (region.equations[-1], *region.draws[:3])]
-        raise Refusal(refusal.reason, *places, remedy=refusal.remedy) from None
+        raise Refusal(refusal.reason, *places, remedy=refusal.remedy, cause=refusal.cause) from None
     if shapes is None:
         return {}
     structure = jax.tree.structure((shapes, offset_shapes))

@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import math
 
-from ppl._src.errors import Refusal
+from ppl._src.errors import Cause, Refusal
 
 MAX_SIDE = 4096  # of a matrix that is factorised
 MAX_ENTRIES = 2**27  # of any one array
@@ -22,4 +22,5 @@ def require_room(*shape: int, side: int = 0) -> None:
             f"integrating out the hidden normal draws needs a dense {'-by-'.join(map(str, needed))} array;"
             f" the limit is a side of {MAX_SIDE} for a covariance, and {MAX_ENTRIES} entries in all",
             remedy="Return or name the hidden draws, so that inference can sample them.",
+            cause=Cause.TOO_LARGE,
         )

@@ -2,17 +2,17 @@
 
 from __future__ import annotations
 
-import dataclasses
-from collections.abc import Container, Mapping
+from collections.abc import Container
 from typing import Any, NamedTuple
 
-import jax
 import jax.numpy as jnp
 from jax import lax
 from jax.extend.core import JaxprEqn, Var
 
+from ppl._src.density.model import is_computed
+from ppl._src.ir.editor import Editor, Replacement
 from ppl._src.ir.flatten import Builder, rewrite
-from ppl._src.ir.loops import Loop
+from ppl._src.ir.loops import Loop, stacked_type
 from ppl._src.ir.markers import batched, draw_p
 from ppl._src.ir.matching import vocabulary
 from ppl._src.ir.primitives import is_float
@@ -42,7 +42,7 @@ def is_normal(equation: JaxprEqn) -> bool:
 
 
 def standardised(draw: JaxprEqn) -> Program | None:
-    """The draw as a function of one standard normal draw, if it is one. An object's sampler shows which."""
+    """The draw as a function of standard normal draws, if its sampler shows it to be one."""
     law, (result,), where = law_of(draw), draw.outvars, draw.source_info
     if law is MULTIVARIATE_NORMAL:
         builder = Builder()
@@ -57,13 +57,17 @@ def standardised(draw: JaxprEqn) -> Program | None:
     )[0]
     if not {"erf_inv", "draw"} & vocabulary(sampler.eqns):
         return None
-    part = rewrite(draw, sampler)
-    inner = [equation for equation in part.equations if equation.primitive is draw_p]
-    rest = dataclasses.replace(part, equations=tuple(e for e in part.equations if e not in inner))
-    keyed = rest.descendants(draw.invars[:1])
-    if len(inner) != 1 or not is_normal(inner[0]) or inner[0].invars[0] not in keyed or result in keyed:
-        return None
-    return part
+    editor = Editor(rewrite(draw, sampler), draw.invars[:1])
+    for inner in [e for e in editor.equations if e.primitive is draw_p and not is_normal(e)]:
+        if (part := standardised(inner)) is None:
+            return None
+        editor.apply(Replacement(part.equations, part.constants))
+    part = editor.program
+    keyed = part.descendants(draw.invars[:1], is_computed)
+    draws = [equation for equation in part.equations if equation.primitive is draw_p]
+    return (
+        part if draws and all(inner.invars[0] in keyed for inner in draws) and result not in keyed else None
+    )
 
 
 def _coloured(z: Any, mean: Any, covariance: Any) -> Any:
@@ -86,45 +90,43 @@ def walk(cumsum: JaxprEqn) -> tuple[Program, list[Recurrence]]:
 
 
 def all_steps(
-    scan: JaxprEqn, constants: Mapping[Var, Any], hidden: Container[Var], given: Container[Var]
+    loop: Loop, hidden: Container[Var], given: Container[Var]
 ) -> tuple[Program, list[Recurrence]] | None:
     """The loop's body, mapped over time. States that no hidden operand reaches are still run in a loop."""
-    loop, operands = _reading_the_sample(Loop.of(scan, constants), scan, given)
-    builder, where = Builder(), scan.source_info
-    unknown = {inner for inner, outer in zip(loop.body.inputs, operands) if outer in hidden}
-    carry, (consts, start, xs) = list(loop.successors), loop.split_inputs(operands)
-    plain = [var for var in carry if loop.needs([var]).isdisjoint(unknown)]
-    if not loop.length or not all(is_float(var.aval) for var in carry if var not in plain):
+    loop, builder, where = _reading_the_sample(loop, given), Builder(), loop.where
+    unknown = {inner for inner, outer in loop.outer.items() if outer in hidden}
+    plain = [var for var in loop.successors if loop.needs([var]).isdisjoint(unknown)]
+    if not loop.length or not all(is_float(var.aval) for var in loop.successors if var not in plain):
         return None
-    stacked = dict(zip(plain, builder.call(lambda *values: loop.run(values, plain)[0], operands, where)))
-    in_time = lambda aval: trace(lambda x: lax.broadcast(x, [loop.length]), aval)[0].out_avals[0]
-    previous = [stacked[var] if var in stacked else Var(in_time(var.aval)) for var in carry]
-    in_axes = (*[None] * len(consts), *[0] * (len(carry) + len(xs)))
-    mapped = jax.vmap(loop.body, in_axes, axis_size=loop.length)
-    following, ys = loop.split_outputs(builder.call(mapped, [*consts, *previous, *xs], where))
-    final = builder.call(lambda *states: [s[0 if loop.reverse else -1] for s in states], following, where)
-    for var, value in zip(scan.outvars, [*final, *ys], strict=True):
-        builder.alias(var, value, where)
-    states = zip(carry, previous, start, following)
+    run, stacks = loop.stacking(plain)
+    run.emit(builder, stacks, keeps_loop=False)
+    previous = {var: Var(stacked_type(var.aval, loop.length)) for var in loop.successors} | dict(
+        zip(plain, stacks)
+    )
+    cut, following = loop.having(scanned=previous).stacking(list(loop.successors.values()))
+    cut.emit(builder, cut.stacks, keeps_loop=False)
+    for var, stack in zip(loop.finals.values(), following):
+        builder.alias(var, builder.call(lambda s: s[0 if loop.reverse else -1], [stack], where)[0], where)
     recurrences = [
-        Recurrence(old, first, new, loop.reverse) for var, old, first, new in states if var not in plain
+        Recurrence(previous[carry.previous], carry.first, stack, loop.reverse)
+        for carry, stack in zip(loop.carries, following)
+        if carry.previous not in plain
     ]
-    return builder.program(scan.invars, [*scan.outvars, *following]), recurrences
+    return builder.program(loop.operands, [*loop.results, *following]), recurrences
 
 
-def _reading_the_sample(loop: Loop, scan: JaxprEqn, given: Container[Var]) -> tuple[Loop, list[Var]]:
-    """The loop, and its operands, once the body takes each given output from the sample wherever it reads it.
+def _reading_the_sample(loop: Loop, given: Container[Var]) -> Loop:
+    """The loop whose body takes each given stack from the sample wherever it reads it.
 
     So an observation may feed the later steps in any way.
     """
-    body, cuts, seen = loop.body, {}, []
-    outputs, made = list(body.outputs), {var for equation in body.equations for var in equation.outvars}
-    emitted = {}
-    for position in range(loop.num_carry, len(outputs)):
-        if scan.outvars[position] in given and outputs[position] in made and outputs[position] not in cuts:
-            cuts[outputs[position]], emitted[position] = Var(outputs[position].aval), outputs[position]
-            seen.append(scan.outvars[position])
+    body, made = loop.body, {var for equation in loop.body.equations for var in equation.outvars}
+    seen = {var: outer for outer, var in reversed(loop.stacks.items()) if outer in given and var in made}
+    cuts = {var: Var(var.aval) for var in seen}
     equations = tuple(e.replace(invars=[cuts.get(var, var) for var in e.invars]) for e in body.equations)
-    outputs = [emitted.get(position, cuts.get(var, var)) for position, var in enumerate(outputs)]
-    body = Program((*body.inputs, *cuts.values()), equations, tuple(outputs), body.constants)
-    return dataclasses.replace(loop, body=body), [*scan.invars, *seen]
+    outputs = (
+        var if seen.get(var) is outer else cuts.get(var, var)
+        for var, outer in zip(body.outputs, loop.results)
+    )
+    loop = loop.with_body(Program(body.inputs, equations, tuple(outputs), body.constants))
+    return loop.having(scanned={cuts[var]: outer for var, outer in seen.items()})

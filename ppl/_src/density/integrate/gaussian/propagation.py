@@ -15,7 +15,6 @@ from jax.extend.core import JaxprEqn, Var
 
 from ppl._src.analysis import axes
 from ppl._src.analysis.layout import Layout, layout_of, on_element_numbers
-from ppl._src.density.integrate.gaussian.affine import PRODUCTS, SUMS
 from ppl._src.density.integrate.gaussian.indexing import compact, numbered, picked
 from ppl._src.density.integrate.gaussian.limits import require_room
 from ppl._src.density.integrate.gaussian.terms import Form, Lookup, Term, summed
@@ -23,6 +22,8 @@ from ppl._src.ir.compat import vary_like
 from ppl._src.ir.graph import Graph, evaluate
 from ppl._src.ir.program import bind
 
+SUMS = ("add", "add_any", "sub")
+_PRODUCTS = ("mul", "dot_general", "conv_general_dilated")
 _COLUMNS = 50  # the `einsum` label of a term's last axis
 
 
@@ -55,7 +56,7 @@ class Propagation:
             return operands[0].offset
         is_zero = [form.offset is None for form in operands]
         fills = name == "gather" and equation.params["mode"] == lax.GatherScatterMode.FILL_OR_DROP
-        if all(is_zero) or (any(is_zero) and name in (*PRODUCTS, "div", "gather") and not fills):
+        if all(is_zero) or (any(is_zero) and name in (*_PRODUCTS, "div", "gather") and not fills):
             return None
         return bind(equation, self._values(equation))[0]
 
@@ -72,6 +73,8 @@ class Propagation:
             return term.moved(lambda rows: np.expand_dims(rows.transpose(np.argsort(kept).tolist()), added))
         if layout:
             return term.moved(lambda rows: _rearranged(layout, position, rows))
+        if any(var.aval.dtype.kind == "c" for var in (*equation.invars, *equation.outvars)):
+            return self._mixed(equation, position, term)
         if name in (*SUMS, "neg", "convert_element_type", "mul", "div", "select_n"):
             if term.index_of.ndim < result.ndim:
                 term = term.moved(lambda rows: rows.reshape((1,) * result.ndim))
@@ -109,7 +112,8 @@ class Propagation:
         apply = lambda x: bind(equation, [*values[:position], x, *values[position + 1 :]])[0]
         slope = lambda column: jax.jvp(apply, [values[position]], [vary_like(column, aval)])[1]
         columns = jnp.broadcast_to(weights.astype(aval.dtype), (*aval.shape, weights.shape[-1]))
-        return jax.vmap(slope, -1, -1)(columns).astype(self._dtype)
+        weights = jax.vmap(slope, -1, -1)(columns)
+        return weights if jnp.iscomplexobj(weights) else weights.astype(self._dtype)
 
     def _mixed(self, equation: JaxprEqn, position: int, term: Term) -> Term:
         """Any linear map. Each result reads all the draws along the axes that the map mixes."""

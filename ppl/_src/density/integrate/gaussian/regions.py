@@ -4,17 +4,18 @@ from __future__ import annotations
 
 import collections
 import dataclasses
-from collections.abc import Callable, Iterable, Sequence
+from collections.abc import Iterable, Sequence
 
 from jax.extend.core import JaxprEqn, Var
 
+from ppl._src.analysis.linearity import is_affine
 from ppl._src.density.integrate.gaussian import opening
-from ppl._src.density.integrate.gaussian.affine import is_affine
 from ppl._src.density.integrate.gaussian.opening import Recurrence, is_normal
-from ppl._src.ir.graph import Graph
+from ppl._src.density.model import Model
+from ppl._src.ir.editor import Replacement
 from ppl._src.ir.markers import draw_p
 from ppl._src.ir.primitives import ELEMENTWISE, IDENTITIES
-from ppl._src.ir.program import Program
+from ppl._src.ir.program import Circuit, reachable
 
 
 @dataclasses.dataclass(frozen=True)
@@ -67,8 +68,8 @@ class Survey:
       hidden: the variables that depend on the suspects by some way that passes no given variable.
     """
 
-    def __init__(self, program: Program, suspects: Iterable[JaxprEqn], given: Iterable[Var]) -> None:
-        self.program, self._given = program, set(given)
+    def __init__(self, circuit: Circuit, suspects: Iterable[JaxprEqn], given: Iterable[Var]) -> None:
+        self.model, self._given = Model.of_sampler(circuit), set(given)
         self._suspect: dict[Var, JaxprEqn] = {}  # for each hidden standard draw, the draw that it came from
         self._recurrences: dict[Var, Recurrence] = {}
         self._exposed: list[Var] = []
@@ -98,15 +99,12 @@ class Survey:
         elif equation.primitive.name == "cumsum":
             part, recurrences = opening.walk(equation)
         else:
-            opened = opening.all_steps(equation, self.program.constants, self.hidden, self._given)
+            opened = opening.all_steps(self.model.loop(equation), self.hidden, self._given)
             part, recurrences = opened or (None, [])
         if part is None:
             return False
-        equations = (
-            new for e in self.program.equations for new in (part.equations if e is equation else [e])
-        )
-        constants = self.program.constants | part.constants
-        self.program = dataclasses.replace(self.program, equations=tuple(equations), constants=constants)
+        links = [var for recurrence in recurrences for var in (recurrence.first, recurrence.following)]
+        self.model.apply(Replacement(part.equations, part.constants, pinned=links))
         self._recurrences |= {recurrence.previous: recurrence for recurrence in recurrences}
         self._exposed += [var for var in equation.outvars if var in self._given]
         return True
@@ -117,19 +115,19 @@ class Survey:
         return self.graph.producer[var].invars if var in self.graph.producer else ()
 
     def _trace(self) -> None:
-        self.graph = Graph(self.program)
-        self._live = _reachable(self.program.outputs, self._parents)
+        self.graph, self._equations = self.model.graph, self.model.equations
+        self._live = reachable(self.model.outputs, self._parents)
         self._children: dict[Var, list[Var]] = collections.defaultdict(list)
         for var in self._live:
             for parent in self._parents(var):
                 self._children[parent].append(var)
         sources = [var for var in (*self._suspect, *self._recurrences) if var in self._live]
-        self._reached = _reachable(sources, lambda var: () if var in self._given else self._children[var])
+        self._reached = reachable(sources, lambda var: () if var in self._given else self._children[var])
         self.hidden = self._reached.keys() - self._given
 
     def _readers_of_hidden(self) -> list[JaxprEqn]:
         is_live = lambda equation: any(var in self._live for var in equation.outvars)
-        return [e for e in self.program.equations if not self.hidden.isdisjoint(e.invars) and is_live(e)]
+        return [e for e in self._equations if not self.hidden.isdisjoint(e.invars) and is_live(e)]
 
     def _hidden_parents(self, var: Var) -> list[Var]:
         return [parent for parent in self._parents(var) if parent in self.hidden]
@@ -144,7 +142,7 @@ class Survey:
                 break
             if parent not in self.graph.producer or parent in self._suspect:
                 break
-            if not is_affine(equation, self.hidden, self.graph):
+            if not is_affine(equation, self.hidden):
                 given = parent
             var = parent
             if len(set(self._children[var])) > 1:
@@ -153,17 +151,16 @@ class Survey:
 
     def suspects_behind(self, variables: Iterable[Var]) -> set[JaxprEqn]:
         return {
-            self._suspect[var] for var in _reachable(variables, self._hidden_parents) if var in self._suspect
+            self._suspect[var] for var in reachable(variables, self._hidden_parents) if var in self._suspect
         }
 
     def misused(self) -> list[Var]:
         """The hidden variables that are read by a step that is not affine, or that are outputs."""
-        nonlinear = (e for e in self._readers_of_hidden() if e.primitive is draw_p or not self._is_affine(e))
-        read = [*(var for equation in nonlinear for var in equation.invars), *self.program.outputs]
+        nonlinear = (
+            e for e in self._readers_of_hidden() if e.primitive is draw_p or not is_affine(e, self.hidden)
+        )
+        read = [*(var for equation in nonlinear for var in equation.invars), *self.model.outputs]
         return [var for var in read if var in self.hidden]
-
-    def _is_affine(self, equation: JaxprEqn) -> bool:
-        return is_affine(equation, self.hidden, self.graph)
 
     def regions(self) -> list[AffineRegion]:
         """The parts that share no hidden variable. Nothing may be `misused`."""
@@ -171,13 +168,13 @@ class Survey:
             *self._hidden_parents(var),
             *(self._children[var] if var in self.hidden else ()),
         ]
-        position = {var: i for i, equation in enumerate(self.program.equations) for var in equation.outvars}
+        position = {var: i for i, equation in enumerate(self._equations) for var in equation.outvars}
         found: list[AffineRegion] = []
         placed: set[Var] = set()
         for start in self._reached:
             if start in placed:
                 continue
-            members = _reachable([start], neighbours)
+            members = reachable([start], neighbours)
             placed.update(members)
             made = sorted((var for var in members if var in position), key=position.__getitem__)
             draws = [self.graph.producer[var] for var in made if var in self._suspect]
@@ -197,14 +194,3 @@ class Survey:
 
 def _is_compound(equation: JaxprEqn) -> bool:
     return equation.primitive is draw_p or equation.primitive.name in ("scan", "cumsum")
-
-
-def _reachable(starts: Iterable[Var], neighbours: Callable[[Var], Iterable[Var]]) -> dict[Var, None]:
-    """An ordered set, so that the derived code is the same from run to run."""
-    found = dict.fromkeys(starts)
-    stack = list(found)
-    while stack:
-        fresh = dict.fromkeys(var for var in neighbours(stack.pop()) if var not in found)
-        found |= fresh
-        stack += fresh
-    return found

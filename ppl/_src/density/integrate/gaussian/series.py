@@ -1,6 +1,6 @@
 """Lays out a system with loops as series for the Kalman filter.
 
-The system's rows are the observations, then the first and the following states of each `Recurrence`. The filter
+The system's rows are the observations, then the first and following states of each `Recurrence`. The filter
 applies if every row reads states of a single step, once the chains are shifted to line up. A draw that one
 step reads is that step's noise; one that several read, such as a hidden slope, joins the state. A few
 draws that are common to many series are integrated around the filter instead. Steps may have any number of

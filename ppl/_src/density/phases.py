@@ -1,0 +1,92 @@
+"""Every rewrite of a model, by phase. Within a phase their order does not matter.
+
+Each rewrite lowers the first of these that it changes, so rewriting ends: the number of random elements; the
+number of steps that lose information about a draw; the number of spellings that `IDIOMS` and `SPELLINGS`
+list; and the distance from each draw to the step that loses its information.
+"""
+
+from __future__ import annotations
+
+import functools
+
+from ppl._src.density.integrate.conjugate.beta_binomial import beta_binomial
+from ppl._src.density.integrate.conjugate.dirichlet_multinomial import dirichlet_multinomial
+from ppl._src.density.integrate.conjugate.gamma_poisson import gamma_poisson
+from ppl._src.density.integrate.conjugate.gumbel import arg_max
+from ppl._src.density.integrate.conjugate.ratios import gamma_ratio
+from ppl._src.density.integrate.conjugate.shares import gamma_shares
+from ppl._src.density.integrate.conjugate.student import student
+from ppl._src.density.integrate.gaussian.merging import MERGING, merged
+from ppl._src.density.transforms import (
+    atoms,
+    extrema,
+    folds,
+    gates,
+    idioms,
+    moves,
+    order,
+    rounding,
+    selects,
+    separating,
+    thresholds,
+    wrappings,
+)
+from ppl._src.ir.primitives import COMPARISONS, CUSTOM_CALLS, ELEMENTWISE, READING, REARRANGING
+from ppl._src.ir.rewriting import Phase, Rewrite
+
+# These lose nothing that inversion could have recovered, so every model gets them.
+BRANCHING = Phase(
+    "push forward: folds and choices",
+    [
+        Rewrite(folds.FOLDS, functools.partial(folds.folded, with_atoms=False)),
+        Rewrite(["select_n"], functools.partial(selects.selected, only_draws=True)),
+    ],
+)
+
+_CONJUGATE = gamma_poisson, beta_binomial, dirichlet_multinomial, student, gamma_shares, gamma_ratio, arg_max
+CONJUGATE = Phase("collapse: conjugate pairs", [Rewrite(["draw"], offer) for offer in _CONJUGATE])
+NORMAL_SUMS = Phase("collapse: sums of normals", [Rewrite(MERGING, merged)], backwards=True)
+
+SPELLINGS = Phase(
+    "push forward: spellings of a law",
+    [
+        Rewrite(CUSTOM_CALLS, idioms.opened),
+        Rewrite(["cond"], idioms.as_select),
+        Rewrite(["mul", "div"], idioms.product_of_exponentials),
+        Rewrite(["log", "log1p"], idioms.exponential),
+        Rewrite(["eq", "ne"], idioms.equal_to_least),
+        Rewrite(COMPARISONS, idioms.difference_of_normals),
+        Rewrite(["floor_divide"], rounding.floored_quotient),
+    ],
+)
+COINS = Phase("push forward: coins", [Rewrite(COMPARISONS, idioms.coin)])
+MOVES = Phase(
+    "push forward: moves",
+    [
+        Rewrite(REARRANGING, moves.into_draw),
+        Rewrite(READING, moves.picked),
+        Rewrite(["select_n"], moves.for_each_case),
+        Rewrite(ELEMENTWISE, moves.ahead_of_layout),
+    ],
+)
+INTO_LOOPS = Phase("push forward: noise into loops", [Rewrite(["scan"], moves.into_loop)])
+LOSSY_STEPS = Phase(
+    "push forward",
+    [
+        Rewrite(["mul"], gates.gate),
+        Rewrite(["sin", "cos", "tan"], wrappings.wave),
+        Rewrite(["mod", "rem"], wrappings.wrapped),
+        Rewrite(folds.FOLDS, folds.folded),
+        Rewrite(["max", "min"], extrema.of_operands),
+        Rewrite(["reduce_max", "reduce_min"], extrema.along_axes),
+        Rewrite(["sort"], order.in_order),
+        Rewrite(["floor", "ceil", "round", "trunc", "sign", "convert_element_type"], rounding.rounded),
+        Rewrite([*COMPARISONS, "lookup"], thresholds.thresholded),
+        Rewrite(["select_n"], selects.chosen),
+    ],
+)
+LAST_MAPS = Phase("push forward: maps of atoms", [Rewrite(["draw"], atoms.mapped)])
+
+# These make each draw either a parameter or noise as a whole, as inference needs.
+SLICES = Phase("separate: slices", [Rewrite(["draw"], separating.slices_apart)], revisits=False)
+HALVES = Phase("separate: half laws", [Rewrite(["draw"], separating.halved)])

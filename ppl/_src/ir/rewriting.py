@@ -1,0 +1,93 @@
+"""The interface of a rewrite, and the one driver that applies rewrites until none is left."""
+
+from __future__ import annotations
+
+import dataclasses
+import heapq
+import itertools
+from collections.abc import Callable, Container, Sequence
+from typing import Generic, NamedTuple, TypeVar
+
+from jax.extend.core import JaxprEqn
+
+from ppl._src.errors import Refusal
+from ppl._src.ir.editor import Editor, Replacement
+
+E = TypeVar("E", bound=Editor, contravariant=True)
+
+# What a rewrite makes of an equation: a replacement, the reason why it declines, or nothing.
+Offer = Replacement | Refusal | None
+
+
+@dataclasses.dataclass(frozen=True)
+class Rewrite(Generic[E]):
+    """`offer` is shown each equation of these primitives that reads a varying value. It changes nothing."""
+
+    primitives: Container[str]
+    offer: Callable[[E, JaxprEqn], Offer]
+
+
+@dataclasses.dataclass(frozen=True)
+class Phase(Generic[E]):
+    """Rewrites whose order does not matter. Equations are taken in program order, or else `backwards`."""
+
+    name: str  # as `explain` shows it: the pass, and then what the phase does
+    rewrites: Sequence[Rewrite[E]]
+    backwards: bool = False
+    revisits: bool = True  # else the equations that its rewrites make are not offered to them
+
+
+class Change(NamedTuple):
+    """One replacement: the phase that made it, the equation that it was offered, and the new equations."""
+
+    phase: str
+    equation: JaxprEqn
+    added: Sequence[JaxprEqn]
+
+
+@dataclasses.dataclass
+class History:
+    """What the passes did to a program, and why they left the rest."""
+
+    changes: list[Change] = dataclasses.field(default_factory=list)
+    declines: list[Refusal] = dataclasses.field(default_factory=list)
+
+
+def sweep(editor: E, phase: Phase[E], history: History) -> list[Refusal]:
+    """Offers every equation, new ones too, to the phase's rewrites. Returns the reasons for declining."""
+    queue: list[tuple[tuple[int, ...], int, JaxprEqn]] = []
+    serial, declines = itertools.count(), []
+
+    def enqueue(equations: Sequence[JaxprEqn]) -> None:
+        for equation in equations:
+            if any(equation.primitive.name in rewrite.primitives for rewrite in phase.rewrites):
+                rank = editor.rank[equation]
+                turn = tuple(-index for index in rank) if phase.backwards else rank
+                heapq.heappush(queue, (turn, next(serial), equation))
+
+    editor.tidy()
+    enqueue(list(editor.rank))
+    while queue:
+        equation = heapq.heappop(queue)[-1]
+        if equation not in editor.rank or editor.varying.isdisjoint(equation.invars):
+            continue
+        for rewrite in phase.rewrites:
+            offer = rewrite.offer(editor, equation) if equation.primitive.name in rewrite.primitives else None
+            if isinstance(offer, Refusal):
+                declines.append(offer)
+            elif offer is not None:
+                added = editor.apply(offer)
+                history.changes.append(Change(phase.name, equation, added))
+                enqueue(added if phase.revisits else ())
+                break
+    return declines
+
+
+def exhaust(editor: E, phases: Sequence[Phase[E]], history: History) -> None:
+    """Sweeps until nothing changes. A phase runs only when all the earlier ones have nothing left to do."""
+    turn, declines = 0, list[Refusal]()
+    while turn < len(phases):
+        edits = editor.edits
+        declines += sweep(editor, phases[turn], history)
+        turn, declines = (turn + 1, declines) if editor.edits == edits else (0, [])
+    history.declines += declines
