@@ -1,6 +1,7 @@
 """Imports point one way, JAX is left alone, and importing the package loads nothing heavy."""
 
 import ast
+import graphlib
 import pathlib
 import subprocess
 import sys
@@ -11,15 +12,17 @@ PACKAGE = pathlib.Path(ppl.__file__).parent
 SOURCE = PACKAGE / "_src"
 BELOW = {
     "errors": [],
-    "staging": ["errors"],
-    "engine": ["staging"],
-    "analysis": ["engine", "special"],
     "special": [],
-    "inversion": ["analysis"],
-    "samplers": ["staging", "special"],
-    "density": ["inversion", "samplers"],
+    "ir": ["errors"],
+    "engine": ["ir"],
+    "analysis": ["ir", "special"],
+    "normalise": ["analysis"],
+    "simplify": ["analysis"],
+    "inversion": ["engine", "normalise", "simplify"],
+    "samplers": ["ir", "special"],
+    "laws": ["inversion", "samplers"],
+    "density": ["laws"],
     "model": ["density"],
-    "explain": ["model"],
     "inference": ["model"],
 }
 
@@ -47,10 +50,20 @@ def test_imports_point_one_way():
     assert wrong == []
 
 
+def test_no_modules_import_each_other():
+    name_of = lambda path: ".".join(path.relative_to(PACKAGE.parent).with_suffix("").parts).removesuffix(
+        ".__init__"
+    )
+    modules = {name_of(path): path for path in SOURCE.rglob("*.py")}
+    module_of = lambda name: name if name in modules else name.rpartition(".")[0]
+    edges = {name: set(map(module_of, imports(path))) & modules.keys() for name, path in modules.items()}
+    assert len(list(graphlib.TopologicalSorter(edges).static_order())) == len(modules)
+
+
 def test_one_module_touches_private_jax():
     is_private = lambda name: name.startswith(("jax.", "jaxlib.")) and "._" in name
     users = {path for path in PACKAGE.rglob("*.py") if any(map(is_private, imports(path)))}
-    assert users == {SOURCE / "staging" / "compat.py"}
+    assert users == {SOURCE / "ir" / "compat.py"}
 
 
 def test_importing_changes_nothing_and_loads_nothing_heavy():

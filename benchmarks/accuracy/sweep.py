@@ -65,7 +65,7 @@ def reference(case, row):
         exact = case.exact(*arguments)
         spread = [0] * len(exact)
         for i, value in enumerate(arguments):
-            if i not in case.is_integer and value and mp.isfinite(value):
+            if i not in case.whole and value and mp.isfinite(value):
                 moved = case.exact(*arguments[:i], value * (1 - step), *arguments[i + 1 :])
                 spread = [s + (abs(a - b) / step if a != b else 0) for s, a, b in zip(spread, exact, moved)]
         return exact, spread

@@ -162,7 +162,7 @@ class Marking:
             self._inner((equation, i), functools.partial(flatten, branch))(marks[1:])
             for i, branch in enumerate(equation.params["branches"])
         ]
-        return [_join(*cases, None if _is_shortcut(equation) else marks[0]) for cases in zip(*each)]
+        return [_join(*cases, None if is_shortcut(equation) else marks[0]) for cases in zip(*each)]
 
     def _through_while(self, equation: JaxprEqn, marks: list[Marks]) -> Sequence[Marks]:
         params = equation.params
@@ -173,7 +173,7 @@ class Marking:
         )
 
         def step(carry: list[Marks]) -> list[Marks]:
-            (going,) = [None] if _is_shortcut(equation) else test([*marks[:tests], *carry])
+            (going,) = [None] if is_shortcut(equation) else test([*marks[:tests], *carry])
             leading = {} if going is None else {axis: axis for axis in range(going.ndim)}
             following = zip(body([*marks[tests:stop], *carry]), equation.outvars)
             return [_join(m, _kept(going, leading, var.aval.ndim)) for m, var in following]
@@ -197,7 +197,7 @@ class Marking:
         return [*carry, *body([*consts, *carry, *xs])[len(carry) :]]
 
 
-def _is_shortcut(equation: JaxprEqn) -> bool:
+def is_shortcut(equation: JaxprEqn) -> bool:
     return compat.name_stack_of(equation)[0][-1:] == [SHORTCUT]
 
 

@@ -149,11 +149,11 @@ def confine(derivation: Derivation, draw: JaxprEqn, inputs: Cells, outputs: Cell
 
 
 def has_infinity(array: Any) -> Any:
-    """For a large array by its extremes, which XLA takes in place: `isinf` costs an array of flags."""
-    if array.size <= 32:  # one kernel in place of two
-        return jnp.isinf(array).any()
-    array = lax.stop_gradient(array)
-    return (array.max(initial=0) == jnp.inf) | (array.min(initial=0) == -jnp.inf)
+    """By the largest magnitude, which XLA takes in place: `isinf` costs an array of flags."""
+    larger = lambda a, b: lax.max(lax.abs(a), lax.abs(b))
+    return (
+        lax.reduce(lax.stop_gradient(array), jnp.zeros((), array.dtype), larger, range(array.ndim)) == jnp.inf
+    )
 
 
 class Score(NamedTuple):

@@ -9,6 +9,7 @@ from typing import Any, NamedTuple
 
 import jax
 import jax.numpy as jnp
+import numpy as np
 from jax.extend.core import JaxprEqn
 
 from ppl._src.density.integrate.discrete.hidden import HOLDER, Hidden
@@ -181,7 +182,10 @@ def explain(f: Callable[..., Any], /, *args: Any, **kwargs: Any) -> Explanation:
     Its `rows` are the steps, and its `refusal` is the error that the derivation would raise, or None.
     """
     require_callable(f, "explain")
-    args, kwargs = as_arguments((args, kwargs))
+    as_array = lambda leaf: (
+        jnp.asarray(leaf) if isinstance(leaf, np.ndarray) and leaf.dtype.kind in "biuf" else leaf
+    )
+    args, kwargs = jax.tree.map(as_array, as_arguments((args, kwargs)))
     kind: type[ValueError] = NoDensityError
     rows: list[Row] = []
     refusal = None

@@ -17,6 +17,7 @@ from ppl._src.ir.arguments import as_arguments, as_data, derived_once, leaves_li
 from ppl._src.ir.source import location_of_definition
 from ppl._src.ir.stage import numpy_promotion
 from ppl._src.laws.law import safe_log
+from ppl._src.simplify.passes import simplified
 
 Function = Callable[..., Any]
 
@@ -25,6 +26,7 @@ def _log_tail(f: Any, side: int, reduce: bool, name: str) -> Function:
     f = as_sampler(f, name)
 
     @derived_once
+    @simplified
     def log_tail(point: Any, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
         with refusing_with(NoDensityError, location_of_definition(f)):
             program, shapes = staged_sampler(f, args, kwargs, point)
@@ -83,6 +85,7 @@ def quantile(f: Any) -> Function:
     f = as_sampler(f, "quantile")
 
     @derived_once
+    @simplified
     def quantile(q: Any, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
         with refusing_with(NoDensityError, location_of_definition(f)):
             program, shapes = staged_sampler(f, args, kwargs, q)

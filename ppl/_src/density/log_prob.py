@@ -20,6 +20,7 @@ from ppl._src.ir.source import location_of_definition, location_of_error
 from ppl._src.ir.stage import numpy_promotion, program_of, require_callable
 from ppl._src.ir.varying import run_varying
 from ppl._src.laws.objects import draw_from, is_distribution
+from ppl._src.simplify.passes import simplified
 
 Function = Callable[..., Any]
 
@@ -112,6 +113,7 @@ def log_prob(f: Any, *, reduce: bool = True) -> Function:
     f = as_sampler(f, "log_prob")
 
     @derived_once
+    @simplified
     def log_prob(sample: Any, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
         with refusing_with(NoDensityError, location_of_definition(f)):
             program, shapes = staged_sampler(f, args, kwargs, sample)

@@ -10,7 +10,6 @@ from collections.abc import Callable, Container, Mapping, Sequence
 from typing import Any, NamedTuple, Protocol, TypeVar
 
 import jax
-from jax import lax
 from jax.extend.core import JaxprEqn, Var
 
 from ppl._src.analysis.intervals import Interval
@@ -270,5 +269,5 @@ class Simulator:
             return following, (ys, reports)
 
         fed = {draw.number: feeds[draw.number] for draw in draws if draw.number in feeds}
-        last, (ys, reports) = lax.scan(step, start, (xs, fed), loop.length, loop.reverse)
+        last, (ys, reports) = loop.scan(step, start, (xs, fed))
         return [*last, *ys], reports

@@ -29,6 +29,7 @@ from ppl._src.ir.stage import numpy_promotion, require_callable
 from ppl._src.laws.law import Atom, FromReals
 from ppl._src.laws.objects.description import Type
 from ppl._src.model.names import as_names, error_at
+from ppl._src.simplify.passes import simplified
 
 MISSING = "_missing"  # ends the name of an observed value's missing elements
 _MAX_PLANS = 9  # for missing values; each costs a derivation
@@ -75,7 +76,7 @@ class Target:
         edges = list(itertools.accumulate(map(math.prod, self.shapes.values()), initial=0))
         self.windows = dict(zip(self.shapes, map(slice, edges, edges[1:])))
         self.size, self.dtype = edges[-1], jnp.result_type(float)
-        self.log_density = jax.jit(self._log_density)
+        self.log_density = jax.jit(simplified(self._log_density))
         self._mixed: list[JaxprEqn] = []  # the scored draws that have atoms
         self.log_density.eval_shape(self.position_type)  # any refusal comes now, and the trace is kept
         if self._mixed:

@@ -22,6 +22,7 @@ from ppl._src.ir.program import Program
 from ppl._src.ir.source import location_of_definition
 from ppl._src.ir.stage import numpy_promotion, program_of, require_callable
 from ppl._src.normalise.passes import normalise
+from ppl._src.simplify.passes import simplified
 
 Function = Callable[..., Any]
 
@@ -115,6 +116,7 @@ def inverse_and_ildj(f: Function, *trace_args: Any, reduce_ildj: bool = True) ->
     example_types = types_of(trace_args)
 
     @derived_once
+    @simplified
     def inverse_and_ildj(outputs: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
         with refusing_with(NonInvertibleError, location_of_definition(f)):
             program, types, leaves = _staged_for(f, example_types, outputs, kwargs)
@@ -164,6 +166,7 @@ def forward_and_fldj(f: Function, *, reduce_fldj: bool = True) -> Function:
     require_callable(f, "forward_and_fldj")
 
     @derived_once
+    @simplified
     def forward_and_fldj(inputs: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
         with refusing_with(NonInvertibleError, location_of_definition(f)):
             program, shapes = staged_for_inversion(f, types_of(inputs), kwargs, inputs)

@@ -7,6 +7,7 @@ import functools
 from collections.abc import Mapping, Sequence
 from typing import Any
 
+import jax
 import jax.numpy as jnp
 from jax.extend.core import JaxprEqn, Primitive, Var
 
@@ -79,9 +80,8 @@ class BuiltinRule(CooperatingRule[InverseAndILDJ]):
                 raise TypeError(f"The built-in rules take InverseAndILDJ cells, not {type(cell).__name__}.")
             if cell.aval.shape != var.aval.shape:
                 raise ValueError(f"Expected a cell of shape {var.aval.shape}, but got {cell.aval.shape}.")
-        typed = lambda var, cell: cell.value.astype(var.aval.dtype)
         inputs = dict(zip(program.inputs, incells))
-        known = {var: typed(var, cell) for var, cell in inputs.items() if cell.top()}
+        known = {var: _typed(var, cell) for var, cell in inputs.items() if cell.top()}
         program = normalise(program.given(known))
         derivation = Derivation(program, functools.partial(rule_for, rules=rules), Mode(), solvers=SOLVERS)
         given = {}
@@ -90,10 +90,15 @@ class BuiltinRule(CooperatingRule[InverseAndILDJ]):
                 derivation.cells.update(var, cell)
             for var, cell in zip(program.outputs, outcells):
                 if cell.known is not NONE:
-                    given[var] = typed(var, cell)
+                    given[var] = _typed(var, cell)
                     derivation.observe(var, given[var], cell.terms, cell.outside, cell.known)
             derivation.run()
         return Inversion(derivation, given)
+
+
+def _typed(var: Var, cell: InverseAndILDJ) -> Any:
+    with jax.ensure_compile_time_eval():  # a constant must stay known at trace time
+        return cell.value if cell.aval.dtype == var.aval.dtype else cell.value.astype(var.aval.dtype)
 
 
 def _apply_users(

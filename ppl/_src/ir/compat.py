@@ -34,6 +34,13 @@ def closed_jaxpr(
     return _ClosedJaxpr(jaxpr, list(constants.values()))
 
 
+def with_equations(closed: ClosedJaxpr, equations: Sequence[JaxprEqn], outputs: Sequence[Any]) -> ClosedJaxpr:
+    """A jaxpr of the same inputs and constants, with other equations and outputs."""
+    jaxpr, constants = opened(closed)
+    changed = jaxpr.replace(eqns=list(equations), outvars=list(outputs))
+    return changed if jaxpr is closed else _ClosedJaxpr(changed, constants)
+
+
 def hold_weakly(kind: type) -> None:
     """JAX's caches keep a primitive's parameters alive, unless they are of a type that is listed here."""
     getattr(util, "weakref_cache_key_types", set[type]()).add(kind)

@@ -35,7 +35,7 @@ class Replacement:
     @classmethod
     def of(cls, builder: Builder, inputs: Sequence[Var] = (), pinned: Sequence[Var] = ()) -> Replacement:
         """All that the builder has made."""
-        made = builder.program((), pinned)
+        made = builder.program((), list(builder.producer))
         return cls(made.equations, made.constants, inputs, pinned)
 
 

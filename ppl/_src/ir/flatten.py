@@ -14,12 +14,13 @@ from jax.extend.core import JaxprEqn, Literal, Primitive, Var, new_jaxpr_eqn
 
 from ppl._src.errors import Refusal
 from ppl._src.ir import compat, source
-from ppl._src.ir.markers import Mark, draw_p, lookup_p
+from ppl._src.ir.markers import Mark, batched, draw_p, lookup_p
 from ppl._src.ir.matching import Atom, vocabulary
-from ppl._src.ir.peepholes import simplified
+from ppl._src.ir.peepholes import peephole
 from ppl._src.ir.primitives import CUSTOM_CALLS, body_of, is_key
 from ppl._src.ir.program import Program, trace
 from ppl._src.ir.recognition import Call, Recogniser, aligned
+from ppl._src.ir.repeats import Repeats, signature_of
 
 SourceInfo = source_info_util.SourceInfo
 
@@ -54,7 +55,7 @@ class Builder:
         self._postponed: dict[Var, JaxprEqn] = {}
         self._constants: dict[Var, Any] = {}
         self._literals: dict[Any, Var] = {}
-        self._earlier: dict[Any, list[JaxprEqn]] = {}
+        self._repeats = Repeats()
         self._recogniser = Recogniser()
 
     def program(self, inputs: Sequence[Var], outputs: Sequence[Var]) -> Program:
@@ -128,16 +129,13 @@ class Builder:
                 source.location_of(equation),
                 remedy="Write the update as `x.at[index].set(value)`.",
             )
-        if (simpler := simplified(self, equation, operands, where)) is not None:
+        if (simpler := peephole(self, equation, operands, where)) is not None:
             return simpler
-        twins = self._earlier.setdefault((equation.primitive, *operands), [])
-        for twin in twins[-8:]:
-            if _same_params(twin.params, equation.params):
-                return twin.outvars
+        if twin := self._repeats.twin_of(equation, operands):
+            return twin.outvars
         outputs = [Var(var.aval) for var in equation.outvars]
         copy = equation.replace(invars=operands, outvars=outputs, source_info=where)
-        if not equation.effects and equation.primitive is not draw_p:
-            twins.append(copy)
+        self._repeats.add(copy)
         self.append(copy)
         return outputs
 
@@ -149,6 +147,9 @@ class Builder:
             scalar = jax.core.ShapedArray((), aval.dtype)
             defaults = [self._constant(scalar, np.asarray(value, aval.dtype)) for value in entry.defaults]
             return [self.emit(entry.primitive, [*operands, *defaults], {}, aval, where)]
+        if entry.opened is not None:
+            sampler = batched(functools.partial(entry.opened, **call.options), call.in_axes)
+            return self.call(lambda *xs: sampler(*xs).transpose(call.axis_order), operands, where)
         marker, meaning = (
             (draw_p, entry.law(call.options))
             if entry.law
@@ -178,6 +179,16 @@ class Builder:
         """Defines a variable that other equations already refer to."""
         self.append(new_jaxpr_eqn([value], [var], lax.copy_p, {}, set(), where))
 
+    def name_results(self, names: Sequence[Var], results: Sequence[Var], where: SourceInfo) -> None:
+        """`alias` for the results of the last `call`. One that its last equation makes needs no copy."""
+        last = self._equations[-1] if self._equations else None
+        for var, value in zip(names, results, strict=True):
+            if last and last.primitive.name == "scan" and value in last.outvars and results.count(value) == 1:
+                last.outvars[last.outvars.index(value)] = var
+                self.producer[var] = last
+            else:
+                self.alias(var, value, where)
+
     def append(self, equation: JaxprEqn) -> None:
         for var in equation.outvars:
             self.producer[var] = equation
@@ -204,9 +215,8 @@ class Builder:
         return var
 
     def _literal(self, literal: Literal) -> Var:
-        if literal.aval.shape or is_key(literal.aval):
+        if (signature := signature_of(literal)) is None:
             return self._constant(literal.aval, literal.val)
-        signature = (literal.aval, np.asarray(literal.val).tobytes())
         if signature not in self._literals:
             self._literals[signature] = self._constant(literal.aval, literal.val)
         return self._literals[signature]
@@ -218,10 +228,3 @@ class Builder:
             if value is None or isinstance(value, jax.core.Tracer) or is_key(jax.typeof(value))
             else value
         )
-
-
-def _same_params(one: dict[str, Any], other: dict[str, Any]) -> bool:
-    try:
-        return one == other
-    except (TypeError, ValueError):  # a user's primitive may hold arrays
-        return False

@@ -39,6 +39,9 @@ class LibraryFunction:
     primitive: LibraryPrimitive | None = None
     narrows: bool = False  # it casts its parameters to float32 before any equation shows them
     defaults: tuple[float, ...] = ()  # the primitive's last operands, where the call leaves them out
+    opened: Callable[..., Any] | None = (
+        None  # for a sampler with no law: the same steps, and what it promises
+    )
 
 
 # By the name of the Python function, each with the prefix that its file must have.

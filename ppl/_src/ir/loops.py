@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 import dataclasses
-from collections.abc import Container, Iterable, Mapping, Sequence
+from collections.abc import Callable, Container, Iterable, Mapping, Sequence
 from typing import Any, NamedTuple, TypeVar
 
 import jax
@@ -162,10 +162,7 @@ class Loop:
         finals = {outer: inner for inner, outer in self.finals.items() if outer in wanted}
         if stacks or finals:
             run = lambda *values: self.run(values, [*stacks.values()], [*finals.values()], keeps_loop)
-            for var, value in zip(
-                [*stacks, *finals], builder.call(run, self.operands, self.where), strict=True
-            ):
-                builder.alias(var, value, self.where)
+            builder.name_results([*stacks, *finals], builder.call(run, self.operands, self.where), self.where)
 
     def split_inputs(self, items: Sequence[T]) -> tuple[list[T], list[T], list[T]]:
         stop = self.num_consts + self.num_carry
@@ -184,6 +181,10 @@ class Loop:
         producer = {var: equation.invars for equation in self.body.equations for var in equation.outvars}
         producer |= {previous: [following] for previous, following in self.successors.items()}
         return set(self.body.inputs).intersection(reachable(wanted, lambda var: producer.get(var, ())))
+
+    def scan(self, step: Callable[..., Any], first: Any, xs: Any) -> Any:
+        """`lax.scan` for the loop's length and direction. The equations that `step` binds keep their lines."""
+        return lax.scan(lambda state, now: step(state, now), first, xs, self.length, self.reverse)
 
     def run(
         self,
@@ -213,5 +214,24 @@ class Loop:
                 list(xs.values())
             ), []
         start = [compat.vary_like(value, var.aval) for var, value in carry.items()]
-        last, results = lax.scan(advance, start, list(xs.values()), self.length, self.reverse)
+        last, results = self.scan(advance, start, list(xs.values()))
         return results, [dict(zip(carry, last))[var] for var in final]
+
+
+def in_stretches(
+    stretches: Sequence[tuple[Loop, int, int]], operands: Sequence[Any], peels: bool = True
+) -> list[Any]:
+    """Runs a loop's steps from each start to each stop by a body of their own. It `peels` a single step."""
+    reverse = stretches[0][0].reverse
+    (consts, carry, xs), parts = stretches[0][0].split_inputs(operands), []
+    for loop, start, stop in stretches[:: -1 if reverse else 1]:
+        if peels and stop - start == 1:
+            carry, ys = loop.split_outputs(loop.body(*consts, *carry, *(x[start] for x in xs)))
+            parts.append([y[None] for y in ys])
+        else:
+            shorter, ys = dataclasses.replace(loop, length=stop - start), list(loop.stacks.values())
+            stacks, carry = shorter.run(
+                [*consts, *carry, *(x[start:stop] for x in xs)], ys, list(loop.successors)
+            )
+            parts.append(stacks)
+    return [*carry, *(jnp.concatenate(ys[:: -1 if reverse else 1]) for ys in zip(*parts))]

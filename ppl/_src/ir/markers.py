@@ -109,6 +109,9 @@ custom_inverse_p = _marker("custom_inverse")
 lookup_p = _marker("lookup")  # a library function that reads a table; its meaning is its static arguments
 
 
+POSITIVE = "ppl.positive"  # names a parameter that its sampler requires to be positive
+
+
 class LibraryPrimitive(Primitive):
     """Stands for an elementwise library function inside a program; binding it calls that function."""
 

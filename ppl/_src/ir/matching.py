@@ -13,7 +13,7 @@ from collections.abc import Callable, Iterable, Mapping
 from typing import Any, TypeAlias
 
 import numpy as np
-from jax.extend.core import JaxprEqn, Literal, Var
+from jax.extend.core import JaxprEqn, Literal, Var, jaxprs_in_params
 
 from ppl._src.ir.compat import is_jaxpr, opened
 
@@ -85,7 +85,7 @@ def vocabulary(equations: Iterable[JaxprEqn]) -> set[str]:
     names = set()
     for equation in equations:
         names.add(equation.primitive.name)
-        for body in filter(is_jaxpr, equation.params.values()):
+        for body in jaxprs_in_params(equation.params):
             names |= vocabulary(opened(body)[0].eqns)
     return names - _BATCHING_RESIDUE
 

@@ -4,15 +4,24 @@ from __future__ import annotations
 
 import itertools
 from collections.abc import Callable, Sequence
-from typing import TYPE_CHECKING, Any
+from typing import Any, Protocol
 
 from jax import lax
 from jax.extend.core import JaxprEqn, Var
 
 from ppl._src.ir.primitives import is_key
 
-if TYPE_CHECKING:
-    from ppl._src.ir.flatten import Builder
+
+class Builder(Protocol):
+    """What a peephole needs from `flatten.Builder`."""
+
+    producer: dict[Var, JaxprEqn]
+
+    def call(self, function: Callable[..., Any], operands: Sequence[Var], site: Any) -> list[Var]: ...
+    def emit(
+        self, primitive: Any, operands: Sequence[Var], params: dict[str, Any], aval: Any, where: Any
+    ) -> Var: ...
+
 
 Simpler = Sequence[Var] | None
 
@@ -102,7 +111,7 @@ _REWRITES: dict[str, Callable[..., Simpler]] = {
 }
 
 
-def simplified(builder: Builder, equation: JaxprEqn, operands: list[Var], where: Any) -> Simpler:
+def peephole(builder: Builder, equation: JaxprEqn, operands: list[Var], where: Any) -> Simpler:
     """The variables that replace the equation's outputs, or None to keep the equation."""
     rewrite = _REWRITES.get(equation.primitive.name)
     return rewrite(builder, equation, operands, where) if rewrite else None

@@ -203,7 +203,7 @@ def _guesses(
         return (needed - offered).total(), sum(aval.ndim > 0 for aval in (offered - needed).elements())
 
     parameters = sorted(itertools.product(choices, repeat=entry.arity), key=unlikeliness)
-    if entry.law is None:
+    if entry.law is None and entry.opened is None:
         for depth, avals in itertools.product(range(min(result.aval.ndim, MAX_VMAP_DEPTH) + 1), parameters):
             if unlikeliness(avals) == unlikeliness(parameters[0]):
                 for in_axes, _ in _batchings([aval.shape for aval in avals], depth, keyed=False):

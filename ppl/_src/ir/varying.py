@@ -41,7 +41,7 @@ def _apply(equation: JaxprEqn, operands: Sequence[Any]) -> Sequence[Any]:
                 following, ys = loop.split_outputs(run_varying(loop.body, *consts, *carry, *sliced))
                 return vary(following), ys
 
-            last, ys = lax.scan(step, vary(start), xs, loop.length, loop.reverse)
+            last, ys = loop.scan(step, vary(start), xs)
             return [*last, *ys]
         if name == "cond":
             run = lambda branch, *values: vary(run_varying(of(branch).pruned(), *values))

@@ -14,8 +14,10 @@ from typing import Any
 
 import jax.numpy as jnp
 from jax import random
+from jax.ad_checkpoint import checkpoint_name
 
 from ppl._src.ir.library import LibraryFunction, Options, Shape, register_sampler
+from ppl._src.ir.markers import POSITIVE
 from ppl._src.laws import continuous, discrete, multivariate
 from ppl._src.laws.law import Law
 from ppl._src.laws.urns import in_lanes, ranking, urn
@@ -218,3 +220,14 @@ _register(random.permutation, 1, _permutation_law, _permutation_guesses, _permut
 _register_choice(2, True, lambda a, p: (a, _weights(p)), lambda a, p: {"a": a, "p": p})
 _register_choice(1, False, lambda p: (jnp.arange(p.size), _weights(p)), lambda p: {"a": p.size, "p": p})
 _register_choice(1, True, lambda a: (a, None), lambda a: {"a": a})
+
+
+def _weibull(key: Any, scale: Any, concentration: Any, shape: Shape, dtype: Any) -> Any:
+    noise = -jnp.log1p(-random.uniform(key, shape, dtype))
+    return jnp.power(noise, checkpoint_name(1.0 / concentration, POSITIVE)) * checkpoint_name(scale, POSITIVE)
+
+
+register_sampler(
+    random.weibull_min,
+    LibraryFunction("weibull_min", random.weibull_min, 2, _plain(random.weibull_min), opened=_weibull),
+)

@@ -10,6 +10,7 @@ import jax
 
 from ppl._src.ir.program import trace
 from ppl._src.ir.stage import require_callable
+from ppl._src.model.counted import with_counted_loops
 from ppl._src.model.cultivate import assembled, cultivate, seeds
 from ppl._src.model.names import as_names, by_path, nested, spelled
 from ppl._src.model.nesting import Path, tags_in
@@ -31,7 +32,7 @@ class Traced:
     def of(cls, function: Function, *examples: Any) -> Traced:
         """What the function closes over stays as it is, so it may include sizes and switches."""
         jaxpr, shapes = trace(function, *examples)
-        return cls(jaxpr, jax.tree.structure(shapes))
+        return cls(with_counted_loops(jaxpr), jax.tree.structure(shapes))
 
     def paths(self, *tags: Hashable) -> list[Path]:
         found = (place.path_of(tag) for tag, place in tags_in(self.jaxpr) if tag.params["label"].tag in tags)

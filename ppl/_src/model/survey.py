@@ -226,7 +226,7 @@ def _looped(test: Field, body: Field) -> Plots:
             raise error_at(
                 f"{spelled(slot.path)!r} is tagged inside a `while_loop`, whose number of steps is unknown.",
                 plot.location,
-                remedy=f"Use `lax.scan`{alternative}.",
+                remedy=f"Use `lax.scan`, or count up to a constant bound{alternative}.",
             )
         uncertain = dataclasses.replace(plot, certain=False)
         plots[slot] = _in_sequence(slot, plots.get(slot, uncertain), uncertain)

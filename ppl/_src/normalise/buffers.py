@@ -48,7 +48,7 @@ def _keeps_values(equation: JaxprEqn) -> bool:
     return is_cast and equation.invars[0].aval.dtype == equation.outvars[0].aval.dtype
 
 
-def _versions(body: Editor, carry: Carry) -> tuple[list[JaxprEqn], dict[Var, int]]:
+def versions_of(body: Editor, carry: Carry) -> tuple[list[JaxprEqn], dict[Var, int]]:
     """The writes that lead from a state to the next, and how many of them each variable on the way has had."""
     steps, var = list[JaxprEqn](), carry.following
     while var is not carry.previous:
@@ -80,7 +80,7 @@ def stacked(editor: Analysed, scan: JaxprEqn) -> Offer:
         return None
     body, schedule = Editor(loop.body), Schedule(loop, editor.graph)
     for carry in loop.carries:
-        writes, versions = _versions(body, carry)
+        writes, versions = versions_of(body, carry)
         if not writes or not all(map(schedule.follows, writes)):
             continue
         readers = (e for var in versions for e in body.readers[var] if e and e.primitive.name in READING)

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import collections
+from typing import Any
 
 import numpy as np
 from jax.extend.core import JaxprEqn, Var
@@ -10,6 +11,7 @@ from jax.extend.core import JaxprEqn, Var
 from ppl._src.analysis.analysed import Analysed
 from ppl._src.ir.editor import Editor, Replacement
 from ppl._src.ir.flatten import Builder
+from ppl._src.ir.graph import Graph
 from ppl._src.ir.primitives import READING, is_key
 from ppl._src.ir.rewriting import Offer
 from ppl._src.normalise.arranging import arranged, numbered, numbers_in, offsets, traced_back
@@ -67,14 +69,30 @@ def lagged(editor: Analysed, scan: JaxprEqn) -> Offer:
     for var in xs:
         by_source[traced_back(graph, outer[var], numbered(outer[var])[in_order][-1])[0]].append(var)
     for source, group in by_source.items():
-        # An element that is not the source's, such as a zero that pads it, is numbered in its own array.
-        parts, reads = [source, *(outer[var] for var in group)], []
-        for var, start in zip(group, offsets(parts)[1:]):
-            found = numbers_in(graph, outer[var], source)
-            reads.append(Access(var, np.where(found < 0, numbered(outer[var], start), found)[in_order]))
+        parts = [source, *(outer[var] for var in group)]
+        reads = [Access(var, each[in_order]) for var, each in zip(group, _numbers_among(graph, parts))]
         if replacement := _with_lags(editor, scan, parts, reads):
             return replacement
     return None
+
+
+def _numbers_among(graph: Graph, parts: list[Var]) -> list[np.ndarray]:
+    """The numbers of each later part's elements: in the first part, if they are copies of its elements.
+
+    Any other element, such as a zero that pads the first part, is numbered in its own. Equal constants share
+    one number.
+    """
+    numbers, constants = [], dict[Any, int]()
+    for part, start in zip(parts[1:], offsets(parts)[1:]):
+        found = numbers_in(graph, part, parts[0]).flatten()
+        others = np.flatnonzero(found < 0)
+        found[others] = start + others
+        origin, places = traced_back(graph, part, others) if others.size else (part, others)
+        if graph.is_static(origin):
+            values = graph.static(origin).ravel()[places].tolist()
+            found[others] = [constants.setdefault(value, own) for value, own in zip(values, found[others])]
+        numbers.append(found.reshape(part.aval.shape))
+    return numbers
 
 
 def _with_lags(editor: Analysed, scan: JaxprEqn, parts: list[Var], reads: list[Access]) -> Replacement | None:

@@ -17,7 +17,7 @@ from ppl._src.ir.matching import vocabulary
 from ppl._src.ir.primitives import is_key
 from ppl._src.ir.program import Program
 from ppl._src.ir.rewriting import History, Offer, Phase, Rewrite, exhaust
-from ppl._src.normalise import buffers, counting, indexing, states
+from ppl._src.normalise import buffers, counting, indexing, masks, rows, states
 
 _LOOPS = {"scan", "while"}
 
@@ -77,6 +77,10 @@ LOOPS: list[Phase[Analysed]] = [
     Phase("normalise: a counted loop is a scan", [Rewrite(["while"], counting.as_scan)]),
     Phase("normalise: a counter is scanned", [Rewrite(["scan"], counting.counters_scanned)]),
     Phase("normalise: inner loops", [Rewrite(["scan"], _within_loop), Rewrite(["cond"], _within_branches)]),
+    Phase("normalise: a branch on the counter splits the loop", [Rewrite(["scan"], masks.split_at_branches)]),
+    Phase("normalise: an inner loop takes its row", [Rewrite(["scan"], rows.narrowed)]),
+    Phase("normalise: a one-hot mask is an index", [Rewrite(["scan"], masks.written_by_mask)]),
+    Phase("normalise: reads come first", [Rewrite(["scan"], masks.read_first)]),
     Phase("normalise: what the counter indexes is scanned", [Rewrite(["scan"], indexing.scanned)]),
     Phase("normalise: a buffer is a stack", [Rewrite(["scan"], buffers.stacked)]),
     Phase("normalise: a lagged input is a state", [Rewrite(["scan"], indexing.lagged)]),

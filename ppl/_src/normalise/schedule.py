@@ -3,11 +3,10 @@
 from __future__ import annotations
 
 import dataclasses
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from typing import Any
 
 import jax
-import jax.numpy as jnp
 import numpy as np
 from jax import lax
 from jax.extend.core import JaxprEqn, Var
@@ -33,7 +32,7 @@ def value_of(access: JaxprEqn) -> Var:
 def _touched(access: JaxprEqn, *indices: Any) -> Any:
     """The number of the element that each element of the value comes from or goes to; -1 if there is none."""
     array, shape, params = access.invars[0].aval, value_of(access).aval.shape, access.params
-    numbers = jnp.arange(array.size).reshape(array.shape)
+    numbers = np.arange(array.size, dtype=np.int32).reshape(array.shape)
     if access.primitive.name.startswith("dynamic"):
         return lax.dynamic_slice(numbers, indices, shape, allow_negative_indices=False)
     axes, modes = params["dimension_numbers"], lax.GatherScatterMode
@@ -70,24 +69,35 @@ class Schedule:
         """Whether the elements that the equation touches are known for each step, and not too many to list."""
         size, room = value_of(access).aval.size, access.invars[0].aval.size
         is_modest = size <= _SMALL_READ or size * self._loop.length <= _SMALL_READ * room
-        return size > 0 and is_modest and all(map(self._known.is_static, indices_of(access)))
+        return size > 0 and is_modest and all(map(self.knows, indices_of(access)))
+
+    def knows(self, var: Var) -> bool:
+        return self._known.is_static(var)
+
+    def at_every_step(self, function: Callable[..., Any], variables: Sequence[Var]) -> Any:
+        """Stacks `function(*variables)`, for variables that the schedule knows, as the loop's own stacks are."""
+        part = self._body.computing(variables)
+        read = {*part.outputs, *(var for equation in part.equations for var in equation.invars)}
+        values = {var: self._graph.static(outer) for var, outer in self._static.items() if var in read}
+        part, xs = dataclasses.replace(part, inputs=tuple(values)), [v for v in self._loop.xs if v in values]
+
+        def stacked(*arrays: Any) -> Any:
+            given = dict(zip(values, arrays))
+            step = lambda _, now: (None, function(*part(*(given | dict(zip(xs, now))).values())))
+            return lax.scan(step, None, [given[var] for var in xs], self._loop.length)[1]
+
+        with jax.core.eval_context():
+            return jax.tree.map(np.asarray, jax.jit(stacked)(*values.values()))
 
     def positions(self, accesses: Sequence[JaxprEqn]) -> list[np.ndarray]:
         """For each equation, the numbers of the elements that it touches, by step in the order of running."""
-        part = self._body.computing(var for access in accesses for var in indices_of(access))
-        read = {*part.outputs, *(var for equation in part.equations for var in equation.invars)}
-        inputs = [var for var in self._static if var in read]
-        part = dataclasses.replace(part, inputs=tuple(inputs))
 
-        def at_one_step(*values: Any) -> list[Any]:
-            indices = iter(part(*values))
+        def touched(*values: Any) -> list[Any]:
+            indices = iter(values)
             return [_touched(e, *(next(indices) for _ in indices_of(e))) for e in accesses]
 
-        axes = tuple(0 if var in self._loop.xs else None for var in inputs)
-        values = [self._graph.static(self._static[var]) for var in inputs]
-        with jax.core.eval_context():
-            found = jax.jit(jax.vmap(at_one_step, axes, axis_size=self._loop.length))(*values)
-        return [np.asarray(each, np.int64)[:: -1 if self._loop.reverse else 1] for each in found]
+        found = self.at_every_step(touched, [var for access in accesses for var in indices_of(access)])
+        return [each.astype(np.int64)[:: -1 if self._loop.reverse else 1] for each in found]
 
     def where_read(self, var: Var, positions: np.ndarray) -> np.ndarray:
         """A read's positions, `UNREAD` in the first steps if those mask it, as `where(t > 0, x[t - 1], 0)` does."""

@@ -23,6 +23,8 @@ from ppl._src.density.measures.measure import Values
 from ppl._src.density.measures.pushforward import Pushforward
 from ppl._src.inversion.terms import overwritten
 from ppl._src.ir.graph import Graph
+from ppl._src.ir.markers import POSITIVE
+from ppl._src.ir.primitives import REARRANGING
 from ppl._src.laws.continuous import EXPONENTIAL
 from ppl._src.laws.logspace import Pair, certain, either
 from ppl._src.special.logarithms import log_complement
@@ -45,7 +47,7 @@ class _Point(NamedTuple):
 @dataclasses.dataclass(frozen=True, eq=False)
 class PowerOfExponential(Pushforward):
     logs: Mapping[Var, Var]  # the factors that the program made by `exp`, and their logs
-    is_weibull: bool  # the ranges show that neither s nor p is negative
+    is_weibull: bool  # s and p are positive, or else they are invalid parameters of their sampler
 
     @property
     def own_parameters(self) -> Sequence[Var]:
@@ -157,15 +159,21 @@ def specialised(noise: Pushforward, graph: Graph, ranges: Ranges) -> Pushforward
         ):
             return noise
         for var in others if not is_power else ():
-            if not graph.is_static(var) and (exp := graph.maker(var, ["exp"], ["copy"])):
+            if not graph.is_static(var) and (exp := graph.maker(var, ["exp"], ["copy", "name"])):
                 logs[var] = exp.invars[0]
         falls = (
             name in ("neg", "rsqrt") or (name == "div" and step.invars[1] is x) or step.params.get("y", 1) < 0
         )
-        is_weibull &= not falls and all(ranges[var].low >= 0 for var in others)
+        is_weibull &= not falls and all(ranges[var].low >= 0 or _is_promised(graph, var) for var in others)
         (x,) = step.outvars
     return PowerOfExponential(**vars(dataclasses.replace(noise)), logs=logs, is_weibull=is_weibull)
 
 
 def _is_known(noise: Pushforward, var: Var) -> bool:
     return var in noise.map.constants or var in noise.parameters
+
+
+def _is_promised(graph: Graph, var: Var) -> bool:
+    """Whether a sampler requires the variable to be positive."""
+    named = graph.maker(var, ["name"], ("copy", "convert_element_type", "pvary", *REARRANGING))
+    return named is not None and named.params["name"] == POSITIVE

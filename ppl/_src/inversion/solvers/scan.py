@@ -7,7 +7,6 @@ time, so the steps' terms add up. The proof is the conservation law, applied to 
 
 from __future__ import annotations
 
-import dataclasses
 import itertools
 from collections.abc import Sequence
 from typing import Any
@@ -26,7 +25,7 @@ from ppl._src.inversion.solvers import recurrences
 from ppl._src.inversion.solvers.parts import Given, Outcome, Part, Traced, with_statics
 from ppl._src.inversion.terms import any_of
 from ppl._src.ir.compat import vary_like
-from ppl._src.ir.loops import Loop
+from ppl._src.ir.loops import Loop, in_stretches
 from ppl._src.ir.primitives import is_key
 
 MAX_STRETCHES = 8  # a loop is cut wherever the set of given outputs changes, into at most this many
@@ -58,10 +57,6 @@ def _without_steps(equation: JaxprEqn, loop: Loop, operands: Sequence[Any]) -> l
     return [*loop.split_inputs(operands)[1], *(jnp.zeros(var.aval.shape, var.aval.dtype) for var in ys)]
 
 
-def _run_whole(loop: Loop, operands: Sequence[Any]) -> tuple[list[Any], list[Any]]:
-    return loop.run(operands, loop.split_outputs(loop.body.outputs)[1], list(loop.successors))
-
-
 def _offered(derivation: Derivation, var: Var) -> Mask:
     cell = derivation.cells[var]
     return masks.without(cell.given, cell.settled)
@@ -81,17 +76,8 @@ def _cut_in_time(derivation: Derivation, equation: JaxprEqn, loop: Loop) -> bool
         )
         return False
     edges = [0, *(np.flatnonzero(changes) + 1).tolist(), loop.length]
-    stretches = list(itertools.pairwise(edges))[:: -1 if loop.reverse else 1]
-
-    def in_stretches(*operands: Any) -> list[Any]:
-        (consts, carry, xs), parts = loop.split_inputs(operands), []
-        for start, stop in stretches:
-            shorter = dataclasses.replace(loop, length=stop - start)
-            ys, carry = _run_whole(shorter, [*consts, *carry, *(x[start:stop] for x in xs)])
-            parts.append(ys)
-        return [*carry, *(jnp.concatenate(ys[:: -1 if loop.reverse else 1]) for ys in zip(*parts))]
-
-    derivation.expand(equation, in_stretches)
+    stretches = [(loop, start, stop) for start, stop in itertools.pairwise(edges)]
+    derivation.expand(equation, lambda *operands: in_stretches(stretches, operands, peels=False))
     return True
 
 

@@ -6,7 +6,7 @@ import dataclasses
 import enum
 import math
 from collections.abc import Callable
-from typing import TYPE_CHECKING, Any
+from typing import Any
 
 import jax
 import jax.numpy as jnp
@@ -14,11 +14,8 @@ import numpy as np
 from jax import lax
 
 from ppl._src.ir.primitives import is_float
-from ppl._src.laws.law import ULPS, FromReals
+from ppl._src.laws.law import ULPS, FromReals, nearest_integer
 from ppl._src.laws.objects.cumulative import Cumulative
-
-if TYPE_CHECKING:
-    from ppl._src.laws.objects.domains import Domain
 
 Function = Callable[..., Any]
 Type = jax.ShapeDtypeStruct
@@ -30,6 +27,27 @@ class Kind(enum.Enum):
     CONTINUOUS = "continuous"  # a density with respect to volume
     DISCRETE = "discrete"
     OTHER = "other"  # on a manifold, partly atoms, or unknown: no map of it can be scored
+
+
+@dataclasses.dataclass(frozen=True, eq=False)
+class Domain:
+    """Every element lies from `low` to `high`, and no event of `rank` axes breaks `violates`."""
+
+    kind: Kind
+    low: Any = -math.inf
+    high: Any = math.inf
+    rank: int = 0
+    violates: Function | None = None
+    point: Callable[[Type], Any] | None = None  # by default, a value between the ends
+    snap: Function | None = None
+    from_reals: Callable[[Type], FromReals] | None = None
+    surface: str | None = None  # laws on the surface of this name share one convention for their densities
+
+    @property
+    def is_fixed_box(self) -> bool:
+        """Whether it is the same for every element, whatever the parameters."""
+        is_constant = isinstance(self.low, int | float) and isinstance(self.high, int | float)
+        return is_constant and not self.rank and self.snap in (None, nearest_integer)
 
 
 @dataclasses.dataclass(frozen=True, eq=False)

@@ -12,11 +12,12 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 
-from ppl._src.laws.law import ODD_FRACTION, FromReals, nearest_integer
+from ppl._src.laws.law import ODD_FRACTION, nearest_integer
 from ppl._src.laws.multivariate import off_simplex
 from ppl._src.laws.objects import from_reals as maps
 from ppl._src.laws.objects.description import (
     Description,
+    Domain,
     Function,
     Kind,
     Type,
@@ -30,27 +31,6 @@ from ppl._src.laws.objects.from_reals import diagonal, finite_ends, is_infinite
 from ppl._src.laws.objects.parameters import invalid_parameters
 
 INF = math.inf
-
-
-@dataclasses.dataclass(frozen=True, eq=False)
-class Domain:
-    """Every element lies from `low` to `high`, and no event of `rank` axes breaks `violates`."""
-
-    kind: Kind
-    low: Any = -INF
-    high: Any = INF
-    rank: int = 0
-    violates: Function | None = None
-    point: Callable[[Type], Any] | None = None  # by default, a value between the ends
-    snap: Function | None = None
-    from_reals: Callable[[Type], FromReals] | None = None
-    surface: str | None = None  # laws on the surface of this name share one convention for their densities
-
-    @property
-    def is_fixed_box(self) -> bool:
-        """Whether it is the same for every element, whatever the parameters."""
-        is_constant = isinstance(self.low, int | float) and isinstance(self.high, int | float)
-        return is_constant and not self.rank and self.snap in (None, nearest_integer)
 
 
 def interval(low: Any = -INF, high: Any = INF) -> Domain:

@@ -1,0 +1,156 @@
+"""Masks and branches that follow the counter are indexing, or else they split the loop."""
+
+from __future__ import annotations
+
+import functools
+import itertools
+from typing import Any
+
+import jax.numpy as jnp
+import numpy as np
+from jax import lax
+from jax.extend.core import JaxprEqn, Var
+
+from ppl._src.analysis.analysed import Analysed
+from ppl._src.analysis.axes import varies_along
+from ppl._src.analysis.narrow import bind_elementwise
+from ppl._src.ir.editor import Editor, Replacement
+from ppl._src.ir.flatten import Builder
+from ppl._src.ir.loops import Loop, in_stretches
+from ppl._src.ir.matching import vocabulary
+from ppl._src.ir.primitives import ELEMENTWISE, READING, WRITING
+from ppl._src.ir.program import bind
+from ppl._src.ir.rewriting import Offer
+from ppl._src.normalise.schedule import Schedule
+
+MAX_STRETCHES = 4  # into which a loop is split
+
+
+def _edited(
+    editor: Analysed, scan: JaxprEqn, loop: Loop, builder: Builder, change: Replacement
+) -> Replacement:
+    body = Editor(loop.body)
+    body.apply(change)
+    loop.with_body(body.program).emit(builder, editor.used(scan))
+    return Replacement.of(builder)
+
+
+def written_by_mask(editor: Analysed, scan: JaxprEqn) -> Offer:
+    """`where(arange(n) == t, new, y)` is `y.at[t].set(new[t])`, and `y + one_hot(t) * new` is `.add`."""
+    loop = editor.loop(scan)
+    carries = [carry for carry in loop.carries if carry.previous.aval.size > 1 and loop.length > 1]
+    body = Editor(loop.body) if carries else None
+    for carry in carries:
+        assert body
+        step, old = body.graph.maker(carry.following, ["select_n", "add"]), carry.previous
+        if step is None or old not in step.invars:
+            continue
+        schedule, is_sum = Schedule(loop, editor.graph), step.primitive.name == "add"
+        product = body.graph.maker(step.invars[1 - step.invars.index(old)], ["mul"]) if is_sum else None
+        orders = [product.invars, product.invars[::-1]] if product else []
+        orders += [step.invars[::2]] if not is_sum and step.invars[1] is old and len(step.invars) == 3 else []
+        for mask, new in orders:
+            axes = [axis for axis in range(mask.aval.ndim) if varies_along(body.graph, mask, axis)]
+            if len(axes) != 1 or not schedule.knows(mask):
+                continue
+            (axis,), builder, inner = axes, Builder(), Builder()
+            places, is_one_hot = schedule.at_every_step(functools.partial(_hot_place, axis), [mask])
+            if not is_one_hot.all() or (places == places[0]).all():
+                continue
+
+            def write(old: Any, new: Any, place: Any, axis: int = axis, is_sum: bool = is_sum) -> Any:
+                at = lambda array: lax.dynamic_slice_in_dim(
+                    jnp.broadcast_to(array, old.shape), place, 1, axis
+                )
+                return lax.dynamic_update_slice_in_dim(
+                    old, at(old) + at(new) if is_sum else at(new), place, axis
+                )
+
+            (scanned,) = builder.call(lambda places=places: places, [], loop.where)
+            place = Var(scanned.aval.update(shape=()))
+            change = body.define(
+                inner, {step.outvars[0]: inner.call(write, [old, new, place], step.source_info)[0]}
+            )
+            return _edited(editor, scan, loop.having(scanned={place: scanned}), builder, change)
+    return None
+
+
+def _hot_place(axis: int, mask: Any) -> tuple[Any, Any]:
+    line = mask[tuple(slice(None) if other == axis else 0 for other in range(mask.ndim))]
+    return jnp.argmax(line), ((line != 0).sum() == 1) & (line.max() == 1)
+
+
+def read_first(editor: Analysed, scan: JaxprEqn) -> Offer:
+    """`(noise * scale(y))[t]` is `noise[t] * scale(y)[t]`."""
+    loop = editor.loop(scan)
+    if not (reads := [e for e in loop.body.equations if e.primitive.name in READING]):
+        return None
+    body, schedule = Editor(loop.body, loop.body.inputs[loop.num_consts :]), Schedule(loop, editor.graph)
+    for read in reads:
+        array, (result,) = read.invars[0], read.outvars
+        if read.params.get("fill_value") is not None or not schedule.follows(read):
+            continue
+        if result.aval.size < array.aval.size and _step_before(body, read, array):
+            inner = Builder()
+            value = _read_of(body, inner, read, array, {})
+            return _edited(editor, scan, loop, Builder(), body.define(inner, {result: value}))
+    return None
+
+
+def _step_before(body: Editor, read: JaxprEqn, var: Var) -> JaxprEqn | None:
+    """The equation that makes the variable, if the read can be made before it."""
+    step = body.graph.producer.get(var) if var in body.varying else None
+    if step is None or step.primitive.name in ELEMENTWISE:
+        return step
+    if (step.primitive.name, read.primitive.name) != ("broadcast_in_dim", "dynamic_slice"):
+        return None
+    cut = np.flatnonzero(np.not_equal(read.outvars[0].aval.shape, read.invars[0].aval.shape)).tolist()
+    sizes = dict(zip(step.params["broadcast_dimensions"], step.invars[0].aval.shape))
+    return step if all(sizes.get(axis, 1) == 1 for axis in cut) else None
+
+
+def _read_of(body: Editor, builder: Builder, read: JaxprEqn, var: Var, done: dict[Var, Var]) -> Var:
+    """What the read would give if its array were this variable, which broadcasts to that array's shape."""
+    if var in done or not var.aval.shape:
+        return done.get(var, var)
+    step, shape = _step_before(body, read, var), read.outvars[0].aval.shape
+    spread = lambda x: jnp.broadcast_to(x, read.invars[0].aval.shape)
+    if step is None and var.aval.size == 1:
+        function, operands = lambda x: x.reshape(()), [var]
+    elif step is None:
+        function, operands = lambda x, *indices: bind(read, [spread(x), *indices])[0], [var, *read.invars[1:]]
+    elif step.primitive.name == "broadcast_in_dim":
+        function, operands = (
+            lambda x: lax.broadcast_in_dim(x, shape, step.params["broadcast_dimensions"]),
+            step.invars,
+        )
+    else:
+        operands = [_read_of(body, builder, read, operand, done) for operand in step.invars]
+        function = lambda *xs: jnp.broadcast_to(bind_elementwise(step, xs, spread=False), shape)
+    (done[var],) = builder.call(function, operands, (step or read).source_info)
+    return done[var]
+
+
+def split_at_branches(editor: Analysed, scan: JaxprEqn) -> Offer:
+    """`cond(t == 0, ...)`, if its branches index arrays. Each stretch of steps keeps the branch that it takes."""
+    loop = editor.loop(scan)
+    conds = (e for e in loop.body.equations if e.primitive.name == "cond" and loop.length)
+    for cond in (e for e in conds if not (READING | WRITING).isdisjoint(vocabulary([e]))):
+        schedule = Schedule(loop, editor.graph)
+        if schedule.knows(cond.invars[0]):
+            taken = schedule.at_every_step(lambda index: index, cond.invars[:1])
+            edges = [0, *(np.flatnonzero(np.diff(taken)) + 1).tolist(), loop.length]
+            if len(edges) <= MAX_STRETCHES + 1:
+                stretches = [(_taking(loop, cond, taken[a]), a, b) for a, b in itertools.pairwise(edges)]
+                return editor.rewrite(
+                    scan, lambda *operands, s=stretches: in_stretches(s, operands), scan.invars
+                )
+    return None
+
+
+def _taking(loop: Loop, cond: JaxprEqn, index: int) -> Loop:
+    body, branch = Editor(loop.body), cond.params["branches"][index]
+    builder = Builder()
+    results = builder.inline(branch, cond.invars[1:], cond.source_info)
+    body.apply(body.define(builder, dict(zip(cond.outvars, results))))
+    return loop.with_body(body.program)

@@ -1,0 +1,74 @@
+"""The simplifying pass. It merges repeats, drops dead code, and takes a shortcut's test to the top."""
+
+from __future__ import annotations
+
+import functools
+from collections.abc import Callable
+from typing import Any
+
+import jax
+from jax.extend.core import DropVar, Literal, Var
+
+from ppl._src.ir import compat
+from ppl._src.ir.program import Program, bind, trace
+from ppl._src.ir.repeats import Repeats, signature_of
+from ppl._src.simplify.shortcuts import with_test_first
+
+Function = Callable[..., Any]
+
+
+def simplified(function: Function) -> Function:
+    """The function whose code has passed through the simplifier. It must be called while JAX is tracing."""
+
+    @functools.wraps(function)
+    def run(*args: Any) -> Any:
+        # As the body of a `jit`, the simplified code is handed on without being traced again.
+        closed, shapes = trace(jax.jit(functools.wraps(function)(lambda: function(*args))))
+        return jax.tree.unflatten(jax.tree.structure(shapes), _merged(closed)[0](binder=_bind_simplified))
+
+    return run
+
+
+def _bind_simplified(equation: Any, operands: list[Any]) -> list[Any]:
+    if equation.primitive.name != "jit":
+        return bind(equation, operands)
+    program, literals = _merged(equation.params["jaxpr"])
+    program = program.pruned()
+    if shortened := with_test_first(program):
+        return shortened(*operands)
+    jaxpr = _as_jaxpr(equation.params["jaxpr"], program, literals)
+    return bind(equation.replace(params=equation.params | {"jaxpr": jaxpr}), operands)
+
+
+def _merged(closed: Any) -> tuple[Program, dict[Var, Literal]]:
+    """A jaxpr as a program without repeats, and the literal that each new constant stands for. Calls stay."""
+    jaxpr, values = compat.opened(closed)
+    repeats, equations = Repeats(), []
+    names: dict[Any, Var] = {}
+    literals: dict[Var, Literal] = {}
+
+    def read(atom: Var | Literal) -> Var:
+        if not isinstance(atom, Literal):
+            return names.get(atom, atom)
+        var = names.setdefault(signature_of(atom) or id(atom), Var(atom.aval))
+        literals[var] = atom
+        return var
+
+    for equation in jaxpr.eqns:
+        operands = list(map(read, equation.invars))
+        if twin := repeats.twin_of(equation, operands):
+            names.update(zip(equation.outvars, twin.outvars))
+        else:
+            equations.append(equation if operands == equation.invars else equation.replace(invars=operands))
+            if not any(isinstance(var, DropVar) for var in equation.outvars):
+                repeats.add(equations[-1])
+    outputs = tuple(map(read, jaxpr.outvars))
+    constants = dict(zip(jaxpr.constvars, values)) | {var: literal.val for var, literal in literals.items()}
+    return Program(tuple(jaxpr.invars), tuple(equations), outputs, constants), literals
+
+
+def _as_jaxpr(original: Any, program: Program, literals: dict[Var, Literal]) -> Any:
+    atoms = lambda variables: [literals.get(var, var) for var in variables]
+    is_plain = lambda equation: literals.keys().isdisjoint(equation.invars)
+    equations = [e if is_plain(e) else e.replace(invars=atoms(e.invars)) for e in program.equations]
+    return compat.with_equations(original, equations, atoms(program.outputs))
