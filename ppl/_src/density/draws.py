@@ -29,7 +29,7 @@ from ppl._src.inversion.terms import (
 )
 from ppl._src.ir.caching import traced_once
 from ppl._src.ir.graph import Graph
-from ppl._src.ir.markers import Batching, batched
+from ppl._src.ir.markers import Batching, Mark, batched, late_p
 from ppl._src.ir.primitives import is_float
 from ppl._src.ir.program import attributed_to
 from ppl._src.laws.law import ULPS, Atom, Law, law_of, nearest_integer
@@ -148,12 +148,18 @@ def confine(derivation: Derivation, draw: JaxprEqn, inputs: Cells, outputs: Cell
     derivation.settle(var, mask, value, any_of([flags, y.outside]))
 
 
+def _has_infinity(array: Any) -> list[Any]:
+    """For a large array by its extremes, which XLA takes in place: `isinf` costs an array of flags."""
+    if array.size <= 32:  # one kernel in place of two
+        return [jnp.isinf(array).any()]
+    return [(array.max(initial=0) == jnp.inf) | (array.min(initial=0) == -jnp.inf)]
+
+
+_HAS_INFINITY = Mark("has_infinity", _has_infinity, None)
+
+
 def has_infinity(array: Any) -> Any:
-    """By the largest magnitude, which XLA takes in place: `isinf` costs an array of flags."""
-    larger = lambda a, b: lax.max(lax.abs(a), lax.abs(b))
-    return (
-        lax.reduce(lax.stop_gradient(array), jnp.zeros((), array.dtype), larger, range(array.ndim)) == jnp.inf
-    )
+    return late_p.bind(lax.stop_gradient(array), mark=_HAS_INFINITY, in_axes=())[0]
 
 
 class Score(NamedTuple):

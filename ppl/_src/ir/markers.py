@@ -108,7 +108,7 @@ draw_p = _marker("draw")
 custom_inverse_p = _marker("custom_inverse")
 lookup_p = _marker("lookup")  # a library function that reads a table; its meaning is its static arguments
 
-
+late_p = _marker("late")  # a function that picks its steps by the size of its operands, once it is compiled
 POSITIVE = "ppl.positive"  # names a parameter that its sampler requires to be positive
 
 

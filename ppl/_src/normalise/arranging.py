@@ -6,6 +6,7 @@ Elements are chosen by `numbers`, which count through the raveled arrays in turn
 from __future__ import annotations
 
 import itertools
+import math
 from collections.abc import Callable, Sequence
 from typing import Any
 
@@ -118,7 +119,8 @@ def _box(var: Var, numbers: np.ndarray) -> Callable[[Any], Any] | None:
 
     def take(array: Any, xp: Any = jnp) -> Any:
         window = starts.tolist(), limits.tolist(), strides.tolist()
-        array = array[tuple(map(slice, *window))] if xp is np else lax.slice(array, *window)
+        if math.prod(sizes) < array.size:
+            array = array[tuple(map(slice, *window))] if xp is np else lax.slice(array, *window)
         array = xp.flip(array, flipped) if flipped else array
         is_ordered = all(a < b for a, b in itertools.pairwise(sources.values()))
         return xp.broadcast_to(

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import dataclasses
+import functools
 from collections.abc import Iterable
 
 from jax import lax
@@ -69,7 +70,9 @@ def _within_branches(editor: Analysed, cond: JaxprEqn) -> Offer:
     if all(new is old for new, old in zip(normal, branches)):
         return None
     return editor.rewrite(
-        cond, lambda index, *xs: lax.switch(index, normal, *xs), [cond.invars[0], *operands]
+        cond,
+        lambda index, *xs: lax.switch(index, list(map(functools.partial, normal)), *xs),
+        [cond.invars[0], *operands],
     )
 
 

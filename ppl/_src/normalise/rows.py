@@ -2,8 +2,9 @@
 
 from __future__ import annotations
 
+import dataclasses
 from collections.abc import Container, Sequence
-from typing import Any, NamedTuple
+from typing import Any
 
 import jax.numpy as jnp
 from jax import lax
@@ -12,6 +13,7 @@ from jax.extend.core import JaxprEqn, Var
 from ppl._src.analysis.analysed import Analysed
 from ppl._src.ir.editor import Editor, Replacement
 from ppl._src.ir.flatten import Builder
+from ppl._src.ir.graph import Graph
 from ppl._src.ir.primitives import READING, WRITING, indices_of
 from ppl._src.ir.program import bind
 from ppl._src.ir.rewriting import Offer
@@ -21,9 +23,34 @@ from ppl._src.normalise.schedule import Schedule
 _SAME_INDEX = ("copy", "convert_element_type", "broadcast_in_dim", "reshape")
 
 
-class _Row(NamedTuple):
+@dataclasses.dataclass(frozen=True)
+class _Row:
+    """An `index` along an axis. JAX may have made it from `written` by adding a `wrap` if that is negative."""
+
     axis: int
-    index: Var  # type: ignore[assignment]
+    written: Var
+    wrap: int | None
+    index: Var = dataclasses.field(compare=False)
+
+
+def _uncast(graph: Graph, var: Var) -> Var:
+    while maker := graph.maker(var, _SAME_INDEX, ()):
+        types = maker.invars[0].aval, var.aval
+        if not all(aval.dtype.kind == "i" and aval.dtype.itemsize >= 4 for aval in types):
+            break
+        var = maker.invars[0]
+    return var
+
+
+def _row_at(graph: Graph, axis: int, var: Var) -> _Row:
+    index = _uncast(graph, var)
+    if (select := graph.maker(index, ["select_n"])) and len(select.invars) == 3:
+        written = select.invars[1]
+        test, wrapped = graph.maker(select.invars[0], ["lt"]), graph.maker(select.invars[2], ["add"])
+        steps = [e for e in (test, wrapped) if e and e.invars[0] is written and graph.is_static(e.invars[1])]
+        if len(steps) == 2 and not graph.static(steps[0].invars[1]).any() and not written.aval.shape:
+            return _Row(axis, _uncast(graph, written), int(graph.static(steps[1].invars[1])), index)
+    return _Row(axis, index, None, index)
 
 
 def _starts(body: Editor, access: JaxprEqn) -> list[_Row]:
@@ -41,7 +68,7 @@ def _starts(body: Editor, access: JaxprEqn) -> list[_Row]:
         if fills or joined is None or not len(joined.invars) == len(axes) == indices[0].aval.size:
             return []
         indices = joined.invars
-    return [_Row(axis, body.graph.origin(var, _SAME_INDEX)) for axis, var in zip(axes, indices)]
+    return [_row_at(body.graph, axis, var) for axis, var in zip(axes, indices)]
 
 
 def _is_one_wide(access: JaxprEqn, axis: int) -> bool:

@@ -50,9 +50,10 @@ def _merged(closed: Any) -> tuple[Program, dict[Var, Literal]]:
     def read(atom: Var | Literal) -> Var:
         if not isinstance(atom, Literal):
             return names.get(atom, atom)
-        var = names.setdefault(signature_of(atom) or id(atom), Var(atom.aval))
-        literals[var] = atom
-        return var
+        if (signature := signature_of(atom) or id(atom)) not in names:
+            names[signature] = Var(atom.aval)
+            literals[names[signature]] = atom
+        return names[signature]
 
     for equation in jaxpr.eqns:
         operands = list(map(read, equation.invars))

@@ -144,7 +144,9 @@ class Branches:
             values |= dict(zip(fixed, builder.call(plain, operands, where)))
         if law:
             samplers, drawn = self.samplers, [cond.outvars[i] for i in self._random]
-            sample = lambda key, index, *xs: lax.switch(index, samplers, key, *xs)
+            sample = lambda key, index, *xs: lax.switch(
+                index, list(map(functools.partial, samplers)), key, *xs
+            )
             result = emit_draw(
                 builder, law, [self._key], operands, samplers[0].outputs[0].aval, where, sample
             )

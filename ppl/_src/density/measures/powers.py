@@ -161,11 +161,10 @@ def specialised(noise: Pushforward, graph: Graph, ranges: Ranges) -> Pushforward
         for var in others if not is_power else ():
             if not graph.is_static(var) and (exp := graph.maker(var, ["exp"], ["copy", "name"])):
                 logs[var] = exp.invars[0]
-        falls = (
-            name in ("neg", "rsqrt") or (name == "div" and step.invars[1] is x) or step.params.get("y", 1) < 0
-        )
+        falls = name == "rsqrt" or (name == "div" and step.invars[1] is x) or step.params.get("y", 1) < 0
         is_weibull &= not falls and all(ranges[var].low >= 0 or _is_promised(graph, var) for var in others)
         (x,) = step.outvars
+    is_weibull &= sum(step.primitive.name == "neg" for step in noise.map.steps) % 2 == 0
     return PowerOfExponential(**vars(dataclasses.replace(noise)), logs=logs, is_weibull=is_weibull)
 
 
