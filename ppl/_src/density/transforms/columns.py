@@ -17,7 +17,7 @@ from ppl._src.density.model import Cone, Model
 
 
 class Columns(NamedTuple):
-    """A measure of `shape`, whose elements along `axes` are rivals. With no axes it is one column."""
+    """A measure of `shape`, whose elements along `axes` are compared. With no axes it is one column."""
 
     part: Measure
     shape: tuple[int, ...]
@@ -28,11 +28,11 @@ class Columns(NamedTuple):
         return math.prod(self.shape[axis] for axis in self.axes)
 
     def spread(self, y: Any) -> Any:
-        """One value for each row, repeated for each rival."""
+        """Repeats each row's one value for every column."""
         return jnp.broadcast_to(jnp.expand_dims(y, self.axes), self.shape)
 
     def collect(self, array: Any) -> Any:
-        """With the rivals along one last axis."""
+        """The array with its columns along one last axis."""
         rows = [size for axis, size in enumerate(self.shape) if axis not in self.axes]
         last = range(len(rows), len(self.shape))
         return jnp.moveaxis(jnp.broadcast_to(array, self.shape), self.axes, last).reshape(*rows, self.count)
@@ -41,7 +41,7 @@ class Columns(NamedTuple):
 def columns_of(
     model: Model, var: Var, axes: Sequence[int], readers: Sequence[JaxprEqn]
 ) -> tuple[list[Columns], Cone]:
-    """The variable's rivals, which only the readers read. A joined array gives each of its parts."""
+    """The variable's columns, which only `readers` read. A joined array gives each of its parts."""
     axes, joined = tuple(axes), model.graph.maker(var, ("concatenate", "stack"), ())
     if joined and set(model.readers[var]) <= set(readers):
         is_stack = joined.primitive.name == "stack"

@@ -85,7 +85,7 @@ class Cut(Measure):
 
 
 def _from(noise: Pushforward, var: Var, model: Model) -> Map | None:
-    """The part of the chain after the variable, if all of the draw passes through it."""
+    """The pushforward's steps after the variable, if all of the draw passes through it."""
     before, after, steps = {noise.map.source}, {var}, []
     for step in noise.map.steps:
         if not after.isdisjoint(step.invars):

@@ -58,7 +58,7 @@ def _total(blocks: Sequence[Any]) -> Any:
 
 @dataclasses.dataclass(frozen=True, eq=False)
 class Extremum(Measure):
-    """`which`, if there is one, holds the winning column's entry of `codes`."""
+    """The law of a minimum or maximum. `which`, if given, holds the winning column's entry of `codes`."""
 
     columns: Sequence[Columns]
     largest: bool
@@ -128,7 +128,7 @@ class Extremum(Measure):
         return _total(terms)
 
     def _censored(self, y: Any, known: Measure, random: Measure, at: Values) -> Any:
-        """The same sum for one continuous value and one limit, where only one term can count."""
+        """The log density of one continuous value and one limit, where only one term of the sum can count."""
         (atom,) = known.atoms(y, at)
         is_limit = is_near = at_atom(y, [atom])[0]
         impossible = ((y < atom.place) if self.largest else (y > atom.place)) & ~is_near
@@ -179,7 +179,7 @@ def _draw(model: Model, equation: JaxprEqn, measure: Extremum, cone: Cone, flag:
 
 
 def of_operands(model: Model, equation: JaxprEqn) -> Offer:
-    """For `max` and `min`. A tree of one kind is taken as a whole."""
+    """Rewrites `max` or `min` as a draw from an `Extremum`. Nested calls of one kind are taken together."""
     name, (result,) = equation.primitive.name, equation.outvars
     operands, tree = list(equation.invars), [equation]
     comparing = (e for var in operands for e in model.readers[var] if e and e.primitive.name in COMPARISONS)
@@ -212,7 +212,7 @@ def _joins(model: Model, outer: JaxprEqn, var: Var) -> bool:
 
 
 def along_axes(model: Model, equation: JaxprEqn) -> Offer:
-    """For `reduce_max` and `reduce_min`."""
+    """Rewrites `reduce_max` or `reduce_min` as a draw from an `Extremum`."""
     (operand,), axes = equation.invars, tuple(equation.params["axes"])
     index = "arg" + equation.primitive.name.removeprefix("reduce_")
     asks = lambda e: e is not None and e.primitive.name == index and tuple(e.params["axes"]) == axes

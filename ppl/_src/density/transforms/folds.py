@@ -35,7 +35,7 @@ FOLDS = ("abs", "square", "integer_pow", "pow", "cosh", "hypot")
 
 @dataclasses.dataclass(frozen=True, eq=False)
 class Folded(Measure):
-    """The one part is the fold's operand, and `whole` goes on through the fold."""
+    """The law of a folded value. Its one part is the fold's operand; `whole` goes on through the fold."""
 
     whole: Pushforward
     fold: Map

@@ -1,4 +1,4 @@
-"""`flag * x` is `where(flag, x, 0)`: a factor that may vanish gives the noise that it scales an atom at zero."""
+"""`flag * x` is `where(flag, x, 0)`: a factor that may vanish gives the product an atom at zero."""
 
 from __future__ import annotations
 
@@ -22,7 +22,7 @@ _SPREADING = ("broadcast_in_dim", "reshape", "squeeze")
 
 
 def _may_vanish(model: Model, var: Var) -> bool:
-    """Whether the program makes it exactly zero for some values of a flag or a label."""
+    """Whether the variable is exactly zero for some values of a flag or a label."""
     maker = model.graph.producer.get(var)
     if model.is_flag(var) or maker is None or model.graph.is_static(var):
         return model.is_flag(var)
@@ -45,11 +45,11 @@ def _may_vanish(model: Model, var: Var) -> bool:
 
 
 def _gated_noise(model: Model, equation: JaxprEqn) -> tuple[Var, Var] | None:
-    """For a product: a factor that may vanish, and the noise that it then hides."""
+    """A product's operands as a factor that may vanish, and the noise that it then hides."""
     orders = sorted([equation.invars, equation.invars[::-1]], key=lambda pair: model.is_flag(pair[1]))
     for factor, x in orders:
-        is_whole = x.aval.shape == equation.outvars[0].aval.shape and x.aval.dtype == factor.aval.dtype
-        if is_whole and _may_vanish(model, factor) and is_private(model, x, equation):
+        has_result_type = x.aval.shape == equation.outvars[0].aval.shape and x.aval.dtype == factor.aval.dtype
+        if has_result_type and _may_vanish(model, factor) and is_private(model, x, equation):
             return factor, x
     return None
 

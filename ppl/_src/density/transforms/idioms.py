@@ -25,14 +25,14 @@ from ppl._src.laws.law import law_of
 
 
 def opened(model: Model, equation: JaxprEqn) -> Offer:
-    """A call with a custom derivative, such as `relu`, if the way back to a draw must pass through it."""
+    """Inlines a call with a custom derivative, such as `relu`, if the way back to a draw is through it."""
     if not any(is_private(model, var, equation) for var in model.varying.intersection(equation.invars)):
         return None
     return model.rewrite(equation, jaxpr_as_fun(body_of(equation)), equation.invars)
 
 
 def as_select(model: Model, equation: JaxprEqn) -> Offer:
-    """A `cond` that draws nothing itself, but chooses between draws."""
+    """Rewrites as a `select` a `cond` that draws nothing itself, but chooses between draws."""
     index, *operands = equation.invars
     if any(is_key(var.aval) for var in operands) or not any(
         is_private(model, var, equation) for var in operands

@@ -41,7 +41,10 @@ _LOSSY |= {"select_n", "cond", "reduce_max", "reduce_min", "sort"}
 
 
 def _movable(model: Model, var: Var, *readers: JaxprEqn) -> Pushforward | None:
-    """A pushforward whose law and steps hold for any shape. A label can be summed out where it is."""
+    """The variable as a pushforward whose law and steps hold for any shape.
+
+    A label gives None, since it can be summed out where it is.
+    """
     noise = pushforward(model, var, model.cone(*readers))
     if noise is None or not noise.base.takes_floats:
         return None
@@ -156,7 +159,9 @@ def for_each_case(model: Model, equation: JaxprEqn) -> Offer:
     choice, *cases = equation.invars
     noises = [_movable(model, case, equation) for case in cases]
     drawn = [noise.draw for noise in noises if noise]
-    operands = [[c.draw.invars[0], *_inputs(c)] if c else [case] for c, case in zip(noises, cases)]
+    operands = [
+        [noise.draw.invars[0], *_inputs(noise)] if noise else [case] for noise, case in zip(noises, cases)
+    ]
     flat = [choice, *(var for own in operands for var in own)]
     if len(set(drawn)) == len(drawn) or not {d.outvars[0] for d in drawn}.isdisjoint(_behind(model, flat)):
         return None
@@ -215,7 +220,9 @@ def picked(model: Model, equation: JaxprEqn) -> Offer:
     drawn = [noise.draw for noise in noises if noise]
     if not drawn or len(set(drawn)) < len(drawn):
         return None
-    operands = [[c.draw.invars[0], *_inputs(c)] if c else [part] for c, part in zip(noises, parts)]
+    operands = [
+        [noise.draw.invars[0], *_inputs(noise)] if noise else [part] for noise, part in zip(noises, parts)
+    ]
     if not {d.outvars[0] for d in drawn}.isdisjoint(
         _behind(model, [v for o in operands for v in o] + indices)
     ):
@@ -244,7 +251,7 @@ def picked(model: Model, equation: JaxprEqn) -> Offer:
 
 
 def _picked_whole(model: Model, equation: JaxprEqn, parts: Sequence[Var], axis: int) -> Offer:
-    """One index picks one of the parts as it is."""
+    """Rewrites as a `select` an index that picks one of the parts in its entirety."""
     (source, *indices), shape = equation.invars, equation.outvars[0].aval.shape
     unstacked = (model.graph.origin(part, ["broadcast_in_dim"]) for part in parts)
     cases = [bare if bare.aval.size == part.aval.size else part for bare, part in zip(unstacked, parts)]
@@ -265,7 +272,7 @@ def _behind(model: Model, variables: Sequence[Var]) -> set[Var]:
 
 
 def _unfilled(equation: JaxprEqn) -> JaxprEqn:
-    """The same picking, for data of any dtype."""
+    """The indexing equation without its fill value, so that it takes data of any dtype."""
     return (
         equation.replace(params=equation.params | {"fill_value": None})
         if "fill_value" in equation.params
@@ -281,7 +288,7 @@ def into_loop(model: Model, equation: JaxprEqn) -> Offer:
     consts, carry, xs = loop.split_inputs(equation.invars)
     noises = [_movable(model, var, equation) if equation.invars.count(var) == 1 else None for var in xs]
     drawn = [noise.draw for noise in noises if noise]
-    operands = [[c.draw.invars[0], *_inputs(c)] if c else [var] for c, var in zip(noises, xs)]
+    operands = [[noise.draw.invars[0], *_inputs(noise)] if noise else [var] for noise, var in zip(noises, xs)]
     flat = [*consts, *carry, *(var for own in operands for var in own)]
     if (
         not drawn
@@ -300,7 +307,8 @@ def into_loop(model: Model, equation: JaxprEqn) -> Offer:
         def step(state: list[Any], sliced: list[list[Any]]) -> tuple[list[Any], list[Any]]:
             filled = ([x if s is None else s for x, s in zip(own, part)] for own, part in zip(given, sliced))
             inputs = [
-                _redrawn(c, v[0], v[1:], c.aval.shape[1:]) if c else v[0] for c, v in zip(noises, filled)
+                _redrawn(noise, v[0], v[1:], noise.aval.shape[1:]) if noise else v[0]
+                for noise, v in zip(noises, filled)
             ]
             return loop.split_outputs(loop.body(*values[: len(consts)], *state, *inputs))
 

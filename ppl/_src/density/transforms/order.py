@@ -1,7 +1,7 @@
 """`sort` of independent draws: the density of a sorted row is the permanent of the matrix p_j(y_i).
 
 For draws that are alike, that is n! times the product of the densities; and a slice of the sorted row has
-the law of those order statistics. Ties among whole numbers divide by the count of their orderings.
+the law of those order statistics. Ties among integers divide by the count of their orderings.
 """
 
 from __future__ import annotations
@@ -41,7 +41,7 @@ MAX_UNLIKE = 12  # the permanent takes n 2^n steps
 
 
 def _log_permanent(logs: Any) -> Any:
-    """Of the last two axes. After row i, it holds a sum for each set of i + 1 columns."""
+    """The log permanent over the last two axes. After row i, there is a sum for each set of i + 1 columns."""
     size, sums, earlier = logs.shape[-1], jnp.zeros_like(logs[..., 0, :1]), {(): 0}
     for row in range(size):
         sets = list(itertools.combinations(range(size), row + 1))
@@ -53,7 +53,7 @@ def _log_permanent(logs: Any) -> Any:
 
 @dataclasses.dataclass(frozen=True, eq=False)
 class Sorted(Measure):
-    """The sorted axis is the last, and holds the `kept` places. It is one event."""
+    """The law of a sorted row, as one event. The sorted axis is the last, and holds the `kept` places."""
 
     columns: Sequence[Columns]
     alike: bool
@@ -102,7 +102,7 @@ class Sorted(Measure):
 
 @dataclasses.dataclass(frozen=True, eq=False)
 class OrderStatistic(Measure):
-    """One place of a sorted row of alike draws. It is at most y if more than `rank` of the draws are."""
+    """The law of one place in a sorted i.i.d. row: it is at most y if more than `rank` of the draws are."""
 
     column: Columns
     rank: int

@@ -1,4 +1,4 @@
-"""`floor`, `ceil`, `round`, `trunc`, `sign` and casts to integers: the mass of each whole number's cell.
+"""`floor`, `ceil`, `round`, `trunc`, `sign` and casts to integers: the mass of each integer's cell.
 
 The operand must be a monotone function of a draw that nothing else reads, with a distribution function.
 """

@@ -41,7 +41,7 @@ class Selected(Measure):
         return lax.select_n(at[self.choice], *full)
 
     def _if_chosen(self, number: int, y: Any, at: Values) -> Any:
-        """A point of its support elsewhere, so that no other case's y puts NaN in the gradient."""
+        """y where this case is chosen; elsewhere a point in its support, to keep NaN out of the gradient."""
         other = lax.stop_gradient(self.parts[number].support_point(at)).astype(y.dtype)
         return jnp.where(at[self.choice] == number, y, other)
 
@@ -89,7 +89,10 @@ def _may_share_keys(model: Model, choice: Var, draws: Sequence[JaxprEqn]) -> boo
 
 
 def selected(model: Model, equation: JaxprEqn, only_draws: bool = False) -> Offer:
-    """With `only_draws`, every case must be a draw of its own, unless the cases share a key."""
+    """Rewrites a `select` as one draw, from the law of the case that is chosen.
+
+    With `only_draws`, every case must be a draw of its own, unless the cases share a key.
+    """
     (choice, *cases), (result,) = equation.invars, equation.outvars
     # A constant mask only moves elements, unless it pads the sample itself.
     pads = model.readers[result] == [None] and not model.varying.issuperset(cases) and not only_draws

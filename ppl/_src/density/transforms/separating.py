@@ -82,7 +82,7 @@ def slices_apart(model: Model, draw: JaxprEqn) -> Offer:
     builder = Builder()
 
     def drawn(windows: Sequence[tuple[slice, ...]]) -> tuple[list[Var], dict[JaxprEqn, JaxprEqn]]:
-        """The parts keep the draw's place among the draws, by which stored results name them."""
+        """Draws slices that each keep the draw's place among the draws, by which stored results name them."""
         made = builder.call(functools.partial(parts, windows), draw.invars, draw.source_info)
         return made, dict.fromkeys(Replacement.of(builder).equations, draw)
 

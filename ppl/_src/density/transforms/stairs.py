@@ -1,4 +1,4 @@
-"""A whole number that never falls as a value rises: what rounding and thresholds have in common.
+"""An integer-valued, non-decreasing function of a value: what rounding and thresholds have in common.
 
 Y <= k exactly when X is below the k-th edge, so P(Y = k) is a difference of two tails of X.
 """
@@ -20,7 +20,9 @@ from ppl._src.laws.logspace import Pair, either
 
 @dataclasses.dataclass(frozen=True, eq=False)
 class Stairs(Measure):
-    """`step(x, *known)` is Y. `edge(k, *known)` is the k-th edge, and whether it belongs to the k-th cell.
+    """The law of a step function Y of x.
+
+    `step(x, *known)` is Y. `edge(k, *known)` is the k-th edge, and whether it belongs to the k-th cell.
 
     With `top`, the measure is that of `top - Y`.
     """

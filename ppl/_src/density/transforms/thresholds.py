@@ -29,7 +29,11 @@ from ppl._src.ir.rewriting import Offer
 
 
 class Question(NamedTuple):
-    """`axes` are the result's that x lacks. x is counted as `above` a threshold that it ties with, or not."""
+    """A comparison of x with thresholds, or a search for x among them.
+
+    `axes` are the result's axes that x lacks. `ties_are_above` says whether x counts as above a threshold
+    that it equals.
+    """
 
     equation: JaxprEqn
     limits: Var
@@ -42,7 +46,7 @@ class Question(NamedTuple):
         return self.equation.primitive.name == "lookup"
 
     def thresholds(self, limits: Any, x: Var) -> Any:
-        """Along one last axis, after axes that broadcast to the shape of x."""
+        """The thresholds along one last axis, after axes that broadcast to the shape of x."""
         if self.is_search:
             return limits.reshape((1,) * x.aval.ndim + (-1,))
         shape = self.equation.outvars[0].aval.shape
@@ -160,7 +164,10 @@ def _ask(model: Model, x: Var, questions: Sequence[Question]) -> Offer:
 
 
 def thresholded(model: Model, equation: JaxprEqn) -> Offer:
-    """For a comparison or a search. If both sides are draws, the one with more elements is tried first."""
+    """Rewrites a comparison or a search as a draw of the cell that a value falls in.
+
+    If both sides are draws, the one with more elements is tried first.
+    """
     operands = [model.graph.origin(var, ["broadcast_in_dim"]) for var in equation.invars[::-1]]
     decline = None
     for x in sorted(filter(model.varying.__contains__, operands), key=lambda var: -var.aval.size):

@@ -64,7 +64,7 @@ _ONE_MODE |= {
 
 @dataclasses.dataclass(frozen=True, eq=False)
 class Wrapped(Measure):
-    """The result has the sign of the period, or with `keeps_sign`, as in `rem`, that of x."""
+    """The law of x modulo a period. It has the period's sign, or with `keeps_sign` (`rem`) that of x."""
 
     period: Var
     keeps_sign: bool
@@ -144,7 +144,10 @@ class Wrapped(Measure):
         return jnp.where(short, jnp.nan, total)
 
     def _of_cauchy(self, y: Any, width: Any, at: Values) -> Any:
-        """(1 - r^2) / (P ((1 - r)^2 + 4 r sin^2(pi (y - centre) / P))), where r = exp(-2 pi scale / P)."""
+        """The log of the wrapped Cauchy density, which has a closed form:
+
+        (1 - r^2) / (P ((1 - r)^2 + 4 r sin^2(pi (y - centre) / P))), where r = exp(-2 pi scale / P).
+        """
         noise: Any = self.parts[0]
         zero = jnp.zeros(self.aval.shape, self.real)
         centre, slope = jax.jvp(
@@ -163,7 +166,7 @@ def _is_affine(noise: Pushforward) -> bool:
 
 
 def wrapped(model: Model, equation: JaxprEqn) -> Offer:
-    """For `mod` and `rem`."""
+    """Rewrites `mod` or `rem` of a draw as a draw from the wrapped law."""
     (x, period), keeps_sign, cone = equation.invars, equation.primitive.name == "rem", model.cone(equation)
     part, (result,), widths = pushforward(model, x, cone), equation.outvars, model.ranges[period]
     if part is None or x.aval.shape != result.aval.shape:
@@ -188,7 +191,7 @@ def wrapped(model: Model, equation: JaxprEqn) -> Offer:
 
 
 def wave(model: Model, equation: JaxprEqn) -> Offer:
-    """For `sin`, `cos` and `tan` of a draw that may span more than one of their branches."""
+    """Rewrites `sin`, `cos` or `tan` of a draw that may span more than one of their branches."""
     (x,), name = equation.invars, equation.primitive.name
     low, high, _ = model.ranges[x]
     first = 0 if name == "cos" else -math.pi / 2
