@@ -51,8 +51,8 @@ def pushforward(model: Model, var: Var, cone: Cone, with_flag: bool = False) -> 
     constants = {v: model.graph.static(v) for v in leaves if model.graph.is_static(v)}
     intervals = {v: model.ranges[v] for v in (*draw.outvars, *leaves) if v not in constants}
     stretch = Map(draw.outvars[0], steps, constants, intervals, working_dtype(draw, steps))
-    chain = Pushforward(law_of(draw).name, var.aval, model.ranges[var], (), draw, stretch)
-    return specialised(chain, model.graph, model.ranges)
+    measure = Pushforward(law_of(draw).name, var.aval, model.ranges[var], (), draw, stretch)
+    return specialised(measure, model.graph, model.ranges)
 
 
 def is_private(model: Model, var: Var, *readers: JaxprEqn) -> bool:
@@ -72,7 +72,7 @@ def part_of(model: Model, var: Var, cone: Cone, shape: tuple[int, ...]) -> Measu
 def if_sound(
     measure: Measure, cone: Cone, needs: Sequence[Measure], replace: Callable[[], Replacement]
 ) -> Offer:
-    """The replacement, if the measure's parameters are free of its draws and each of `needs` has a log CDF."""
+    """The replacement, if the measure's parameters are free of its draws and all `needs` have a log CDF."""
     own = {var for draw in measure.draws for var in draw.outvars}
     for equation in cone:
         own.update(() if own.isdisjoint(equation.invars) else equation.outvars)

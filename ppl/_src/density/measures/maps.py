@@ -70,7 +70,7 @@ class Map:
 
     @property
     def known(self) -> list[Var]:
-        """The steps' other operands."""
+        """The steps' operands that do not come from the source."""
         own = {self.source, *(step.outvars[0] for step in self.steps)}
         return list(dict.fromkeys(var for step in self.steps for var in step.invars if var not in own))
 
@@ -138,7 +138,7 @@ class Map:
         return self(x, at), sizes[self._program.outputs[0]]
 
     def inverse(self, y: Any, at: Values, positive: bool = False) -> Preimage:
-        """With `positive`, the last step is a fold, and its operand is taken to be positive."""
+        """The preimage of y. With `positive`, the last step is a fold whose operand counts as positive."""
         program = dataclasses.replace(self._program, constants=self._given(at))
         (source,), (result,) = program.inputs, program.outputs
         mode = Mode(False, signs={result: 1} if positive else {})
@@ -198,10 +198,8 @@ class Map:
         dtype, operand = step.outvars[0].aval.dtype, step.invars[0]
         if step.primitive.name in IDENTITIES:
             return True
-        is_whole = Ranges(
-            Graph(Program((), tuple(self.steps), (), dict(self.constants))), dict(self.intervals)
-        )
-        return dtype.kind == "i" and dtype.itemsize >= 4 and is_whole[operand].is_integer
+        ranges = Ranges(Graph(Program((), tuple(self.steps), (), dict(self.constants))), dict(self.intervals))
+        return dtype.kind == "i" and dtype.itemsize >= 4 and ranges[operand].is_integer
 
     def _is_monotone(self, start: Var, segment: list[JaxprEqn]) -> bool:
         step, ranges = segment[0], self._ranges
@@ -226,7 +224,10 @@ class Map:
         return formula is not None and branch_of(ranges, step, index, formula) is not None
 
     def image_of(self, ends: Pair, at: Values) -> Image:
-        """For a map with no obstacle. The ends are moved a little inwards, since rounding may pass them."""
+        """The image of an interval, for a map with no obstacle.
+
+        The ends are moved a little inwards, since rounding may pass them.
+        """
         limits = jnp.finfo(self.dtype)
         far = math.sqrt(float(limits.max)) / 4
         low, high = (jnp.clip(jnp.asarray(end, self.dtype), -far, far) for end in ends)

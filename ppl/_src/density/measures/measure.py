@@ -48,7 +48,7 @@ class Measure(abc.ABC):
 
     @abc.abstractmethod
     def support_point(self, at: Values) -> Any:
-        """A possible value."""
+        """A point in the support."""
 
     def log_tails(self, y: Any, at: Values, strict: bool = False) -> Pair:
         """log P(Y <= y) and log P(Y > y), or if `strict` log P(Y < y) and log P(Y >= y)."""
@@ -56,7 +56,7 @@ class Measure(abc.ABC):
 
     @property
     def is_sampled(self) -> bool:
-        """Whether it has `sample`, which lets the Gaussian integrator see the normal draws within it."""
+        """Whether the measure has `sample`, which lets the Gaussian integrator see its normal draws."""
         return False
 
     def sample(self, key: Any, at: Values) -> Any:
@@ -70,13 +70,16 @@ class Measure(abc.ABC):
         return searched(lambda y: self.log_tails(y, at), wanted, self.bounds.is_integer, self.has_atoms)
 
     def censored(self, y: Any, limit: Any, is_limit: Any, impossible: Any, side: int, at: Values) -> Any:
-        """The lower or the upper of `log_tails` where y counts as the limit, and `scored` elsewhere."""
+        """The log CDF or log survival where y counts as the limit, and `scored` elsewhere."""
         y = jnp.where(is_limit | jnp.isnan(limit), limit, y)
         terms = jnp.where(is_limit, self.log_tails(y, at)[side], self.scored(y, at))
         return jnp.where(impossible & ~jnp.isnan(terms), -jnp.inf, terms)
 
     def mass_between(self, first: Any, last: Any, start: Pair, stop: Pair, at: Values) -> Any:
-        """Its log, from the tails at two points. Where those would cancel, it integrates the density."""
+        """The log mass between two points, from the log CDF and log survival at each.
+
+        Where those would cancel, the density is integrated instead.
+        """
         mass = log_between(start, stop)
         if self.has_atoms:
             return mass
@@ -104,7 +107,7 @@ class Measure(abc.ABC):
 
     @property
     def draws(self) -> list[JaxprEqn]:
-        """Those that it takes the place of."""
+        """The draws that this measure replaces."""
         return list(dict.fromkeys(draw for part in self.parts for draw in part.draws))
 
     @property
@@ -113,12 +116,12 @@ class Measure(abc.ABC):
 
     @property
     def obstacle(self) -> Refusal | None:
-        """Why it has no `log_tails`, if it has none."""
+        """Why the measure has no `log_tails`, if it has none."""
         return next(filter(None, (part.obstacle for part in self.parts)), None)
 
     @property
     def real(self) -> Any:
-        """The dtype that it computes in."""
+        """The float dtype that the measure computes in."""
         dtypes = [self.aval.dtype] if is_float(self.aval) else [part.real for part in self.parts]
         return jnp.result_type(jnp.float32, *dtypes) if dtypes else jnp.result_type(float)
 
@@ -128,7 +131,7 @@ class Measure(abc.ABC):
 
     @property
     def placing(self) -> list[Var]:
-        """The known values that say where its atoms are."""
+        """The known values that say where the measure's atoms are."""
         return list(dict.fromkeys(var for part in self.parts for var in part.placing))
 
     def only_own(self, at: Values) -> Values:

@@ -142,7 +142,7 @@ class PowerOfExponential(Pushforward):
 
 
 def specialised(noise: Pushforward, graph: Graph, ranges: Ranges) -> Pushforward:
-    """The chain, as a power of an exponential if it is one."""
+    """The pushforward, as a `PowerOfExponential` if it is one."""
     x, logs, is_weibull = noise.map.source, {}, True
     if noise.base is not EXPONENTIAL or not noise.map.steps:
         return noise

@@ -38,7 +38,10 @@ from ppl._src.laws.quantiles import searched
 
 @dataclasses.dataclass(frozen=True, eq=False)
 class Pushforward(Measure):
-    """The map's constants and intervals cover the draw's parameters too."""
+    """The law of an elementwise map of one draw.
+
+    The map's constants and intervals cover the draw's parameters too.
+    """
 
     draw: JaxprEqn
     map: Map
@@ -253,7 +256,7 @@ class Pushforward(Measure):
 
 
 def working_dtype(draw: JaxprEqn, steps: Sequence[JaxprEqn]) -> Any:
-    """That of the last float on the way, or else of the draw's parameters."""
+    """The dtype of the last float among the draw and its steps, or else of the draw's parameters."""
     floats = [var.aval.dtype for e in (draw, *steps) for var in e.outvars if is_float(var.aval)][-1:]
     floats = floats or [
         var.aval.dtype for var in draw.invars[1:] if is_float(var.aval) and not var.aval.weak_type
