@@ -32,7 +32,10 @@ from ppl._src.laws.law import law_of, safe_log
 
 
 def _advance(model: Model, equation: JaxprEqn, position: int, form: Power) -> Power | None:
-    """On the log scale the exponent leaves out the factors, which need not be known at trace time."""
+    """An `Advance` for the scores of a race.
+
+    On the log scale the exponent leaves out the factors, which need not be known at trace time.
+    """
     name = equation.primitive.name
     if not form.is_log:
         return raised(model, equation, position, form)
@@ -79,7 +82,7 @@ def _as_categorical(model: Model, trail: Trail, race: JaxprEqn) -> Offer:
 
 
 def _divided(offset: Any, scale: Any) -> Any:
-    """An infinite offset stays out of the scale's gradient."""
+    """`offset / scale`, with an infinite offset kept out of the scale's gradient."""
     is_masked = jnp.isinf(offset)
     quotient = jnp.where(is_masked, offset, jnp.where(is_masked, 0, offset) / scale)
     return jnp.where(scale > 0, quotient, jnp.nan)

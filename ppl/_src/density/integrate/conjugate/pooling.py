@@ -50,7 +50,7 @@ def pooled_law(
     invalid: Callable[..., Any],
     groups_at: int = 1,
 ) -> Callable[[int], Law]:
-    """The law for each rank of array. `support` flags elements; the other two answer for the whole."""
+    """The law for each rank of array. `support` flags elements; the two functions answer for the array."""
 
     def in_floats(function: Callable[..., Any]) -> Callable[..., Any]:
         def converted(x: Any, *p: Any) -> Any:

@@ -70,7 +70,7 @@ def gamma_shares(model: Model, draw: JaxprEqn) -> Offer:
 
 
 def _factors(trail: Trail) -> list[Var]:
-    """The known operands of the arithmetic on the way."""
+    """The known operands of the arithmetic along the trail."""
     steps = [(step, var) for step, var in trail.links() if not only_moves(step, step.invars.index(var))]
     return [operand for step, var in steps for operand in step.invars if operand is not var]
 

@@ -30,7 +30,10 @@ from ppl._src.laws.law import Atom, law_of
 
 
 class Marginal:
-    """Has the methods of `Density` that give numbers. `stalled` is the density that lacks the labels."""
+    """The marginal density over hidden labels, with those methods of `Density` that give numbers.
+
+    `stalled` is the density that lacks the labels.
+    """
 
     def __init__(self, stalled: Density, hidden: Hidden, sample: Sequence[Any]) -> None:
         self.hidden, self.dtype, self._sample = hidden, stalled.dtype, sample
@@ -52,7 +55,7 @@ class Marginal:
         return self._eliminated(by_output=False)
 
     def _eliminated(self, by_output: bool) -> tuple[Joint, Elimination, Any]:
-        """The joint density, the sums over them, and NaN if those are unsound or else zero."""
+        """The joint density, the sums over its labels, and NaN if those sums are unsound or else zero."""
         hidden, labels, plates = self.hidden, self.hidden.labels, list[Var]()
 
         def joint(*values: Any) -> list[Any]:
@@ -90,7 +93,7 @@ class Marginal:
         return jnp.where(total == -jnp.inf, -jnp.inf, total)
 
     def per_element(self, independent: bool = False) -> list[jax.Array]:
-        """A term for each output element. Those that share a label share their term, unless `independent`."""
+        """A term for each output element. Elements that share a label share a term, unless `independent`."""
         joint, elimination, fault = self._eliminated(by_output=True)
         outputs = joint.factors[: len(self._outputs)]
         counts: dict[Factor, Any] = {factor: np.ones(factor.shape, np.int32) for factor in outputs}
@@ -118,7 +121,7 @@ class Marginal:
         return [e for e in self.hidden.circuit.equations if e.primitive is draw_p and law_of(e).atoms]
 
     def atoms(self) -> list[Atom]:
-        """The atoms of the mixed draws, as all the labels run through their values together, along a last axis."""
+        """The mixed draws' atoms, as all labels run through their values together along a last axis."""
         labels = self._summed[0].labels
 
         def at(index: Any) -> list[Atom]:

@@ -46,7 +46,7 @@ def _filtered(length: int, reverse: bool, first: Any, timed: list[Any], fixed: l
 
 @_filtered.defjvp
 def _filtered_jvp(length: int, reverse: bool, primals: Any, tangents: Any) -> tuple[Any, Any]:
-    """The weights come for all steps at once. That leaves a loop small enough for XLA to fuse whole."""
+    """The filter's derivative. Its weights are computed for all steps at once, so XLA can fuse the loop."""
     (first, timed, fixed), (first_change, timed_changes, fixed_changes) = primals, tangents
     afters, peaks = _filtered(length, reverse, *primals)
 
@@ -65,7 +65,9 @@ def _filtered_jvp(length: int, reverse: bool, primals: Any, tangents: Any) -> tu
 
 
 class Forward:
-    """`shape` is that of a state at every step: time, and then independent chains.
+    """The forward algorithm over the terms of one Markov chain.
+
+    `shape` is that of a state at every step: time, and then independent chains.
 
     A table has `lead` axes for other labels, then an axis for each state, then axes that broadcast to the
     chains. One in `by_step` has each state twice, before the step and after it, and has time too.
@@ -84,7 +86,7 @@ class Forward:
         states = len(counts)
 
         def joint(logs: Any, sides: int) -> Any:
-            """With one axis for all the states on each side, ahead of the others."""
+            """The log terms with one leading axis for all the states on each side of a step."""
             logs = jnp.moveaxis(logs, range(lead, lead + sides * states), range(sides * states))
             each = (logs.shape[side * states : (side + 1) * states] for side in range(sides))
             wide = [counts if math.prod(own) > 1 else own for own in each]

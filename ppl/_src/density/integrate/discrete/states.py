@@ -24,7 +24,7 @@ _MAX_WIDENINGS = 20
 
 
 def _spans(loop: Loop, operands: Sequence[Interval], moved: Collection[Var]) -> dict[Var, Interval]:
-    """Few whole numbers that hold at every step, for those carries that have them.
+    """For each carry that has one, a short range of integers that holds it at every step.
 
     A first value that is not known to lie among them is checked at run time.
     """
@@ -58,7 +58,10 @@ def _spans(loop: Loop, operands: Sequence[Interval], moved: Collection[Var]) -> 
 def cut_loose(
     model: Model, scan: JaxprEqn, labelled: Collection[Var], labels: Sequence[Label], ranges: Ranges
 ) -> tuple[Replacement, MarkovChain] | None:
-    """`labelled` are computed from the labels. The replacement pins what the chain needs to know."""
+    """Cuts a loop's discrete state loose as a Markov chain.
+
+    `labelled` are the variables computed from the labels. The replacement pins what the chain needs to know.
+    """
     loop, builder = model.loop(scan), Builder()
     outer, successors, finals = loop.outer, loop.successors, loop.finals
     sources = {var for var in loop.xs if outer[var] in labelled}

@@ -54,7 +54,7 @@ def _owners(
 def _separated(
     marking: Marking, labels: Sequence[Label], label: Label, pairs: int, may_tie: bool
 ) -> tuple[Label, list[Any], list[Any]]:
-    """Ties as few of the label's elements as it can. The flags say where traced indices mix them even so."""
+    """The label with as few elements tied as can be, its owners, and where traced indices mix them."""
     shape = label.var.aval.shape
     axes = [axis for axis, size in enumerate(shape) if size > 1 and axis not in label.tied]
     choices = [(*label.tied, *more) for n in range(len(axes) + 1) for more in itertools.combinations(axes, n)]
@@ -76,7 +76,7 @@ def _separated(
 def tabulated(
     program: Program, labels: Sequence[Label], plates: Sequence[Var], chains: Sequence[MarkovChain]
 ) -> Joint:
-    """The program maps the labels to some terms, and then to flags for those that are masses.
+    """The `Joint` of a program that maps the labels to some terms, then to flags for those that are masses.
 
     Where one value of the labels gives an observation mass, a density there counts for nothing.
     """

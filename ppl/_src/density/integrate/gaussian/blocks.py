@@ -53,7 +53,7 @@ class Blocks:
 
     @property
     def handicap(self) -> int:
-        """How much more they may cost than a joint law, since equal blocks keep a term for each."""
+        """How much more the blocks may cost than a joint law, since equal blocks keep a term for each."""
         count, height, _ = self._shape
         return 8 if count > 1 and count * height == self._system.size else 1
 

@@ -50,7 +50,7 @@ _NO_GROUPING = _Grouping((), (), None, 0)
 
 
 class Effects:
-    """For a system with no loop and with noise in every row."""
+    """The random-effects form of a system that has no loop, and noise in every row."""
 
     def __init__(self, system: System) -> None:
         self._system = system
@@ -165,7 +165,7 @@ class _Rest(NamedTuple):
     side: int
 
     def left_product(self, values: Any, rows: Any, count: int) -> Any:
-        """Its product with the matrix that has `values[n, i]` in row `rows[n, i]` of column n."""
+        """This matrix's product with the one that has `values[n, i]` in row `rows[n, i]` of column n."""
         products = values[:, :, None] * self.weights[:, None, :]
         if self.columns is None:
             return segment_sum(products.reshape(-1, self.side), rows.ravel(), count)

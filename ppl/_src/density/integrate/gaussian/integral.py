@@ -72,7 +72,10 @@ def integrated(derivation: Derivation) -> Model | None:
 
 
 def is_within_one_plate(plates: Plates, region: AffineRegion, keys: Sequence[Var]) -> bool:
-    """One member of a plate cannot integrate out a draw that it shares with the others."""
+    """Whether the region's keys and observations all lie in the same plates.
+
+    One member of a plate cannot integrate out a draw that it shares with the others.
+    """
     return len({plates.of(var) for var in (*keys, *region.observed)}) == 1
 
 
@@ -181,7 +184,7 @@ def _plan(system: System, region: AffineRegion) -> NormalLaw | None:
 
 
 def _law(plan: NormalLaw, structure: Any) -> Law:
-    """It closes over no array, since JAX's caches hold on to it."""
+    """The plan as a `Law`. It closes over no array, since JAX's caches hold on to it."""
     function, gaps = plan.log_density, int((plan.table < 0).sum())
 
     def log_density(x: Any, *arrays: Any) -> Any:

@@ -32,7 +32,7 @@ _ONE_BY_ONE = 8  # observations in a step; more are conditioned on together
 
 
 class Coefficients(NamedTuple):
-    """Each has a leading axis of series and then one of steps, of length one if it only repeats."""
+    """The model's arrays. Each leads with axes of series and of steps, of length one if they only repeat."""
 
     reading: Any  # C
     error: Any  # D
@@ -43,7 +43,10 @@ class Coefficients(NamedTuple):
 
 
 def log_density(y: Any, start: Any, spread: Any, steps: Coefficients) -> Any:
-    """For y[series, step, observation]. The first state is `start + spread @ e`; None is zero."""
+    """The log density of y[series, step, observation].
+
+    The first state is `start + spread @ e`; None is zero.
+    """
     count, length, width = y.shape
     size = steps.transition.shape[-1]
     kinds = max(len(array) for array in (spread, *steps[:4], steps.gaps) if array is not None)
@@ -108,7 +111,7 @@ def _in_scalars(mean: Any, variance: Any, spread: Any, y: Any, steps: Coefficien
 
 
 def _difference(x: Any, y: Any) -> Any:
-    """Exactly zero if it is only rounding error, so that a singular step has no variance at all."""
+    """`x - y`, or zero if that is only rounding error, so that a singular step has no variance at all."""
     return jnp.where(jnp.abs(x - y) <= 4 * jnp.finfo(x.dtype).eps * jnp.abs(x), 0, x - y)
 
 

@@ -31,7 +31,7 @@ def merged(model: Model, end: JaxprEqn) -> Offer:
     """The sum that ends at this equation, as `mean + sd * z`."""
 
     def admits(equation: JaxprEqn) -> bool:
-        """Whether it passes draws on, and its result is not broadcast by its readers."""
+        """Whether the equation passes draws on, and its result is not broadcast by its readers."""
         (var, *others), readers = equation.outvars, model.readers[equation.outvars[0]]
         is_passed = (equation.primitive.name in _PASSED and not others) or model.is_draw(equation, NORMAL)
         return is_passed and all(

@@ -28,7 +28,10 @@ _COLUMNS = 50  # the `einsum` label of a term's last axis
 
 
 class Propagation:
-    """`known` has the values of the coefficients. Such a variable is never read as a form."""
+    """The affine forms of a region's variables.
+
+    `known` has the values of the coefficients. Such a variable is never read as a form.
+    """
 
     def __init__(self, graph: Graph, sources: Sequence[Var], known: Mapping[Var, Any], dtype: Any) -> None:
         self._graph, self._known, self._dtype = graph, known, dtype
@@ -61,7 +64,7 @@ class Propagation:
         return bind(equation, self._values(equation))[0]
 
     def _coefficient(self, var: Var) -> Any:
-        """Its value, with each axis that only repeats cut to length one."""
+        """The variable's value, with each axis that only repeats cut to length one."""
         window = (slice(None if axes.varies_along(self._graph, var, a) else 1) for a in range(var.aval.ndim))
         return self._known[var][tuple(window)]
 
@@ -116,7 +119,7 @@ class Propagation:
         return weights if jnp.iscomplexobj(weights) else weights.astype(self._dtype)
 
     def _mixed(self, equation: JaxprEqn, position: int, term: Term) -> Term:
-        """Any linear map. Each result reads all the draws along the axes that the map mixes."""
+        """A term after any linear map. Each result reads all the draws along the axes that the map mixes."""
         shape, rank = equation.invars[position].aval.shape, equation.outvars[0].aval.ndim
         varying = [axis for axis, size in enumerate(term.index_of.shape) if size > 1]
         after = {axis: axes.axis_after(equation, self._graph, {position: axis}) for axis in varying}
@@ -208,7 +211,7 @@ def _contracted(
     factor: Any,
     factor_labels: list[int],
 ) -> Term:
-    """A sum along an axis adds up the weights if the draws are the same, and else lists them all."""
+    """A term summed along axes: its weights add up if the draws are the same, and else all are listed."""
     sizes: dict[int, int] = {_COLUMNS: term.width}
     operands: list[Any] = []
     for array, names in ((term.weight_array(), [*labels, _COLUMNS]), (factor, factor_labels)):

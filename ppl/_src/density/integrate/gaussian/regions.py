@@ -20,7 +20,7 @@ from ppl._src.ir.program import Circuit, reachable
 
 @dataclasses.dataclass(frozen=True)
 class AffineRegion:
-    """Affine `equations`, in order, from `draws` and the chains' states. Only `observed` is read outside.
+    """Affine `equations`, in order, from `draws` and recurrences' states. Only `observed` is read outside.
 
     An equation that reads an observed variable takes it as a coefficient. That is exact: the density is an
     integral over the draws that give just this sample.
@@ -133,7 +133,10 @@ class Survey:
         return [parent for parent in self._parents(var) if parent in self.hidden]
 
     def _before_last_maps(self, given: Var) -> Var:
-        """The inverter has not seen inside what was opened. It will undo a last step such as `exp`."""
+        """The variable before the last elementwise steps that lead to a given one.
+
+        The inverter has not seen inside what was opened. It will undo a last step such as `exp`.
+        """
         var = given
         while var in self.graph.producer and len(parents := set(self._hidden_parents(var))) == 1:
             equation, (parent,) = self.graph.producer[var], parents
@@ -185,7 +188,7 @@ class Survey:
         return found
 
     def _in_order(self, variables: Sequence[Var]) -> list[JaxprEqn]:
-        """Their equations, each after its operands'. A draw from inside a loop stands before that loop."""
+        """The variables' equations, each after those of its operands. A loop's draws come before the loop."""
         inner = set(variables) & self.hidden
         outside = {var for made in variables for var in self._parents(made)} - inner
         last = [self.graph.producer[var] for var in variables if var not in inner]

@@ -1,8 +1,8 @@
 """Lays out a system with loops as series for the Kalman filter.
 
 The system's rows are the observations, then the first and following states of each `Recurrence`. The filter
-applies if every row reads states of a single step, once the chains are shifted to line up. A draw that one
-step reads is that step's noise; one that several read, such as a hidden slope, joins the state. A few
+applies if every row reads states of a single step, once the recurrences are shifted to line up. A draw that
+one step reads is that step's noise; one that several read, such as a hidden slope, joins the state. A few
 draws that are common to many series are integrated around the filter instead. Steps may have any number of
 observations, or none. Where no filter applies, the states are solved for, and the covariance is dense.
 """
@@ -52,7 +52,7 @@ class _Layout(NamedTuple):
 class Series:
     def __init__(self, system: System, recurrences: Sequence[Recurrence]) -> None:
         self._system, self._recurrences = system, recurrences
-        # For each chain, by step and lane: the columns of its states, and the rows that define them.
+        # For each recurrence, by step and lane: the columns of its states, and the rows that define them.
         # There is one more of those rows than of steps.
         self._states, self._definitions = [], []
         starts = iter(system.row_starts[-2 * len(recurrences) :])
@@ -227,7 +227,10 @@ class Series:
 def _with_common_draws(
     y: Any, start: Any, spread: Any, step: kalman.Coefficients, loadings: Sequence[Any]
 ) -> Any:
-    """The joint log density h(u) is quadratic in the common draws, so Laplace's formula for it is exact."""
+    """The marginal log density, with the draws u that are common to all series integrated out.
+
+    The joint log density h(u) is quadratic in the common draws, so Laplace's formula for it is exact.
+    """
 
     def joint(u: Any) -> Any:
         seen, first, drift = ((each * u).sum(-1) for each in loadings)

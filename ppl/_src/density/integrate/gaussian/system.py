@@ -64,7 +64,7 @@ class System:
         return full
 
     def _trimmed(self, term: Term) -> Term:
-        """With an entry for every row, and only those rows of the index that are read."""
+        """The term with an entry for every row, and only those rows of its index that are read."""
         index_of, weights_of = (np.broadcast_to(of, self.size) for of in (term.index_of, term.weights_of))
         is_read = (np.bincount(index_of + 1, minlength=len(term.index) + 1)[1:] > 0) & (term.index >= 0).any(
             1
@@ -146,12 +146,12 @@ class System:
         return total
 
     def variances(self, table: np.ndarray) -> Any:
-        """Of the noise in the table's rows; one where there is no row."""
+        """The variance of the noise in each of the table's rows; one where there is no row."""
         squares = (jnp.square(self.weights(term, table)).sum(-1) for term in self.noise)
         return sum(squares, jnp.asarray(compact(table < 0), self.dtype))
 
     def offsets(self, table: np.ndarray) -> Any:
-        """Of the table's rows; None if all are zero."""
+        """The offset of each of the table's rows; None if all are zero."""
         total = None
         for (var, form), start in zip(self.forms, self.row_starts):
             is_own = (table >= start) & (table < start + var.aval.size)

@@ -31,7 +31,9 @@ class Lookup:
 
 @dataclasses.dataclass(frozen=True, eq=False)
 class Term:
-    """`index_of` and `weights_of` broadcast to the variable's shape, and give each element's rows.
+    """Weighted draws from one source.
+
+    `index_of` and `weights_of` broadcast to the variable's shape, and give each element's rows.
 
     A weight is zero wherever its index is -1.
     """
@@ -44,7 +46,7 @@ class Term:
 
     @classmethod
     def of(cls, source: Var | Lookup, index: np.ndarray, weights: Any) -> Term:
-        """From two arrays that broadcast to the variable's shape, with one more axis for the sum."""
+        """A term from two arrays that broadcast to the variable's shape, with one more axis for the sum."""
         index, width = compact(index, spare=1), index.shape[-1]
         rows = index.reshape(-1, width), numbered(index.shape[:-1])
         return cls(source, *rows, weights.reshape(-1, width), numbered(weights.shape[:-1]))
@@ -82,7 +84,7 @@ class Form(NamedTuple):
 
 
 def summed(terms: Iterable[Term]) -> list[Term]:
-    """The same sum, in fewer terms."""
+    """The sum of these terms, written in fewer terms."""
     by_kind: dict[Any, list[Term]] = {}
     for term in terms:
         if (term.index_of < 0).all():
