@@ -16,7 +16,10 @@ _SAME_VALUE = ("copy", "pvary", "stop_gradient", "convert_element_type", "broadc
 
 
 class Analysed(Editor):
-    """A new definition takes no value that the old one could not, so a range stays true after an edit."""
+    """An editor with the ranges of its variables.
+
+    A new definition takes no value that the old one could not, so a range stays true after an edit.
+    """
 
     def __init__(self, circuit: Circuit, sources: Iterable[Var] | None = None) -> None:
         super().__init__(circuit, sources)

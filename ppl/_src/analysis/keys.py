@@ -40,13 +40,16 @@ def _mixed(numbers: Any) -> np.ndarray:
 
 
 def _child(paths: np.ndarray, index: Any) -> np.ndarray:
-    """Affine in the parent, modulo 2**64, so that a loop's long chain of keys has a closed form."""
+    """The path of a child key.
+
+    It is affine in the parent, modulo 2**64, so that a loop's long run of keys has a closed form.
+    """
     with np.errstate(over="ignore"):
         slope = _mixed(np.asarray(index, np.uint64) + np.uint64(1)) | np.uint64(1)
         return np.where(paths == _FOREIGN, _FOREIGN, paths * slope + _mixed(slope))
 
 
-def _chain(first: np.ndarray, slopes: np.ndarray, offsets: np.ndarray) -> np.ndarray:
+def _affine_recurrence(first: np.ndarray, slopes: np.ndarray, offsets: np.ndarray) -> np.ndarray:
     """All of p[0] = first, p[t + 1] = slopes[t] * p[t] + offsets[t], by composing runs of doubling length."""
     slopes, offsets, run = slopes.copy(), offsets.copy(), 1
     while run < len(slopes):
@@ -67,7 +70,7 @@ class _Branching:
 
 
 class Lineage:
-    """`draws` are the equations that draw from the program's key, `root`. Any other draw is a constant."""
+    """The ancestry of a program's keys. `draws` draw from its key, `root`; any other draw is a constant."""
 
     def __init__(self, program: Circuit, graph: Graph, root: Var) -> None:
         self.draws: list[JaxprEqn] = []
@@ -86,7 +89,7 @@ class Lineage:
                 self._follow(equation)
 
     def _follow_loop(self, equation: JaxprEqn) -> None:
-        """For a `scan` that carries only keys. The body, mapped over time, is probed for its affine map."""
+        """Follows a `scan` that carries only keys, by probing its time-mapped body for an affine map."""
         loop, outer = Loop.of(equation), self._graph
         consts, carry, _ = loop.split_inputs(range(len(equation.invars)))
         keyed = [i for i, var in enumerate(equation.invars) if var in self._paths]
@@ -118,18 +121,24 @@ class Lineage:
 
         in_order = slice(None, None, -1 if loop.reverse else 1)
         probes = [_mixed(_count_to(shapes[i]) + np.uint64(i + 1 << 48)) for i in carry]
-        chains = []
+        sequences = []
         for i, probe, base, moved in zip(
             carry, probes, step(probes), step([p + np.uint64(1) for p in probes])
         ):
             slopes, offsets = moved - base, base - (moved - base) * probe
-            chains.append(_chain(self._paths[equation.invars[i]], slopes[in_order], offsets[in_order]))
-        following, ys = loop.split_outputs(step([chain[:-1][in_order] for chain in chains], is_probe=False))
-        if any((paths[in_order] != chain[1:]).any() for paths, chain in zip(following, chains)):
+            sequences.append(
+                _affine_recurrence(self._paths[equation.invars[i]], slopes[in_order], offsets[in_order])
+            )
+        following, ys = loop.split_outputs(
+            step([sequence[:-1][in_order] for sequence in sequences], is_probe=False)
+        )
+        if any((paths[in_order] != sequence[1:]).any() for paths, sequence in zip(following, sequences)):
             reason = "`scan` passes the keys that it carries from one place to another"
             raise Refusal(reason, location_of(equation), remedy="Carry one key, and split it at each step.")
         self._graph = outer
-        self._paths.update(zip(equation.outvars, [*(np.asarray(chain[-1]) for chain in chains), *ys]))
+        self._paths.update(
+            zip(equation.outvars, [*(np.asarray(sequence[-1]) for sequence in sequences), *ys])
+        )
 
     def _follow(self, equation: JaxprEqn) -> None:
         name, result = equation.primitive.name, equation.outvars[0]

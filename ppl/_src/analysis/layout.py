@@ -117,7 +117,7 @@ class _Sliced(Layout):
 
 
 class _Selected(Layout):
-    """`select_n` with a static choice."""
+    """The layout of a `select_n` with a static choice."""
 
     def __init__(self, equation: JaxprEqn, graph: Graph) -> None:
         super().__init__(equation, range(1, len(equation.invars)))
@@ -205,7 +205,7 @@ def moved_operands(equation: JaxprEqn) -> Sequence[int]:
 
 
 def layout_of(equation: JaxprEqn, graph: Graph) -> Layout | None:
-    """None unless the equation only moves elements, to places that are known at trace time."""
+    """The equation's layout; None unless it only moves elements, to places known at trace time."""
     name, params = equation.primitive.name, equation.params
     if name not in LAYOUT_PRIMITIVES or len(equation.outvars) != 1:
         return None

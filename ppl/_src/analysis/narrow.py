@@ -29,7 +29,7 @@ _NO_SHAPE_PARAMETER = {
 
 
 def bind_elementwise(equation: JaxprEqn, operands: Sequence[Any], spread: bool = True) -> Any:
-    """For operands that broadcast against each other, whatever shapes the equation was traced with.
+    """Binds the equation on operands that broadcast together, whatever shapes it was traced with.
 
     Without `spread`, scalars stay scalars where the primitive allows it.
     """
@@ -104,7 +104,7 @@ def _narrowly(equation: JaxprEqn, operands: list[Any], graph: Graph, calls: dict
 
 
 def _on_kept_axes(equation: JaxprEqn, operands: list[Any], graph: Graph) -> Any:
-    """An axis of the result stays narrow if it is narrow in every operand that has it."""
+    """Binds the equation so that an axis stays narrow if it is narrow in every operand that has it."""
     goes_to = [
         [
             axis_after(equation, graph, {i: axis}) if size > 1 else None

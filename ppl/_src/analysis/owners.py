@@ -133,7 +133,7 @@ class Marking:
         return {axis: after for axis, after in found.items() if after is not None}
 
     def _moved(self, equation: JaxprEqn, marks: list[Marks]) -> Marks:
-        """For an equation that moves or adds up marked data, by indices that are not marked."""
+        """The marks after an equation that moves or adds up marked data, by indices that are not marked."""
         xp, layout = module_for(*marks), layout_of(equation, self._graph)
         full = lambda i: xp.broadcast_to(
             np.int32(0) if marks[i] is None else marks[i], equation.invars[i].aval.shape
@@ -181,7 +181,10 @@ class Marking:
         return _settled(step, marks[stop:])
 
     def _through_scan(self, equation: JaxprEqn, marks: list[Marks]) -> Sequence[Marks]:
-        """The body is taken at all steps at once, with marks that cover the carry at every step."""
+        """The marks after a `scan`.
+
+        The body is taken at all steps at once, with marks that cover the carry at every step.
+        """
         loop = Loop.of(equation)
         consts, carry, xs = loop.split_inputs(marks)
         is_timed = any(m is not None for m in xs)

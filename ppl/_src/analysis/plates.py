@@ -78,7 +78,7 @@ class Plates:
                 raise _shared(joined)
 
     def require_own(self, draw: JaxprEqn) -> None:
-        """Each member must make the draw for itself."""
+        """Requires each member of a plate to make the draw for itself."""
         self._require_alike_keys()
         if self.of(draw.invars[0]) != self.axes:
             raise _shared(draw)

@@ -21,7 +21,7 @@ from ppl._src.ir.primitives import CUMULATIVE, ELEMENTWISE, body_of, is_key
 
 
 def reach(equation: JaxprEqn, layout: Layout | None, known: Sequence[Mask]) -> Mask:
-    """For one equation. Most primitives need all of their operands."""
+    """The computable elements of one equation's result. Most primitives need all of their operands."""
     if all(mask is ALL for mask in known):
         return ALL
     name = equation.primitive.name

@@ -25,7 +25,7 @@ def line_of(var: Var, lines: dict[Var, Line], ranges: Ranges) -> Line | None:
 
 
 def line_after(equation: JaxprEqn, lines: dict[Var, Line], ranges: Ranges) -> Line | None:
-    """The equation's output, if every element is the same affine function of x."""
+    """The equation's output as a line, if every element is the same affine function of x."""
     name = equation.primitive.name
     if name not in IDENTITIES and name not in _KEEP_LINES and name not in ("neg", "add", "sub", "mul", "div"):
         return None
@@ -108,7 +108,7 @@ def natural_domain(equations: Iterable[JaxprEqn], x: Var, ranges: Ranges) -> Int
     for equation in equations:
         slope, intercept = lines.get(equation.invars[0], (0, 0))
         exponent = ranges[equation.invars[-1]] if equation.primitive.name == "pow" else None
-        # A whole exponent admits a negative base.
+        # An integer exponent admits a negative base.
         if slope and not (exponent and np.floor(exponent.high) >= exponent.low):
             ends = sorted((end - intercept) / slope for end in domain_of(equation, ranges)[:2])
             low, high = max(low, ends[0]), min(high, ends[1])
