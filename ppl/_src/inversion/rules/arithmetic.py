@@ -35,7 +35,10 @@ def _rounded(solve: Callable[..., Any]) -> Callable[..., Any]:
 
 
 def _flat_at_zero(root: Callable[..., Any]) -> Callable[..., Any]:
-    """A root's infinite slope at zero would put NaN in the gradient where zero is outside a support."""
+    """The root, with a slope of zero at zero.
+
+    A root's infinite slope at zero would put NaN in the gradient where zero is outside a support.
+    """
     return lambda y: jnp.where(y == 0, 0, root(jnp.where(y == 0, 1, y)))
 
 

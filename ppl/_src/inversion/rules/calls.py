@@ -20,7 +20,7 @@ from ppl._src.ir.source import location_of
 
 
 def open_call(derivation: Derivation, equation: JaxprEqn, inputs: Cells, outputs: Cells) -> None:
-    """A call that only runs forward stays whole, with its rule. One on the way back cannot."""
+    """Opens a call that lies on the way back. One that only runs forward stays intact, with its rule."""
     if derivation.unconsumed(equation):
         derivation.expand(equation, body_of(equation))
 

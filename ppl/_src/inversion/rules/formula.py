@@ -47,7 +47,7 @@ class Formula:
     ildj_of_input: Callable[..., Any] | None = None  # (x, *c), where y saturates and x is at hand
     scale_power: int = 0  # the ILDJ also holds this multiple of log|c|
     fault: Callable[..., Any] | None = None  # (*c) -> where the map is not one-to-one; takes NumPy arrays too
-    point: float | Callable[..., Any] = 1.0  # an ordinary x, to stand in for impossible ones
+    point: float | Callable[..., Any] = 1.0  # a point in the domain, to stand in for impossible ones
     # For a many-to-one map: (x's interval, rounding slack, *c's intervals) -> the branch that holds x, if any
     branch: Callable[..., Branch | None] | None = None
     mirror: Callable[..., Any] | None = None  # (*c) -> where -x gives the same y

@@ -143,7 +143,7 @@ def invert_triangular_solve(
 
 
 def invert_linear_solve(derivation: Derivation, equation: JaxprEqn, inputs: Cells, outputs: Cells) -> None:
-    """Only for a solve by LU: an iterative one is approximate, and a Cholesky one reads half its matrix."""
+    """Inverts a solve by LU. An iterative solve is approximate, and a Cholesky one reads half its matrix."""
     index, jaxprs = _lone_unknown(derivation, equation, inputs, outputs), equation.params["jaxprs"]
     if index != len(inputs) - 1:
         return

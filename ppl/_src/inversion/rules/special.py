@@ -36,7 +36,10 @@ def _log_erf_slope(x: Any) -> Any:
 
 
 def _log_erfcx_slope(x: Any) -> Any:
-    """The plain form cancels for a large x, and Mills's ratio overflows for a negative one."""
+    """log|d erfcx / dx|.
+
+    The plain form cancels for a large x, and Mills's ratio overflows for a negative one.
+    """
     right, left = jnp.where(x > 0, x, 0), jnp.where(x > 0, 0, x)
     plain = jnp.square(left) + jnp.log(
         jnp.exp(-jnp.square(left)) - math.sqrt(math.pi) * left * special.erfc(left)
@@ -45,7 +48,7 @@ def _log_erfcx_slope(x: Any) -> Any:
 
 
 def _log_trigamma(x: Any) -> Any:
-    """By the recurrence, since 1 / x ** 2 overflows long before its logarithm does."""
+    """log trigamma(x), by the recurrence, since 1 / x ** 2 overflows long before its logarithm does."""
     return jnp.log1p(x * (x * special.polygamma(1, x + 1))) - 2 * log_abs(x)
 
 
@@ -73,7 +76,7 @@ def _solved(
 
 
 def _with_asymptote(formula: Formula, holds: Any, solve: Any, ildj: Any) -> Formula:
-    """Where `holds(y, *c)`, x and its term are these functions of y, even once x is out of range."""
+    """The formula, but where `holds(y, *c)`, x and its term are these functions of y, even out of range."""
 
     own: Any = formula.ildj
     return dataclasses.replace(
@@ -92,7 +95,9 @@ def _distribution_function(
     log_density: Callable[..., Any],
     **more: Any,
 ) -> Formula:
-    """Solved for a u on the whole line, with `ends = (u -> x, x -> u)`, since x may round to an end.
+    """The formula of a CDF or a survival function.
+
+    It is solved for a u on the real line, with `ends = (u -> x, x -> u)`, since x may round to an end.
 
     `tails(u, *c)` and `log_density(u, *c)`, which is that of x, both take u.
     """

@@ -39,7 +39,7 @@ def _log_one_minus_square(y: Any) -> Any:
 
 
 def log_one_plus_square(y: Any) -> Any:
-    """Safe from overflow, and smooth at zero."""
+    """log(1 + y^2), safe from overflow and smooth at zero."""
     limits = jnp.finfo(jnp.result_type(y, 1.0))
     # Out there, log(1 + y^2) rounds to 2 log(1 + |y|).
     huge = jnp.abs(y) > min(1 / float(limits.eps), math.sqrt(limits.max) / 2)
@@ -48,7 +48,7 @@ def log_one_plus_square(y: Any) -> Any:
 
 
 def _tangent_branch(x: Interval, slack: float) -> Branch | None:
-    """Any stretch of length pi will do, even one that holds a pole."""
+    """The branch of `tan` that holds x. Any stretch of length pi will do, even one that holds a pole."""
     if x.within(-PI / 2 - slack, PI / 2 + slack):
         return PRINCIPAL
     return Branch(period=PI, start=(x.low + x.high - PI) / 2) if x.high - x.low <= PI + slack else None
