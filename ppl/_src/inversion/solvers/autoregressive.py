@@ -31,7 +31,7 @@ _MIXING = {"dot_general", "conv_general_dilated", *CUMULATIVE}
 
 
 def _last_stage(region: Region) -> Region:
-    """g: the equations that x reaches, and that reach y, without passing one that mixes elements."""
+    """The stage g: the equations that x reaches, and that reach y, passing none that mixes elements."""
     direct, needed, stage = set(region.inputs), set(region.outputs), []
     for equation in region.equations:
         if equation.primitive.name not in _MIXING and not direct.isdisjoint(equation.invars):

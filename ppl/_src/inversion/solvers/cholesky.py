@@ -38,7 +38,7 @@ def _factor(derivation: Derivation, equation: JaxprEqn) -> Var | None:
 
 
 def _is_positive(derivation: Derivation, var: Var, mask: Mask) -> bool:
-    """Whether these elements are, following them back through equations that only move them."""
+    """Whether the masked elements are positive, followed back through equations that only move them."""
     if mask is NONE or derivation.ranges[var].low >= 0:
         return True
     equation = derivation.graph.producer.get(var)

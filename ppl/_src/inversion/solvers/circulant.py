@@ -24,8 +24,11 @@ from ppl._src.ir.graph import Graph
 _FORWARD = (lax.FftType.FFT, lax.FftType.RFFT)
 
 
-def _scales_whole_numbers(graph: Graph, steps: Sequence[JaxprEqn]) -> bool:
-    """Real and imaginary parts may be taken apart only to scale both alike, as JAX does for a real factor."""
+def _scales_parts_alike(graph: Graph, steps: Sequence[JaxprEqn]) -> bool:
+    """Whether the steps scale complex numbers as such.
+
+    Real and imaginary parts may be taken apart only to scale both alike, as JAX does for a real factor.
+    """
     joins = [step for step in steps if step.primitive.name == "complex"]
 
     def factors(var: Var, part: str) -> Any:
@@ -66,7 +69,7 @@ def solve(derivation: Derivation, equation: JaxprEqn) -> bool:
     # Only the spectrum may be scaled: a product in space does not commute with shifts.
     if (
         {"mul", "div", "imag", "complex"} & {*names[:first], *names[last:]}
-        or not _scales_whole_numbers(derivation.graph, region.equations[first:last])
+        or not _scales_parts_alike(derivation.graph, region.equations[first:last])
         or x.aval.shape != y.aval.shape
     ):
         return False

@@ -36,7 +36,10 @@ MAX_ENTRIES = 2**26  # in all the matrices together
 
 
 def is_linear(derivation: Derivation, equation: JaxprEqn) -> bool:
-    """A linear solve is left to its rule, which knows whether it is exact."""
+    """Whether the equation is affine in its unknowns.
+
+    A linear solve is left to its rule, which knows whether it is exact.
+    """
     unknown = [var for var in equation.invars if not derivation.cells[var].top()]
     return equation.primitive.name != "custom_linear_solve" and is_affine(equation, unknown)
 
@@ -82,7 +85,7 @@ class _Side:
         return joined if self._chosen.all() else joined[..., np.flatnonzero(self._chosen)]
 
     def unpack(self, packed: Any) -> list[Any]:
-        """Elements outside the masks are zero."""
+        """The arrays that `packed` holds. Elements outside the masks are zero."""
         packed = jnp.broadcast_to(packed, self.shape)
         if not self._chosen.all():
             blank = jnp.zeros_like(packed, shape=(*self._leading(), len(self._chosen)))

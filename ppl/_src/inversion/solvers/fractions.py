@@ -36,7 +36,7 @@ class Fraction(NamedTuple):
         return max(len(self.numerator), len(self.denominator)) - 1
 
     def coefficients(self, degree: int) -> list[list[Any]]:
-        """Of the numerator and of the denominator, with zeros filled in."""
+        """The coefficients of the numerator and of the denominator, with zeros filled in."""
         return [[0 if c is None else c for c in (*part, *[None] * degree)[: degree + 1]] for part in self[:2]]
 
 

@@ -1,4 +1,4 @@
-"""`jnp.interp` and `jnp.searchsorted`, which staging keeps whole.
+"""`jnp.interp` and `jnp.searchsorted`, which tracing keeps as single calls.
 
 A table is inverted by swapping its columns. That needs both to be strictly monotone, which is checked at
 run time. It is flat beyond its end knots, so the principal branch lies between them.
@@ -24,7 +24,10 @@ MAX_KNOTS = 256  # of a table whose search is written out as comparisons
 
 
 def _swapped(needed: Interval | None, y: Any, xp: Any, fp: Any, *_: Any) -> tuple[Any, Any, Any]:
-    """`needed` is the range of x, if all of it must lie between the end knots."""
+    """The inverse of `interp`, by swapping its knots and values.
+
+    `needed` is the range of x, if all of it must lie between the end knots.
+    """
     xp, fp = jnp.asarray(xp, y.dtype), jnp.asarray(fp, y.dtype)
     sign = jnp.sign(fp[-1] - fp[0])
     fault = ~((jnp.diff(xp) > 0) & (sign * jnp.diff(fp) > 0)).all()

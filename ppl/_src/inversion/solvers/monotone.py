@@ -60,14 +60,14 @@ def _assumptions(region: Region, domain: Interval) -> dict[Var, Interval] | None
 
 
 def inner_points(domain: Interval) -> tuple[float, float]:
-    """Two ordinary points of an interval, in order."""
+    """Two interior points of an interval, in order."""
     low = domain.low if math.isfinite(domain.low) else min(domain.high, 1.0) - 2
     width = domain.high - low if math.isfinite(domain.high) else 2.0
     return low + 0.31 * width, low + 0.73 * width
 
 
 def _bracket(domain: Interval, dtype: Any) -> list[float]:
-    """Just inside each end, where there may be a pole; and short of where a square would overflow."""
+    """A bracket just inside the domain's ends, which may be poles, and short of where a square overflows."""
     limits = jnp.finfo(dtype)
     far = math.sqrt(limits.max) / 4
     step = lambda end: max(abs(end) * float(limits.eps), float(limits.tiny))
@@ -82,10 +82,10 @@ def bracketed_root(
     """(x, ILDJ, flags) for a strictly monotone elementwise function, in whichever direction it runs."""
     largest, bracket = float(jnp.finfo(y.dtype).max), _bracket(domain, y.dtype)
     at = lambda x: function(jnp.full_like(y, min(max(x, -largest), largest)), *lax.stop_gradient(known))
-    (ordinary, further), near_ends = map(at, inner_points(domain)), list(map(at, bracket))
+    (interior, further), near_ends = map(at, inner_points(domain)), list(map(at, bracket))
     # Far from its centre a map may be flat to rounding; then the ends tell its direction.
-    is_clear = jnp.abs(further - ordinary) > 64 * jnp.finfo(y.dtype).eps * jnp.abs(ordinary)
-    sign = jnp.sign(jnp.where(is_clear, further - ordinary, near_ends[1] - near_ends[0]))
+    is_clear = jnp.abs(further - interior) > 64 * jnp.finfo(y.dtype).eps * jnp.abs(interior)
+    sign = jnp.sign(jnp.where(is_clear, further - interior, near_ends[1] - near_ends[0]))
     outside = lost = jnp.zeros_like(y, bool)
     for end, near, outwards in zip(domain[:2], near_ends, (-sign, sign)):
         target, near, limit = outwards * y, outwards * near, outwards * at(end)
@@ -98,7 +98,7 @@ def bracketed_root(
     )
     fault = ~(jnp.abs(sign) == 1)
     if exact is None:
-        x, fault = root(rising, sign * jnp.where(outside, ordinary, y), sign, *known), fault | lost
+        x, fault = root(rising, sign * jnp.where(outside, interior, y), sign, *known), fault | lost
     else:
         x = exact
     terms = jnp.where(fault, jnp.nan, -log_abs(rising.slope(x, sign, *known)))

@@ -288,14 +288,14 @@ def _choose(
     for number, inverse in enumerate(inverses):
         mine = chosen == number
         # A piece may overflow on another's outputs: it gets one of its own there.
-        ordinary = _fixed(
+        own_output = _fixed(
             diagonal.region,
             pieces[number],
             jnp.full_like(y, inner_points(pieces[number].interval)[0]),
             *fixed_leaves,
         )
         found = inverse(
-            inverse.results, jnp.where(mine, y, jnp.where(jnp.isfinite(ordinary), ordinary, 1)), leaves
+            inverse.results, jnp.where(mine, y, jnp.where(jnp.isfinite(own_output), own_output, 1)), leaves
         )
         x, terms = jnp.where(mine, found.value, x), jnp.where(mine, collapsed(found.terms), terms)
     return (
@@ -306,5 +306,5 @@ def _choose(
 
 
 def _known_choices(piece: _Piece, diagonal: Diagonal) -> dict[Any, int]:
-    """Those that do not depend on x."""
+    """The piece's choices that do not depend on x."""
     return {subject: choice for subject, choice in piece.choices.items() if subject in diagonal.region.leaves}

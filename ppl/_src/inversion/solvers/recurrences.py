@@ -77,7 +77,7 @@ class _History:
         return any(not self.varying.isdisjoint(indices_of(write)) for write in writes)
 
     def compute(self, wanted: Sequence[Var], out_axes: list[int] | int = 0) -> list[Any]:
-        """For all steps at once."""
+        """The wanted variables' values, for all steps at once."""
         part, in_axes = (
             _from(self.program, self.values, wanted),
             [self.time_axis.get(v, 0) for v in self.values],
@@ -85,7 +85,7 @@ class _History:
         return jax.vmap(part, tuple(in_axes) or 0, out_axes, axis_size=self.length)(*self.values.values())
 
     def follow_by_shifts(self, carries: Sequence[Var], memory: int) -> None:
-        """For carries that the last `memory` steps' data determine."""
+        """Computes, with no loop, the carries that the last `memory` steps' data determine."""
         # With time last, each lag of a short buffer is a plain copy of the series.
         axes = [int(memory > 1 and var.aval.ndim == 1 and var.aval.size <= MAX_MEMORY) for var in carries]
         for var, axis in zip(carries, axes):
@@ -97,7 +97,10 @@ class _History:
                 self.values[var] = delayed(values, self.start[var], self.reverse, axis)
 
     def follow_by_loop(self) -> bool:
-        """What does not need the step before is done ahead. False if that is too much to store."""
+        """Computes the carries in a loop, doing ahead whatever does not need the step before.
+
+        Returns False if that is too much to store.
+        """
         of_carry = self.program.descendants(self.start)
         self.follow_by_shifts([var for var, after in self.successor.items() if after not in of_carry], 1)
         carries = [var for var in self.start if var not in self.values]
@@ -123,7 +126,7 @@ class _History:
         return True
 
     def results(self, wanted: Sequence[Var]) -> list[Any]:
-        """One that is the same at every step has a time axis of length one."""
+        """The wanted values over time. One that is the same at every step has a time axis of length one."""
         fixed = [var for var in wanted if var not in self.varying]
         found = dict(zip(wanted, self.compute(wanted)))
         found.update((var, jnp.asarray(x)[None]) for var, x in zip(fixed, _from(self.program, (), fixed)()))
@@ -131,7 +134,7 @@ class _History:
 
 
 def _is_small(stored: Iterable[Var], data: Iterable[Var]) -> bool:
-    """What is stored for every step must not dwarf that step's data."""
+    """Whether what is stored for every step is small enough not to dwarf that step's data."""
     size = lambda variables: sum(var.aval.size for var in variables)
     return size(stored) <= 2 * MAX_MEMORY * max(size(data), 1)
 

@@ -48,7 +48,7 @@ class Region:
 
     @property
     def is_declined(self) -> bool:
-        """Whether it is one equation, which its own rule has found not to be one-to-one."""
+        """Whether the region is one equation, which its own rule has found not to be one-to-one."""
         refusal = self.derivation.declined.get(self.ends[0])
         return len(self.equations) == 1 and refusal is not None and refusal.impossible
 
@@ -58,7 +58,10 @@ class Region:
 
     @functools.cached_property
     def program(self) -> Program:
-        """Of the inputs, then the leaves. It has no `stop_gradient`, so autodiff gives the true Jacobian."""
+        """The region as a program of its inputs, then its leaves.
+
+        It has no `stop_gradient`, so autodiff gives the true Jacobian.
+        """
         plain = lambda e: (
             e.replace(primitive=lax.copy_p, params={}) if e.primitive.name == "stop_gradient" else e
         )
@@ -161,7 +164,7 @@ class Diagonal:
 
     @property
     def y(self) -> Any:
-        """Outside `mask` it is meaningless, and passes no gradient."""
+        """The given output. Outside `mask` it is meaningless, and passes no gradient."""
         value = self.like_x(self.region.derivation.cells[self.region.outputs[0]].value)
         return masks.select(self.mask, value, jnp.ones((), value.dtype))
 

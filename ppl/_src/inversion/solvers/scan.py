@@ -267,7 +267,7 @@ class _Inversion:
         method: str,
         used: Sequence[Mask],
     ) -> None:
-        """`used` holds the elements of each output that the inversion consumed."""
+        """Hands the results to the derivation. `used` holds the output elements that were consumed."""
         derivation, equation = self.derivation, self.equation
         wording = Wording(f"each step in turn, {method}", "the sum over steps", outcome.steps)
         doubt = derivation.stand_ins(equation.invars)

@@ -24,7 +24,7 @@ class _Masked(NamedTuple):
     operand: int  # the variable's position
 
     def product(self, x: Any) -> Any:
-        """Meaningless at the zeros."""
+        """The product at x, which is meaningless at the constant's zeros."""
         factor = np.where(self.factor == 0, 1, self.factor)
         return x if (factor == 1).all() else x * factor
 
