@@ -31,7 +31,7 @@ def emit_draw(
 
 
 def unsampled(law: Law, aval: Any) -> Mark:
-    """It can be scored but not sampled: a derivation never knows a key, so it only asks for the type."""
+    """A mark that can be scored but not sampled: a derivation knows no key, so it only asks for the type."""
     return Mark(law.name, lambda *_: [vary_like(jnp.zeros(aval.shape, aval.dtype), aval)], law)
 
 

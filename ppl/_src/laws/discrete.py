@@ -91,7 +91,7 @@ def categorical(axis: int, size: int) -> Law:
 
 
 def uniform_integers(dtype: Any) -> Law:
-    """`randint` clips its bounds to the dtype, and returns the lower one if the range is empty."""
+    """The law of `randint`, which clips its bounds to the dtype, and gives the lower for an empty range."""
     limits = jnp.iinfo(dtype)
 
     def clipped(bound: Any) -> Any:

@@ -73,7 +73,8 @@ class LogTails:
     upper: Callable[..., Any]  # (x, *p) -> log P(X > x)
     # (lower, upper, *p) -> the least x that has at least this lower tail. Without it, that is searched for.
     inverse: Callable[..., Any] | None = None
-    # (x, strict, *p) -> both tails; if `strict`, an atom at x counts in the upper. Integer laws need none.
+    # (x, strict, *p) -> (log CDF, log survival); if `strict`, an atom at x counts in the second.
+    # Integer laws need none.
     both: Callable[..., Any] | None = None
 
 
@@ -88,7 +89,7 @@ class Reference(enum.Enum):
 
 @dataclasses.dataclass(frozen=True, eq=False)
 class Law:
-    """`log_density(x, *p)` sees only an x inside the support, and gives a value for each event.
+    """The law of one draw. `log_density(x, *p)` sees only an x in the support, and gives a value per event.
 
     It may give a tuple of addends: those that do not depend on x are then summed without broadcasting.
     """
@@ -120,7 +121,7 @@ class Law:
 
     @property
     def gives_labels(self) -> bool:
-        """Whether its elements are discrete and independent, so that they can be summed out if they are bounded."""
+        """Whether the law's elements are discrete and independent, and so can be summed out if bounded."""
         return self.discrete and not self.event_rank
 
     def addends(self, x: Any, *parameters: Any) -> list[Any]:
@@ -149,7 +150,10 @@ WEIGHT = Mark("factor", lambda key, weight: [jnp.zeros_like(weight)], Law("facto
 
 
 def positive(vanishes_at_zero: Callable[..., Any] = lambda *p: False) -> Support:
-    """Zero is excluded where the density vanishes there, which keeps its infinite slope out of gradients."""
+    """The positive half-line.
+
+    Zero is excluded where the density vanishes there, which keeps its infinite slope out of gradients.
+    """
     return Support(
         lambda x, *p: (x < 0) | ((x == 0) & vanishes_at_zero(*p)) | (x == math.inf),
         lambda x, *p: 1 + ODD_FRACTION,

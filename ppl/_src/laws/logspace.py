@@ -30,19 +30,19 @@ def log_add(*terms: Any) -> Any:
 
 
 def log_minus(larger: Any, smaller: Any) -> Any:
-    """-inf if nothing is left."""
+    """log(exp(larger) - exp(smaller)), or -inf if nothing is left."""
     is_empty = smaller >= larger
     return jnp.where(is_empty, -jnp.inf, larger + log_complement(jnp.where(is_empty, -1, smaller - larger)))
 
 
 def log_between(start: Pair, stop: Pair) -> Any:
-    """The mass from one point to a later one, by their smaller tails."""
+    """The log mass from one point to a later one, by their smaller tails."""
     from_below = stop[0] < start[1]
     return log_minus(jnp.where(from_below, stop[0], start[1]), jnp.where(from_below, start[0], stop[1]))
 
 
 def certain(is_below: Any, dtype: Any) -> Pair:
-    """The tails at a point that a value is sure to lie below, or sure not to."""
+    """The log CDF and log survival at a point that a value is sure to lie below, or sure not to."""
     never, always = jnp.asarray(-jnp.inf, dtype), jnp.zeros((), dtype)
     return jnp.where(is_below, always, never), jnp.where(is_below, never, always)
 

@@ -29,7 +29,7 @@ def _multivariate_normal(x: Any, mean: Any, covariance: Any) -> tuple[Any, ...]:
 
 
 def off_simplex(x: Any) -> Any:
-    """The tolerance admits proportions that were once stored in float32."""
+    """Whether x lies off the simplex. The tolerance admits proportions that were once stored in float32."""
     tolerance = max(1e-6, 8 * math.sqrt(x.shape[-1]) * float(jnp.finfo(x.dtype).eps))
     return (x < 0).any(-1) | (jnp.abs(x.sum(-1) - 1) > tolerance)
 
@@ -39,7 +39,7 @@ def _dirichlet(x: Any, alpha: Any) -> tuple[Any, ...]:
 
 
 def _multinomial(x: Any, n: Any, p: Any) -> tuple[Any, ...]:
-    """Independent Poisson counts, given their sum."""
+    """The multinomial log mass, as that of independent Poisson counts given their sum."""
     n = jnp.floor(n)
     rates = (
         jnp.broadcast_to(p / p.sum(-1, keepdims=True), x.shape) * jnp.broadcast_to(n, x.shape[:-1])[..., None]

@@ -13,7 +13,7 @@ from ppl._src.laws.logspace import Pair
 
 
 def searched(log_tails: Callable[[Any], Pair], wanted: Pair, is_integer: bool, has_atoms: bool) -> Any:
-    """The least x whose lower tail is at least the wanted one, and is not zero. Elements are independent.
+    """The least x whose CDF is at least the wanted one, and is not zero. Elements are independent.
 
     The derivative is implicit. At an atom it is zero for a `is_integer` number, and else unknown: NaN.
     """
@@ -29,7 +29,7 @@ def searched(log_tails: Callable[[Any], Pair], wanted: Pair, is_integer: bool, h
         return jnp.where(is_end, jnp.where(short_of_end, -1, 1), jnp.where(from_below, gap, -gap))
 
     def solve(function: Callable[[Any], Any], like: Any) -> Any:
-        # A whole number's tail may equal the wanted one, but for rounding.
+        # The CDF at an integer may equal the wanted one, but for rounding.
         slack = (
             8 * jnp.finfo(like.dtype).eps * jnp.abs(jnp.maximum(jnp.minimum(lower, upper), -1)) * is_integer
         )

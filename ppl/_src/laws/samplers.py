@@ -1,4 +1,4 @@
-"""The table of samplers that staging recognises: how each may have been called, and its law.
+"""The table of samplers that tracing recognises: how each may have been called, and its law.
 
 Any other sampler is opened. That is how `lognormal`, `pareto`, `rademacher`, `rayleigh` and `weibull_min`
 get their densities, from the draws that they are made of.
@@ -37,7 +37,10 @@ def _register(
     guesses: Guesses,
     call: Function | None = None,
 ) -> None:
-    """`call` takes the key, the arrays and the options, if the sampler's own signature does not."""
+    """Adds a sampler to the table.
+
+    `call` takes the key, the arrays and the options, if the sampler's own signature does not.
+    """
     law_for = law if callable(law) else lambda options: law
     entry = LibraryFunction(
         sampler.__name__, call or sampler, arity, guesses, law_for, narrows=sampler is random.poisson
@@ -55,7 +58,7 @@ def _each(options: Options, **choices: Iterable[Any]) -> Iterator[Options]:
 def _plain(
     sampler: Function, kind: Any = jnp.floating, event_rank: int = 0, **choices: Sequence[Any]
 ) -> Guesses:
-    """For a sampler that takes its result's dtype, and its shape without the event's axes."""
+    """Guesses the options of a sampler that takes its result's dtype, and its shape less the event's axes."""
 
     def guesses(shape: Shape, dtype: Any, _: Sequence[Shape]) -> Iterable[Options]:
         if not jnp.issubdtype(dtype, kind) or len(shape) < event_rank:

@@ -63,7 +63,10 @@ def _with_replacement(x: Any, items: Any, weights: Any) -> Any:
 
 
 def _without_replacement(x: Any, items: Any, weights: Any) -> Any:
-    """With weights, each pick competes with the later picks and with whatever is never picked."""
+    """The log mass of picks without replacement.
+
+    With weights, each pick competes with the later picks and with whatever is never picked.
+    """
     if weights is None:
         ways = math.lgamma(items.size + 1) - math.lgamma(items.size - x.size + 1)
         return jnp.log(_copies_left(x, items).astype(float)).sum() - ways
@@ -118,7 +121,10 @@ def in_lanes(law: Law, lanes: Sequence[tuple[int, int]], rank: int) -> Law:
 
 
 def urn(name: str, contents: Contents, replace: bool, rank: int, labels: int | None = None) -> Law:
-    """The items are the first parameter, or else 0, 1, 2 and so on, to a count of `labels`."""
+    """The law of picks from an urn.
+
+    The items are the first parameter, or else 0, 1, 2 and so on, to a count of `labels`.
+    """
     items_of = lambda *p: contents(*p)[0]
     log_mass = _with_replacement if replace else _without_replacement
 

@@ -22,7 +22,10 @@ def piecewise(
     point: Function = lambda *p: ODD_FRACTION,
     inverse: Function | None = None,
 ) -> LogTails:
-    """`beyond(x, *p)` flags where the lower tail is 0 and where it is 1. There `inside` sees `point(*p)`."""
+    """A `LogTails` from a formula that holds inside the support.
+
+    `beyond(x, *p)` flags where the lower tail is 0 and where it is 1. There `inside` sees `point(*p)`.
+    """
 
     def tail(side: int, x: Any, *p: Any) -> Any:
         below, above = beyond(x, *p)
@@ -37,7 +40,10 @@ def on_positives(inside: Callable[..., Pair], inverse: Function | None = None) -
 
 
 def symmetric(log_beyond: Function, distance: Function | None = None) -> LogTails:
-    """`log_beyond(t, *p)` is the log of the tail past t >= 0, and `distance(log_tail, *p)` undoes it."""
+    """The `LogTails` of a law that is symmetric about zero.
+
+    `log_beyond(t, *p)` is the log of the tail past t >= 0, and `distance(log_tail, *p)` undoes it.
+    """
 
     def inside(x: Any, *p: Any) -> Pair:
         far = log_beyond(jnp.where(x < 0, -x, x), *p)

@@ -1,4 +1,4 @@
-"""Tails that have a closed form."""
+"""Log CDFs and log survival functions that have a closed form."""
 
 from __future__ import annotations
 
@@ -26,7 +26,10 @@ _FAR = 20  # beyond this, the square of exp(-x) is lost to rounding
 
 
 def _cauchy_beyond(t: Any) -> Any:
-    """Far out, the tail is split as 1 / t times a ratio near 1, so that its slope does not underflow."""
+    """log P(X > t) for a standard Cauchy X.
+
+    Far out, the tail is split as 1 / t times a ratio near 1, so that its slope does not underflow.
+    """
     large, small = jnp.where(t > 1, t, 1), jnp.where(t > 1, 1, t)
     r = jnp.maximum(1 / large, 1e-9)
     far = jnp.log(jnp.arctan(r) / r / math.pi) - jnp.log(large)
@@ -74,12 +77,12 @@ def _triangular(x: Any, left: Any, mode: Any, right: Any) -> Pair:
 
 
 def _folded(central: Function, log_beyond: Function) -> LogTails:
-    """The law of |x|, where `central(t)` is its lower tail."""
+    """The law of |x|, where `central(t)` gives its CDF."""
     return on_positives(lambda t: from_smaller(safe_log(central(t)), log_beyond(t) + LOG_2))
 
 
 def _between(inside: Any, inverse: Any = None) -> LogTails:
-    """For a law that runs from its first parameter to its last."""
+    """The `LogTails` of a law whose support runs from its first parameter to its last."""
     point = lambda *p: p[0] + ODD_FRACTION * (p[-1] - p[0])
     return piecewise(inside, lambda x, *p: (x <= p[0], x >= p[-1]), point, inverse)
 

@@ -1,4 +1,4 @@
-"""Tails of continuous laws that rest on the incomplete gamma and beta ratios, or on the normal's."""
+"""Log CDFs and log survival functions that rest on the incomplete gamma and beta ratios, or the normal's."""
 
 from __future__ import annotations
 
@@ -62,7 +62,11 @@ def _truncated_normal(x: Any, low: Any, high: Any) -> Pair:
 
 
 def _wald(x: Any, mean: Any) -> Pair:
-    """With Mills's ratio R, the tails are the normal density at z times R(-z) + R(w) and R(z) - R(w)."""
+    """Wald's log CDF and log survival.
+
+    With Mills's ratio R, the two probabilities are the normal density at z times R(-z) + R(w) and R(z) -
+    R(w).
+    """
     root = jnp.sqrt(x)
     z, w = (x - mean) / root / mean, root / mean + 1 / root
     is_lower, overflows = z < -0.7, jnp.abs(z) > math.sqrt(jnp.finfo(z.dtype).max)
@@ -86,7 +90,10 @@ def _of_log_odds(a: Any, b: Any, log_odds: Any) -> Pair:
 
 
 def _student_beyond(t: Any, df: Any) -> Any:
-    """Near zero it is a Taylor series, since the way through log(t) has no slope there."""
+    """log P(T > t) for Student's T.
+
+    Near zero it is a Taylor series, since the way through log(t) has no slope there.
+    """
     is_normal = df == INF
     df = jnp.where(is_normal, 1, df)
     central = t < float(jnp.finfo(t.dtype).eps) ** 0.25 * jnp.sqrt(jnp.minimum(df, 1))

@@ -1,4 +1,4 @@
-"""Tails of discrete laws."""
+"""Log CDFs and log survival functions of discrete laws."""
 
 from __future__ import annotations
 
@@ -30,7 +30,10 @@ def _unless_nan(x: Any, lower: Any, upper: Any) -> Pair:
 
 
 def of_counts(at_count: Callable[..., Pair], first: int, last: Function = lambda *p: INF) -> LogTails:
-    """`at_count(k, *p)` sees a whole k from `first` on, and below `last(*p)` if there is any such."""
+    """The `LogTails` of a count.
+
+    `at_count(k, *p)` sees an integer k from `first` on, and below `last(*p)` if there is any such.
+    """
 
     def inside(x: Any, *p: Any) -> Pair:
         return _unless_nan(x, *at_count(jnp.floor(x), *p))
@@ -50,7 +53,7 @@ def binomial(odds: LogOdds) -> LogTails:
 
 
 def negative_binomial(odds: LogOdds) -> LogTails:
-    """For the successes before a number of failures, which is the first parameter."""
+    """The `LogTails` of the successes before a number of failures, which is the first parameter."""
     return of_counts(lambda k, failures, parameter: beta_tails(k + 1, failures, *odds(parameter))[::-1], 0)
 
 
@@ -69,7 +72,7 @@ POISSON_OF_LOG = of_counts(lambda k, t: gamma_tails(k + 1, bounded_exp(t), t)[::
 
 
 def at_label(tables: Any, x: Any) -> Any:
-    """For each whole x, that entry on the last axis of `tables`, whose other axes broadcast against x."""
+    """For each integer x, that entry on the last axis of `tables`, whose other axes broadcast against x."""
     rank = max(x.ndim, tables.ndim - 1)
     tables = tables.reshape((1,) * (rank + 1 - tables.ndim) + tables.shape)
     index = x.astype(int).reshape((1,) * (rank - x.ndim) + x.shape + (1,))
@@ -77,7 +80,7 @@ def at_label(tables: Any, x: Any) -> Any:
 
 
 def _split_after(k: Any, logs: Any) -> Pair:
-    """The tails at the place k among masses that have these logs, up to a constant, on the last axis."""
+    """The log CDF and log survival at place k, for unnormalised log masses on the last axis."""
     floor = jnp.finfo(logs.dtype).min / 4  # an infinity here would put NaN in the gradient
     logs = jnp.maximum(logs - lax.stop_gradient(logs.max(-1, keepdims=True)), floor)
     up_to, onward = (lax.cumlogsumexp(logs, logs.ndim - 1, reverse) for reverse in (False, True))
@@ -87,14 +90,14 @@ def _split_after(k: Any, logs: Any) -> Pair:
 
 
 def labels(log_weights: Function) -> LogTails:
-    """For the labels 0, 1, 2 and so on, which index the last axis of `log_weights(*p)`."""
+    """The `LogTails` of the labels 0, 1, 2 and so on, which index the last axis of `log_weights(*p)`."""
     return of_counts(
         lambda k, *p: _split_after(k, log_weights(*p)), 0, lambda *p: log_weights(*p).shape[-1] - 1
     )
 
 
 def listed(contents: Function) -> LogTails:
-    """For a pick from `contents(*p)`: a vector of items, and their weights or None."""
+    """The `LogTails` of a pick from `contents(*p)`: a vector of items, and their weights or None."""
 
     def inside(x: Any, *p: Any) -> Pair:
         items, weights = contents(*p)
@@ -108,7 +111,7 @@ def listed(contents: Function) -> LogTails:
 
 
 def equally_likely(ends: Function) -> LogTails:
-    """For the integers from one of `ends(*p)` to the other, which need not be floats."""
+    """The `LogTails` of a uniform integer from one of `ends(*p)` to the other, which need not be floats."""
 
     def inside(x: Any, *p: Any) -> Pair:
         dtype = jnp.result_type(x, 1.0)

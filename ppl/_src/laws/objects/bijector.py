@@ -78,7 +78,7 @@ def _size(tree: Any) -> int:
 
 
 def _total(terms: Any, step: Bijection, x: Any) -> Any:
-    """For a step on several arrays. Its terms broadcast over the axes that its events leave."""
+    """The sum of the terms of a step on several arrays, broadcast over the axes that its events leave."""
     first, rank = jax.tree.leaves(x)[0], jax.tree.leaves(step.rank_in)[0]
     return jnp.broadcast_to(terms, without_event(np.shape(first), rank)).sum()
 

@@ -1,4 +1,4 @@
-"""The tails of a distribution object, built from those of the samplers' laws."""
+"""The log CDF and log survival of a distribution object, built from those of the samplers' laws."""
 
 from __future__ import annotations
 
@@ -18,7 +18,7 @@ from ppl._src.special.logarithms import Pair, from_smaller
 
 @dataclasses.dataclass(frozen=True, eq=False)
 class Cumulative:
-    """Tails that close over no array, beside their parameters. Nothing is traced until a tail is wanted."""
+    """A `LogTails` that closes over no array, beside its parameters. Nothing is traced until it is called."""
 
     log_tails: LogTails
     parameters: tuple[Any, ...] = ()
@@ -72,14 +72,14 @@ class Cumulative:
         return Cumulative(_each(log_tails, lambda f, args, p: f(*args, *convert(*p))), parameters)
 
     def unless(self, invalid: Any) -> Cumulative:
-        """NaN where the flags are set."""
+        """The same law, but NaN where the flags are set."""
         if invalid is False:
             return self
         log_tails = _each(self.log_tails, lambda f, args, p: f(*args, *p[1:]) + jnp.where(p[0], jnp.nan, 0))
         return Cumulative(log_tails, (invalid, *self.parameters))
 
     def as_tails(self, place_of: Callable[[Any], int]) -> LogTails:
-        """For a law whose parameters hold each array of these at `place_of(array)`."""
+        """The `LogTails` for a law whose parameters hold each of these arrays at `place_of(array)`."""
         is_number = lambda value: isinstance(value, int | float)
         numbers = [value if is_number(value) else None for value in self.parameters]
         places = [None if is_number(value) else place_of(value) for value in self.parameters]
@@ -102,7 +102,10 @@ def _each(log_tails: LogTails, call: Function) -> LogTails:
 
 
 def mixed(log_weights: Any, parts: Sequence[Cumulative], is_stacked: bool) -> Cumulative:
-    """There is a part for each component, or a single one that has them on its last axis."""
+    """The distribution function of a mixture.
+
+    There is a part for each component, or a single one that has them on its last axis.
+    """
     layout = [(part.log_tails, len(part.parameters)) for part in parts]
 
     def inside(x: Any, log_weights: Any, *p: Any) -> Pair:
@@ -122,7 +125,10 @@ def mixed(log_weights: Any, parts: Sequence[Cumulative], is_stacked: bool) -> Cu
 
 
 def through(base: Cumulative, preimage: Function, own: Sequence[Any], y: jax.ShapeDtypeStruct) -> Cumulative:
-    """`preimage(y, *own)` gives x and whether the map rises there, but only for arrays of one type."""
+    """The distribution function of a monotone map of the base.
+
+    `preimage(y, *own)` gives x and whether the map rises there, but only for arrays of one type.
+    """
     log_tails, count = base.log_tails, len(own)
     dtypes = [jnp.result_type(array) for array in own]
 

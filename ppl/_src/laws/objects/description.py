@@ -45,7 +45,7 @@ class Domain:
 
     @property
     def is_fixed_box(self) -> bool:
-        """Whether it is the same for every element, whatever the parameters."""
+        """Whether the domain is the same for every element, whatever the parameters."""
         is_constant = isinstance(self.low, int | float) and isinstance(self.high, int | float)
         return is_constant and not self.rank and self.snap in (None, nearest_integer)
 

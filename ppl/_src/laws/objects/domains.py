@@ -46,7 +46,7 @@ COUNTS, BITS = integers(0), integers(0, 1)
 
 
 def categories(weights: Any) -> Domain:
-    """`weights` are probabilities or logits."""
+    """The domain of a label whose `weights` are probabilities or logits."""
     return integers(0, np.shape(weights)[-1] - 1, lambda x: jnp.argmax(weights, -1))
 
 
@@ -61,7 +61,7 @@ def tallies(total: Any, weights: Any) -> Domain:
 
 
 def atoms(values: Any, rank: int = 0, likeliest: Any = 0) -> Domain:
-    """`values` lists the atoms along the axis before their last `rank` axes."""
+    """A finite domain. `values` lists the atoms along the axis before their last `rank` axes."""
     axis = -1 - rank
 
     def point(x: Type) -> Any:
@@ -91,7 +91,7 @@ def permutations(size: int) -> Domain:
 
 
 def _differs(a: Any, b: Any, size: Any = 1.0) -> Any:
-    """The tolerance admits values that were once stored in float32."""
+    """Whether a and b differ. The tolerance admits values that were once stored in float32."""
     return jnp.abs(a - b) > size * max(1e-5, 64 * float(jnp.finfo(a.dtype).eps))
 
 
@@ -162,10 +162,10 @@ def _between(low: Any, high: Any) -> Any:
 
 
 def on_domain(domain: Domain, log_prob: Function, x: Type, invalid: Any = False) -> Description:
-    """For a `log_prob` that is right within `domain`. `invalid` flags parameters that give no law."""
+    """Describes a `log_prob` that is right within `domain`. `invalid` flags parameters that give no law."""
     low, high = domain.low, domain.high
     rank = max(len(x.shape) - jax.eval_shape(lambda value: log_prob(value), x).ndim, domain.rank)
-    events, is_whole = without_event(x.shape, rank), domain.snap is nearest_integer
+    events, is_integer = without_event(x.shape, rank), domain.snap is nearest_integer
     for_events = lambda flags, own_rank=0: flags.any(last_axes(rank - own_rank))
 
     def log_density(value: Any) -> Any:
@@ -177,7 +177,7 @@ def on_domain(domain: Domain, log_prob: Function, x: Type, invalid: Any = False)
     def point() -> Any:
         if domain.point:
             return filled(domain.point(x), x)
-        if not is_whole:
+        if not is_integer:
             return filled(_between(low, high), x)
         # The first count is impossible when, for example, a success is certain.
         first = filled(jnp.minimum(0, high) if is_infinite(low) else low, x)
@@ -185,7 +185,7 @@ def on_domain(domain: Domain, log_prob: Function, x: Type, invalid: Any = False)
         return where_events(log_density(first) == -INF, other, first)
 
     def outside(value: Any) -> Any:
-        """Also where the density vanishes, since its slope there would put NaN in the gradient."""
+        """Flags values off the domain, or where the density vanishes: its slope would make gradients NaN."""
         flags = (value < low) | (value > high) | jnp.isinf(value)
         if domain.kind is Kind.CONTINUOUS and not rank:
             for end in (end for end in (low, high) if not is_infinite(end)):
@@ -214,7 +214,7 @@ def on_domain(domain: Domain, log_prob: Function, x: Type, invalid: Any = False)
 
 
 def of_family(d: Any, name: str, domain: Domain, log_prob: Function, x: Type, given: Any) -> Description:
-    """For an object of its library's class `name`, whose parameters are in the dict `given`."""
+    """Describes an object of its library's class `name`, whose parameters are in the dict `given`."""
     invalid = invalid_parameters(d, name, given)
     return dataclasses.replace(
         on_domain(domain, log_prob, x, invalid), cumulative=cumulative_of(d, name, invalid)
@@ -224,14 +224,14 @@ def of_family(d: Any, name: str, domain: Domain, log_prob: Function, x: Type, gi
 def on_unknown_domain(log_prob: Function, sample: Function, x: Type) -> Description:
     """The support is wherever `log_prob` is above -inf, and one of the object's own samples stands in."""
     rank = len(x.shape) - jax.eval_shape(lambda value: log_prob(value), x).ndim
-    is_whole = not jnp.issubdtype(x.dtype, jnp.inexact)
+    is_integer = not jnp.issubdtype(x.dtype, jnp.inexact)
     return Description(
         x,
-        Kind.DISCRETE if is_whole else Kind.OTHER,
+        Kind.DISCRETE if is_integer else Kind.OTHER,
         rank,
         log_prob,
         lambda: filled(sample(jax.random.key(0)), x),
         lambda value: ~(log_prob(value) > -INF),
-        nearest_integer if is_whole else None,
-        is_unknown=not is_whole,
+        nearest_integer if is_integer else None,
+        is_unknown=not is_integer,
     )

@@ -46,12 +46,12 @@ def _refusing(name: str, reason: str, remedy: str, location: Any) -> Law:
 
 def _law(name: str, description: Description, x: Any, parameters: Operands) -> Law:
     of_sample = lambda function: function and parameters.hoisted(function, x)[0]
-    is_whole = description.snap is nearest_integer or not jnp.issubdtype(x.dtype, jnp.inexact)
+    is_integer = description.snap is nearest_integer or not jnp.issubdtype(x.dtype, jnp.inexact)
     support = Support(
         outside=of_sample(description.outside),
         point=of_sample(lambda _: description.point()),
-        bounds=_bounds(description, is_whole, parameters),
-        snap=nearest_integer if is_whole else of_sample(description.snap),
+        bounds=_bounds(description, is_integer, parameters),
+        snap=nearest_integer if is_integer else of_sample(description.snap),
         manifold=description.kind is Kind.OTHER,
         from_reals=description.from_reals and _from_reals(description.from_reals, x, parameters),
         remedy=KIND_REMEDY if description.is_unknown else "",
@@ -63,8 +63,11 @@ def _law(name: str, description: Description, x: Any, parameters: Operands) -> L
     )
 
 
-def _bounds(description: Description, is_whole: bool, parameters: Operands) -> Function:
-    """An end that is an array becomes an operand, so that the range analysis of the program bounds it."""
+def _bounds(description: Description, is_integer: bool, parameters: Operands) -> Function:
+    """The bounds of the support, as a function of the parameters.
+
+    An end that is an array becomes an operand, so that the range analysis of the program bounds it.
+    """
 
     def bound(end: Any, side: int) -> Function:
         if isinstance(end, int | float | np.generic):
@@ -73,7 +76,7 @@ def _bounds(description: Description, is_whole: bool, parameters: Operands) -> F
         return lambda p: p[place][side]
 
     low, high = (bound(end, side) for side, end in enumerate(description.ends()))
-    return lambda *p: Interval(low(p), high(p), is_whole)
+    return lambda *p: Interval(low(p), high(p), is_integer)
 
 
 def _from_reals(free: FromReals, x: Any, parameters: Operands) -> FromReals:

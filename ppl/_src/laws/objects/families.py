@@ -1,4 +1,7 @@
-"""The tails of the libraries' scalar families. Their own `log_cdf` is mostly `log(cdf)`, so none is used."""
+"""The log CDF and log survival of the libraries' scalar families.
+
+Their own `log_cdf` is mostly `log(cdf)`, so none is used.
+"""
 
 from __future__ import annotations
 
@@ -204,12 +207,12 @@ _FAMILIES: dict[str | None, dict[str, Family]] = {
 
 
 def point_masses(first: Any, last: Any) -> Cumulative:
-    """Equal ones, on these integers and those between."""
+    """Equal point masses on the integers from `first` to `last`."""
     return _law(steps.equally_likely(lambda *ends: ends), first, last)
 
 
 def cumulative_of(d: Any, name: str, invalid: Any) -> Cumulative | None:
-    """For an object that behaves as its library's class of this name does."""
+    """The distribution function of an object that behaves as its library's class of this name does."""
     family = _FAMILIES[library_of(d)].get(name)
     found = family(d) if family else None
     return found and found.unless(invalid)

@@ -48,13 +48,13 @@ def _log_chances(u: Any) -> Any:
 
 
 def onto_simplex(x: Type) -> FromReals:
-    """The Jacobian is that of all coordinates but the last."""
+    """A map onto the simplex. The Jacobian is that of all coordinates but the last."""
     shape = (*x.shape[:-1], x.shape[-1] - 1)
     return FromReals(shape, lambda u: jnp.exp(_log_chances(u)), lambda u: _log_chances(u).sum())
 
 
 def onto_log_simplex(x: Type) -> FromReals:
-    """A density here is that of the differences from the last coordinate."""
+    """A map onto the log simplex, where a density is that of the differences from the last coordinate."""
     return FromReals((*x.shape[:-1], x.shape[-1] - 1), _log_chances, lambda u: jnp.zeros((), u.dtype))
 
 
@@ -69,14 +69,17 @@ def _triangle(x: Type, offset: int) -> tuple[tuple[int, ...], Function]:
 
 
 def onto_cholesky(x: Type) -> FromReals:
-    """The Jacobian is that of the lower triangle."""
+    """A map onto Cholesky factors. The Jacobian is that of the lower triangle."""
     (shape, fill), identity = _triangle(x, 0), np.eye(x.shape[-1], dtype=bool)
     forward = lambda u: jnp.where(identity, jnp.exp(diagonal(fill(u)))[..., None], fill(u))
     return FromReals(shape, forward, lambda u: diagonal(fill(u)).sum())
 
 
 def onto_correlation_cholesky(x: Type) -> FromReals:
-    """Each row is `(u, 1)` scaled to unit length. The Jacobian is that of the entries below the diagonal."""
+    """A map onto the Cholesky factors of correlation matrices.
+
+    Each row is `(u, 1)` scaled to unit length. The Jacobian is that of the entries below the diagonal.
+    """
     (shape, fill), size = _triangle(x, -1), x.shape[-1]
 
     def forward(u: Any) -> Any:

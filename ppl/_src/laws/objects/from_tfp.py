@@ -179,7 +179,7 @@ def _chain_links(describe: Describe, d: Any, value: Any) -> Links:
 
 
 def _sequential(d: Any, x: Type, rank: int, links: Callable[[Any], Links]) -> Description:
-    """For an object that conditions each part of its sample on earlier parts."""
+    """Describes an object that conditions each part of its sample on earlier parts."""
     batch_rank = len(x.shape) - rank
 
     def log_prob(value: Any) -> Any:

@@ -125,7 +125,7 @@ def log_prob_of(obj: Any, x: Any) -> Any:
 
 
 def describe(obj: Any, x: Type) -> Description:
-    """x has the type of the object's samples, after any leading axes that a wrapper adds."""
+    """Describes an object's law. x has its samples' type, after any leading axes that a wrapper adds."""
     obj = unwrapped(obj)
     registration, library = _registration(obj), library_of(obj)
     if library and not registration and (found := _DESCRIBERS[library](describe, obj, x)):

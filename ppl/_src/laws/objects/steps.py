@@ -36,7 +36,7 @@ class Reach(enum.Enum):
 
 @dataclasses.dataclass(frozen=True)
 class Bijection:
-    """`fldj(x)` and `ildj(y)` broadcast to one value for each event."""
+    """One step of a bijector. `fldj(x)` and `ildj(y)` broadcast to one value for each event."""
 
     name: str
     forward: Function
@@ -186,7 +186,7 @@ def is_bijector(obj: Any) -> bool:
 
 
 def steps_of(bijector: Any) -> list[Bijection]:
-    """In the order in which they apply. A class that is not known is trusted to be one-to-one."""
+    """A bijector's steps, in the order in which they apply. An unknown class is trusted to be one-to-one."""
     library = library_of(bijector)
     assert library
     name = known_class(bijector, _TRAITS[library])

@@ -61,7 +61,7 @@ def repeated(describe_base: Callable[[Type], Description], axes: Sequence[int], 
 
 
 def mixture_of_family(describe: Describe, log_weights: Any, family: Any, x: Type) -> Description:
-    """`family` holds the components along the last axis of its batch."""
+    """Describes a mixture whose components lie along the last axis of the batch of `family`."""
     rank = len(family.event_shape)
     events = without_event(x.shape, rank)
     stacked = describe(family, typed_like(x, (*events, np.shape(log_weights)[-1], *x.shape[len(events) :])))
@@ -146,7 +146,7 @@ def shared_domain(parts: Sequence[Description]) -> Domain | None:
 
 
 def on_shared_domain(describe: Describe, obj: Any, inner: Sequence[Any], x: Type) -> Description:
-    """For an object whose `log_prob` calls those of `inner`: safe only if they share a support."""
+    """Describes an object whose `log_prob` calls those of `inner`: safe only if they share a support."""
     domain = shared_domain([describe(part, type_of(part, getattr(part, "dtype", x.dtype))) for part in inner])
     if domain is None or domain.kind is Kind.OTHER:
         raise Refusal(
