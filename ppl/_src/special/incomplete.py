@@ -61,7 +61,7 @@ def _elementwise(function: Callable[..., Any]) -> Callable[..., Any]:
 
 
 def _log_integral(log_integrand: Callable[[Any], Any], slope: Any, root_of_curvature: Any) -> Any:
-    """Over s > 0, of a function whose log leaves 0 with this slope and curvature."""
+    """The log integral over s > 0 of a function whose log leaves 0 with this slope and curvature."""
     first, last, count = _RULES[slope.dtype.name]
     v, step = np.linspace(first, last, count, retstep=True)
     nodes = np.exp(v - np.exp(-v))
@@ -107,7 +107,10 @@ def _gamma_by_quadrature(a: Any, x: Any) -> Any:
 
 @_of_one_type
 def gamma_tails(a: Any, x: Any, log_x: Any) -> Pair:
-    """Only `log_x` is read below 1, so x may have underflowed; and only x above, where it may be infinite."""
+    """The log CDF and log survival of Gamma(a) at x.
+
+    Only `log_x` is read below 1, so x may have underflowed; and only x above, where it may be infinite.
+    """
     empty, whole, small = log_x == -INF, x == INF, x < 1
     series = _gamma_by_series(a, jnp.where(small & ~empty, log_x, -1))
     quadrature = _gamma_by_quadrature(a, jnp.where(small | whole, 1, x))
@@ -144,7 +147,7 @@ def _swapped(flags: Any, first: Any, second: Any) -> tuple[Any, Any]:
 
 @_of_one_type
 def beta_tails(a: Any, b: Any, log_x: Any, log_y: Any) -> Pair:
-    """At the x whose log is given beside that of y = 1 - x. Either may be zero."""
+    """The log CDF and log survival of Beta(a, b), from the logs of x and y = 1 - x. Either may be zero."""
     mirrored = log_x > log_y
     (a, b), (log_x, log_y) = _swapped(mirrored, a, b), _swapped(mirrored, log_x, log_y)
     empty, small = log_x == -INF, log_x + jnp.log(b) < 0

@@ -16,7 +16,7 @@ Pair = tuple[Any, Any]  # the logs of a lower tail and of the upper
 
 
 def log1p(x: Any) -> Any:
-    """XLA's own loses two digits of float64 near -0.41, so that stretch is doubled first."""
+    """log(1 + x). XLA's own loses two digits of float64 near -0.41, so that stretch is doubled first."""
     if jnp.result_type(x) != jnp.float64:
         return jnp.log1p(x)
     doubled = x < -0.29
@@ -49,7 +49,7 @@ bounded_exp = flat_past_overflow(lambda x: jnp.exp(x), lambda x, value: value)
 
 
 def log_sigmoid(t: Any) -> Any:
-    """Smooth at zero; and its slope reuses the one exponential, where that of `jax.nn` takes another."""
+    """log sigmoid(t), smooth at zero. Its slope reuses the one exponential, unlike that of `jax.nn`."""
     return jnp.where(t < 0, t, 0) - jnp.log1p(jnp.exp(jnp.where(t < 0, t, -t)))
 
 
@@ -68,5 +68,5 @@ def from_one_tail(log_tail: Any, is_lower: Any) -> Pair:
 
 
 def from_smaller(lower: Any, upper: Any) -> Pair:
-    """For two forms that each keep their digits only while they are the smaller."""
+    """The log CDF and log survival, from forms that each keep their digits only while the smaller."""
     return from_one_tail(jnp.where(lower < upper, lower, upper), lower < upper)

@@ -86,7 +86,7 @@ def log_mills_ratio(z: Any) -> Any:
 
 
 def log_mills_slope(z: Any) -> Any:
-    """The log of how fast that ratio falls, 1 - z ratio, which cancels for a large z."""
+    """The log of how fast Mills's ratio falls, 1 - z ratio, which cancels for a large z."""
     far = z > FAR
     distance, near = jnp.where(far, z, FAR), jnp.where(far, 0, z)
     excess = mean_excess(distance)

@@ -16,7 +16,10 @@ def quotient(y: Any, c: Any) -> Any:
 
 @functools.partial(quotient.defjvp, symbolic_zeros=True)
 def _quotient_jvp(primals: tuple[Any, ...], tangents: tuple[Any, ...]) -> tuple[Any, Any]:
-    """In terms of the result, so that a shared scale's gradient stores fewer arrays than by JAX's rule."""
+    """The quotient's derivative.
+
+    It is in terms of the result, so that a shared scale's gradient stores fewer arrays than by JAX's rule.
+    """
     x, (dy, dc) = quotient(*primals), tangents
     if not isinstance(dc, SymbolicZero):
         dy = x * -dc if isinstance(dy, SymbolicZero) else dy + x * -dc

@@ -32,7 +32,10 @@ def _log_peak(a: Any) -> Any:
 
 
 def log_beta(a: Any, b: Any) -> Any:
-    """JAX's `betaln` is accurate only to 1e-8, and the plain sum cancels once an argument is large."""
+    """log B(a, b).
+
+    JAX's `betaln` is accurate only to 1e-8, and the plain sum cancels once an argument is large.
+    """
     a, b = jnp.where(a < b, a, b), jnp.where(a < b, b, a)
     is_large = b >= LARGE
     small, large = jnp.where(is_large, 1, b), jnp.where(is_large, b, LARGE)
@@ -93,7 +96,7 @@ _gamma_shape.defjvps(
 
 
 def log_gamma_density(x: Any, a: Any) -> tuple[Any, Any]:
-    """As two addends, of which the second does not depend on x."""
+    """The gamma log density as two addends, of which the second does not depend on x."""
     is_large = a >= LARGE
     centre = jnp.where(is_large, a, 1)
     return _gamma_shape(x, a), jnp.where(is_large, _log_peak(centre) - jnp.log(centre), -gammaln(a))
@@ -114,7 +117,7 @@ def _both_large(a: Any, b: Any) -> Any:
 
 
 def _logs_over_centres(x: Any, a: Any, b: Any) -> tuple[Any, Any]:
-    """Of x and of 1 - x, over their means if both shapes are large. The log of zero counts as 0."""
+    """The logs of x and 1 - x, each over its mean if both shapes are large. The log of zero counts as 0."""
     is_large = _both_large(a, b)
     p, q = (jnp.where(is_large, shape / (a + b), 1) for shape in (a, b))
     offset = jnp.where(p < q, x - p, q - (1 - x))
@@ -146,7 +149,7 @@ _beta_shape.defjvps(
 
 
 def log_beta_density(x: Any, a: Any, b: Any) -> tuple[Any, Any]:
-    """As addends like those of `log_gamma_density`."""
+    """The beta log density, as addends like those of `log_gamma_density`."""
     is_large = _both_large(a, b)
     m, n = jnp.where(is_large, a, LARGE), jnp.where(is_large, b, LARGE)
     peak = _log_peak(m) + _log_peak(n) - _log_peak(m + n) + jnp.log(m / n + n / m + 2)
@@ -189,6 +192,6 @@ def poisson_deviance_of_log(count: Any, log_rate: Any) -> Any:
 
 
 def log_binomial_mass(successes: Any, failures: Any, log_p: Any, log_q: Any) -> Any:
-    """For at least one of each."""
+    """The binomial log mass, for at least one success and one failure."""
     peak = log_poisson_peak(successes) + (log_poisson_peak(failures) - log_poisson_peak(successes + failures))
     return peak - _two_deviances(log_p, log_q, successes, failures)
