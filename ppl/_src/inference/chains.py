@@ -112,7 +112,10 @@ class _Sampler:
         )
 
     def _metric(self, moments: Any, previous: Any) -> Any:
-        """It shrinks towards no fixed scale, since an underlying draw may be pinned very tightly."""
+        """The inverse mass matrix that the warm-up's moments suggest.
+
+        It shrinks towards no fixed scale, since an underlying draw may be pinned very tightly.
+        """
         (spread, count, _), (steepness, _, _) = map(self.welford[2], moments)
         estimate, variances = spread, jnp.diag(spread) if self.settings.dense_mass else spread
         if self.settings.dense_mass:
@@ -128,12 +131,18 @@ class _Sampler:
         return jnp.where(((variances > 0) & jnp.isfinite(variances)).all(), estimate, previous)
 
     def _safe_metric(self, inverse_mass: Any) -> Any:
-        """A dense kinetic energy can overflow to -inf, and the kernel would then accept that step."""
+        """The metric, with a kinetic energy that is never negative.
+
+        A dense kinetic energy can overflow to -inf, and the kernel would then accept that step.
+        """
         metric = self.metric_of(inverse_mass)
         return metric._replace(kinetic_energy=lambda *args, **kw: jnp.abs(metric.kinetic_energy(*args, **kw)))
 
     def advance(self, start: Any, length: Any, key: Any, chain: Chain) -> tuple[Chain, dict[str, Any]]:
-        """The length is traced, so one compilation serves every stretch. Reports past it are zeros."""
+        """Runs a chain for `length` steps.
+
+        The length is traced, so one compilation serves every stretch. Reports past it are zeros.
+        """
 
         def body(offset: Any, state: Any) -> Any:
             chain, report = self.step(key, start + offset, state[0])

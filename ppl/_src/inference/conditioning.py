@@ -48,7 +48,7 @@ class Conditioning:
         return [draw for draw in self._upstream() if self.sums_labels and draw.is_label]
 
     def _upstream(self) -> list[Draw]:
-        """Any other draw lies downstream of the data, so it can be made afterwards, exactly."""
+        """The latent draws upstream of the data. Any other draw can be made afterwards, exactly."""
         simulator = self.simulator
         evidence = [*(simulator.names[name] for name in self.given), *simulator.factors.values()]
         upstream = frozenset().union(*(simulator.sources[var] for var in evidence))
@@ -67,7 +67,7 @@ class Conditioning:
         weigh: bool = True,
         kept: Sequence[Draw] = (),
     ) -> Density | Marginal:
-        """Its outputs are the given names; then, if `weigh`, a term for each fed draw and each factor.
+        """The density of the given names; then, if `weigh`, of a term for each fed draw and each factor.
 
         `place` reports a draw's term. The terms may depend on the noise, so the engine computes them too.
         The `kept` labels are read once more, so that no rewrite makes them part of another draw.

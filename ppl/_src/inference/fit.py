@@ -80,14 +80,20 @@ def _polished(loss: Function, descent: Descent) -> _Optimum:
 
 
 def _is_bowl(loss: Function, optimum: _Optimum) -> bool:
-    """A tenth of a standard error should cost 0.005. Near a boundary, where the Hessian fades, far more."""
+    """Whether the loss is near enough to quadratic around the optimum.
+
+    A tenth of a standard error should cost 0.005. Near a boundary, where the Hessian fades, far more.
+    """
     x, steps = optimum.position, 0.1 * np.transpose(optimum.factor)  # type: ignore[arg-type]
     value_at = compiled_quickly(loss, x)
     return all(float(value_at((x + step).astype(x.dtype))) < optimum.value + 1 for step in (*steps, *-steps))
 
 
 def _covariance_factor(hessian: np.ndarray, eps: float) -> np.ndarray | None:
-    """None unless the Hessian is positive definite beyond rounding, whatever the parameters' scales."""
+    """A square root of the inverse Hessian.
+
+    It is None unless the Hessian is positive definite beyond rounding, whatever the parameters' scales.
+    """
     if not np.isfinite(hessian).all() or (np.diag(hessian) <= 0).any():
         return None
     scales = np.diag(hessian) ** -0.5

@@ -34,9 +34,9 @@ def named_values(model: Callable[[Any], Any], key: Any) -> tuple[dict[str, Any],
     traced = Traced.of(lambda: model(key))
     field = survey(traced.jaxpr, lambda label, _: Action.REAP if label.tag in (SITE, FACTOR) else Action.KEEP)
     outputs, reaped = cultivate(field, [], {})
-    sites = {slot: value for slot, value in reaped.items() if field.plots[slot].label.tag == SITE}
+    sites = {slot: value for slot, value in reaped.items() if field.sowings[slot].label.tag == SITE}
     values: dict[str, Any] = {}
-    for path, value in assembled(field.plots, sites).items():
+    for path, value in assembled(field.sowings, sites).items():
         values |= flat_names(value, path)
     result = traced.out_tree.unflatten(outputs)
     if isinstance(result, Mapping) or hasattr(result, "_fields"):

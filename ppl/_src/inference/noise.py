@@ -85,7 +85,7 @@ class _Guessing:
 
 
 def guess_noise(simulator: Simulator, given: Collection[str], barred: Container[Draw]) -> dict[str, Guess]:
-    """For each given name, upstream names first."""
+    """A guess at the noise of each given name, upstream names first."""
     guesses: dict[str, Guess] = {}
     for name in sorted(given, key=lambda name: len(simulator.sources[simulator.names[name]])):
         var, taken = simulator.names[name], _joined(list(guesses.values())).draws

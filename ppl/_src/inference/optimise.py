@@ -99,7 +99,7 @@ def skipped_steps(losses: np.ndarray, cause: str) -> list[str]:
 
 
 def as_parameters(params: Any) -> Any:
-    """Whole numbers become floats, since a gradient must move them."""
+    """The parameters with integers made floats, since a gradient must move them."""
     floating = lambda x: x.astype(x.dtype if is_float(x) else float)
     params = jax.tree.map(lambda leaf: floating(jnp.asarray(leaf)), params)
     if not sum(leaf.size for leaf in jax.tree.leaves(params)):

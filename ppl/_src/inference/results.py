@@ -63,7 +63,7 @@ def as_result(groups: Mapping[str, Any]) -> Any:
 
 
 def group_of(result: Any, name: str) -> dict[str, np.ndarray]:
-    """Empty if there is no such group."""
+    """A result's group of this name; empty if there is none."""
     group = getattr(result, name, None)
     return {} if group is None else {str(key): np.asarray(array) for key, array in group.data_vars.items()}
 

@@ -39,12 +39,12 @@ def as_key(key: Any, caller: str) -> jax.Array:
 
 
 def seeded(key: Any) -> np.random.Generator:
-    """For choices made on the host, where each JAX operation would cost a compilation."""
+    """A NumPy generator for choices made on the host, where each JAX operation would cost a compilation."""
     return np.random.default_rng(np.asarray(jax.random.key_data(key)))
 
 
 def compiled_quickly(function: Callable[..., Any], *examples: Any) -> Callable[..., Any]:
-    """For a function that runs too seldom to repay optimisation."""
+    """Compiles a function that runs too seldom to repay optimisation."""
     options: dict[str, Any] = {"xla_backend_optimization_level": 0} if jax.default_backend() == "cpu" else {}
     return jax.jit(function).lower(*examples).compile(options)
 
@@ -91,6 +91,6 @@ class InferenceWarning(UserWarning):
 
 
 def warn(messages: list[str]) -> None:
-    """Call it from the public function, so that the warnings point at the user's line."""
+    """Issues the warnings. Call it from the public function, so that they point at the user's line."""
     for message in messages:
         warnings.warn(message, InferenceWarning, stacklevel=3)

@@ -55,7 +55,7 @@ class Draw:
 
     @property
     def is_label(self) -> bool:
-        """Whether it takes finitely many values, given its parameters."""
+        """Whether the draw takes finitely many values, given its parameters."""
         parameters = [Interval(0, 1, True)] * len(self.equation.invars[1:])
         return self.law.gives_labels and self.law.bounds(*parameters).high < math.inf
 
@@ -159,7 +159,10 @@ class Simulator:
 
     @functools.cached_property
     def labels(self) -> dict[Draw, str]:
-        """Such as "tau~cauchy". They survive a change of shapes, and an intervention elsewhere."""
+        """A label for each draw, such as "tau~cauchy".
+
+        Labels survive a change of shapes, and an intervention elsewhere.
+        """
         alike = collections.defaultdict(list)
         for draw, owner in self.owners.items():
             alike[f"{owner}~{draw.mark.name}"].append(draw)

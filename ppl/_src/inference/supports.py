@@ -22,7 +22,10 @@ from ppl._src.laws.objects.from_reals import onto_interval, onto_simplex
 
 
 def onto(interval: Interval, x: Type) -> FromReals:
-    """For ends that are known at trace time. The positive half-line is common enough to earn a short cut."""
+    """A map onto an interval whose ends are known at trace time.
+
+    The positive half-line is common enough to earn a short cut.
+    """
     if interval[:2] == (0, math.inf):
         return FromReals(x.shape, jnp.exp, jnp.sum)
     return onto_interval(float(interval.low), float(interval.high), x)
@@ -73,7 +76,10 @@ def unconstrained_shape(draw: Draw) -> tuple[int, ...]:
 
 
 def _log_density(law: Law, x: Any, parameters: Sequence[Any]) -> Any:
-    """The total. A sampler rejects whatever is not finite, so impossible values need no stand-ins."""
+    """The total log density.
+
+    A sampler rejects whatever is not finite, so impossible values need no stand-ins.
+    """
     addends = law.addends(x, *parameters)
     if law.support.outside and not law.support.is_implicit:
         addends.append(jnp.where(law.support.outside(x, *parameters), -jnp.inf, 0))

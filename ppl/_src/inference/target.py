@@ -83,7 +83,10 @@ class Target:
             self._require_still_atoms()
 
     def _require_still_atoms(self) -> None:
-        """The posterior has mass just where a moving atom meets an observation, which no gradient finds."""
+        """Refuses observations that may lie on an atom which the position moves.
+
+        The posterior has mass just where a moving atom meets an observation, which no gradient finds.
+        """
         where = location_of(self._mixed[0])
         if self._free:
             name = next(iter(self._free))
@@ -182,7 +185,7 @@ class Target:
             return jnp.where(jnp.isfinite(total), total, -jnp.inf).astype(self.dtype)
 
     def terms(self, position: Any) -> tuple[dict[str, Any], dict[int, Any], dict[str, Any]]:
-        """For each known element of the given names, for each latent draw by number, and for each factor."""
+        """A log term for each known element of the given names, latent draw (by number) and factor."""
         with numpy_promotion():
             terms = iter(self._density(position)[0].per_element())
         groups = self.conditioning.given, [draw.number for draw in self.latent], self.simulator.factors
@@ -208,7 +211,7 @@ class Target:
         return pointwise
 
     def record(self, position: Any, key: Any) -> Record:
-        """The key makes the draws that lie downstream of the data."""
+        """What a position stands for. The key makes the draws that lie downstream of the data."""
         simulator, conditioning = self.simulator, self.conditioning
         latent, given, _ = self._parts(position)
         summed = conditioning.summed

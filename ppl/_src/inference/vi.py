@@ -46,7 +46,10 @@ class _Family(NamedTuple):
 
 
 def _gaussian(target: Target, key: Any, full_rank: bool, init: Any) -> _Family:
-    """Steps are taken in the coordinates that the current guide whitens, so no scale needs tuning."""
+    """The Gaussian family of guides.
+
+    Steps are taken in the coordinates that the current guide whitens, so no scale needs tuning.
+    """
     size, dtype = target.size, target.dtype
     times = jnp.matmul if full_rank else jnp.multiply
     diagonal = jnp.diag if full_rank else lambda scale: scale
@@ -124,7 +127,10 @@ def _program(
 
 
 def _still_rising(elbo: np.ndarray) -> list[str]:
-    """Compares the third quarter with the last. Medians, since the estimates have heavy tails."""
+    """A warning if the ELBO's last quarter lies above its third.
+
+    It compares medians, since the estimates have heavy tails.
+    """
     earlier, later = (part[np.isfinite(part)] for part in np.array_split(elbo, 4)[2:])
     if min(len(earlier), len(later)) < 10:
         return ["There were too few steps to tell whether the ELBO has settled. Raise `num_steps`."]

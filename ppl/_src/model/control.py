@@ -77,7 +77,7 @@ def _inline(equation: JaxprEqn, operands: Sequence[Any], passage: Passage) -> Re
 
 
 def _jit(equation: JaxprEqn, operands: Sequence[Any], passage: Passage) -> Results:
-    """Inlined, since a new `jit` would be compiled at every eager call."""
+    """Passes through a `jit` by inlining it, since a new `jit` would be compiled at every eager call."""
 
     def placed(values: Sequence[Any], shardings: Sequence[Any]) -> list[Any]:
         pairs = zip(values, shardings)
@@ -113,7 +113,7 @@ def where_leading(predicate: Any, chosen: Any, otherwise: Any) -> Any:
 
 
 def _while(equation: JaxprEqn, operands: Sequence[Any], passage: Passage) -> Results:
-    """The test runs at the end of the body, where it too can update what is carried."""
+    """Passes through a `while`. Its test runs at the end of the body, where it too can update the carry."""
     test_constants, body_constants, initial = while_operands(equation, operands)
 
     def tested(state: list[Any], carried: Channel) -> tuple[Any, list[Any], Channel]:
@@ -179,7 +179,10 @@ def _shard_map(equation: JaxprEqn, operands: Sequence[Any], passage: Passage) ->
 
 
 def _custom_derivative(equation: JaxprEqn, operands: Sequence[Any], passage: Passage) -> Results:
-    """If the outputs are as before, they keep the user's rule, and the channels get the body's derivative."""
+    """Passes through a call with a custom derivative.
+
+    If the outputs are as before, they keep the user's rule, and the channels get the body's derivative.
+    """
     if not passage.unchanged:
         return _inline(equation, operands, passage)
     count = equation.params["num_consts"]
@@ -202,7 +205,10 @@ def _with_jvp(body: Function, original: Function, count: int) -> Function:
 
 
 def _with_vjp(body: Function, original: Function, count: int) -> Function:
-    """The body may have no derivative, so it is differentiated only if a channel needs that."""
+    """The body, with the original call's `custom_vjp` rule.
+
+    The body may have no derivative, so it is differentiated only if a channel needs that.
+    """
     is_zero = lambda cotangent: isinstance(cotangent, SymbolicZero)
 
     def forward(*marked: Any) -> Any:

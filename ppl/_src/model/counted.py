@@ -1,4 +1,4 @@
-"""A counted `while_loop` that tags a value at every step is traced again as a `scan`, which can stack them."""
+"""Retraces a counted `while_loop` that tags a value at every step as a `scan`, which can stack them."""
 
 from __future__ import annotations
 
@@ -20,7 +20,7 @@ from ppl._src.normalise.counting import trip_count
 
 
 def with_counted_loops(jaxpr: Any) -> Any:
-    """The same closed jaxpr, unless it has such a loop."""
+    """The closed jaxpr with each counted, tagging `while_loop` as a `scan`; unchanged if it has none."""
     if not any(map(_holds_such_a_loop, equations_of(jaxpr))):
         return jaxpr
     return trace(lambda *inputs: fold(jaxpr, inputs, _visit), *jaxpr.in_avals)[0]

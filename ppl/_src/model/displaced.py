@@ -50,7 +50,7 @@ def _extent(comparison: JaxprEqn, rest: Sequence[JaxprEqn]) -> int:
 
 
 def _traced_function(equation: JaxprEqn) -> Any:
-    """An equation's stack starts at the function whose trace it was made in."""
+    """The function in whose trace the equation was made, which is where its stack starts."""
     stack = equation.source_info.traceback
     codes = reversed(stack.raw_frames()[0]) if stack else ()
     return next((code for code in codes if not code.co_filename.startswith(JAX_FOLDER)), None)

@@ -23,8 +23,8 @@ class Axis(NamedTuple):
     name: Any
 
 
-# `(trail, place, the operands' sources)` -> the sources of every output; or None for the usual: those of the
-# equation's bodies, or else of all its operands.
+# `(nesting, place, the operands' sources)` -> the sources of every output; or None for the usual: those of
+# the equation's bodies, or else of all its operands.
 Rule = Callable[[Nesting, Place, list[Sources]], Sources | None]
 
 
@@ -57,10 +57,10 @@ def flow(
         found = rule(nesting, here, inputs)
         if found is not None or not bodies:
             return [set(union(inputs) if found is None else found) for _ in equation.outvars]
-        if (construct := _CONSTRUCTS.get(equation.primitive.name)) is None:
+        if (follow := _CONTROL_FLOW.get(equation.primitive.name)) is None:
             return flow(bodies[0], inputs, rule, nesting, here)
         body = lambda number, sets: flow(bodies[number], list(map(set, sets)), rule, nesting, here)
-        return construct(equation, inputs, body)
+        return follow(equation, inputs, body)
 
     return fold(jaxpr, operands, visit, lambda constant: set())
 
@@ -102,4 +102,4 @@ def _shard_map(equation: JaxprEqn, inputs: list[Sources], body: Body) -> list[So
     return [sources.difference(map(Axis, manual_axes(equation))) for sources in body(0, inputs)]
 
 
-_CONSTRUCTS = {"scan": _scan, "while": _while, "cond": _cond, "shard_map": _shard_map}
+_CONTROL_FLOW = {"scan": _scan, "while": _while, "cond": _cond, "shard_map": _shard_map}

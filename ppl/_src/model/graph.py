@@ -53,10 +53,10 @@ def _described(structure: Structure) -> ModelGraph:
         random = set(structure.random())
     vertices: dict[str, Vertex] = {}
     edges: dict[tuple[str, str], None] = {}
-    order = {slot: number for number, slot in enumerate(structure.plots)}
-    for slot, plot in structure.plots.items():
+    order = {slot: number for number, slot in enumerate(structure.sowings)}
+    for slot, sown in structure.sowings.items():
         name = spelled(slot.path)
-        kind = "factor" if plot.label.tag == FACTOR else "random" if slot in random else "deterministic"
+        kind = "factor" if sown.label.tag == FACTOR else "random" if slot in random else "deterministic"
         if name not in vertices or kind == "random":
             vertices[name] = Vertex(kind, tuple(_boxes(structure, slot)))
         sources = structure.nodes[slot].sources
@@ -72,17 +72,17 @@ def _described(structure: Structure) -> ModelGraph:
 
 def _boxes(structure: Structure, slot: Slot) -> Iterator[Box]:
     """What repeats a site, outermost first."""
-    node, plot = structure.nodes[slot], structure.plots[slot]
+    node, sown = structure.nodes[slot], structure.sowings[slot]
     outer = sorted(structure.plates_of(slot))
     yield from (Box(name, name) for name in outer)
-    depths, place = list(plot.depths), Place()
+    depths, place = list(sown.depths), Place()
     for length, equation in enumerate(node.nesting, 1):
         place = place.at(equation)
         while depths and (depths[0] < place.vmaps or length == len(node.nesting)):
-            name, size = plot.tag.params["vmaps"][depths.pop(0)]
+            name, size = sown.tag.params["vmaps"][depths.pop(0)]
             yield Box(f"{name or 'vmap'}: {size}", name)
         if equation.primitive.name == "scan":
             yield Box(f"scan: {equation.params['length']}", tuple(map(id, node.nesting[:length])))
         elif equation.primitive.name == "shard_map":
-            for name in filter(varying_axes([plot.tag.invars[0].aval]).__contains__, manual_axes(equation)):
+            for name in filter(varying_axes([sown.tag.invars[0].aval]).__contains__, manual_axes(equation)):
                 yield Box(f"{name}: {equation.params['mesh'].shape[name]}", name)

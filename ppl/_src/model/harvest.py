@@ -43,8 +43,8 @@ class Traced:
     ) -> tuple[Any, dict[Path, Any]]:
         """The function's output, and the values reaped."""
         field = survey(self.jaxpr, choose)
-        outputs, reaped = cultivate(field, operands, seeds(field.plots, plants))
-        return self.out_tree.unflatten(outputs), assembled(field.plots, reaped)
+        outputs, reaped = cultivate(field, operands, seeds(field.sowings, plants))
+        return self.out_tree.unflatten(outputs), assembled(field.sowings, reaped)
 
 
 def defined_at(f: Function, transformed: Function) -> Function:

@@ -42,7 +42,7 @@ def factor_draw(key: Any, weight: Any) -> Any:
 
 def _factor_dtype(structure: Structure, slot: Slot) -> Any:
     """A weight that is a Python number takes the precision of the rest of the model."""
-    avals = {other: plot.tag.invars[0].aval for other, plot in structure.plots.items()}
+    avals = {other: sown.tag.invars[0].aval for other, sown in structure.sowings.items()}
     firm = {a.dtype for a in avals.values() if is_float(a) and not a.weak_type}
     return jnp.result_type(jnp.float32, *firm) if avals[slot].weak_type and firm else avals[slot].dtype
 
@@ -55,7 +55,7 @@ def _sampler(structure: Structure, random: list[Slot], factors: list[Slot]) -> F
         values = structure.values(own, random + factors)
         for index, (slot, spare_key) in enumerate(zip(factors, spare), len(random)):
             draw = functools.reduce(plate, sorted(structure.plates_of(slot)), factor_draw)
-            with attributed_to(structure.plots[slot].tag):
+            with attributed_to(structure.sowings[slot].tag):
                 weight = values[index].astype(_factor_dtype(structure, slot))
                 values[index] = draw(spare_key, structure.repeats_of(slot) * weight)
         return values
@@ -74,7 +74,7 @@ def _given(structure: Structure, sites: Mapping[str, Any], random: list[Slot]) -
             f"Expected a value for every random site, but got none for {listing(missing)}. "
             f"The model's sites are {listing(named)}."
         )
-    arrays = taken_apart(structure.plots, values)
+    arrays = taken_apart(structure.sowings, values)
     return [arrays[slot] for slot in random]
 
 
@@ -88,7 +88,7 @@ def _scored(f: Function, model: Function, sites: Mapping[str, Any], per_site: bo
     if not per_site:
         return scores
     dtype = jnp.result_type(*scores) if scores else float
-    terms: dict[Path, Any] = {slot.path: jnp.zeros((), dtype) for slot in structure.plots}
+    terms: dict[Path, Any] = {slot.path: jnp.zeros((), dtype) for slot in structure.sowings}
     for slot, elements in zip(random + factors, scores):
         terms[slot.path] += summed_over(structure.plates_of(slot), jnp.sum(elements))
     return nested(terms)

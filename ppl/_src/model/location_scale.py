@@ -21,7 +21,7 @@ _FAMILIES = dict.fromkeys(("Normal", "Cauchy", "Laplace", "Logistic", "Gumbel"),
 
 
 def _kind(obj: Any) -> str:
-    """A user's own subclass may have another law, whatever it is called."""
+    """The library's name for the class. A user's subclass gets none, since it may have another law."""
     return type(obj).__name__ if type(obj).__module__.startswith(_LIBRARIES) else ""
 
 

@@ -68,7 +68,7 @@ _MARKED_BODIES: weakref.WeakKeyDictionary[Mark, dict[Any, Any]] = weakref.WeakKe
 
 
 def _marked_body(mark: Mark, in_axes: Batching, avals: tuple[Any, ...]) -> Any:
-    """Traced once, so that its equations are the same objects in every pass."""
+    """The body of a marked call, traced once so that its equations are the same objects in every pass."""
     known = _MARKED_BODIES.setdefault(mark, {})
     if (in_axes, avals) not in known:
         known[in_axes, avals] = trace(batched(mark.function, in_axes), *avals)[0]

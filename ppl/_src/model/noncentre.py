@@ -99,7 +99,10 @@ def _the_only(tag: JaxprEqn, path: Path, noises: Sequence[_Noise]) -> _Noise:
 
 
 def _standard_site(name: str, tag: JaxprEqn, noise: _Noise, value: Any) -> Any:
-    """The `vmap`s around the noise are long gone, so its tag takes their axes from the site's."""
+    """Tags the standard noise as a site.
+
+    The `vmap`s around the noise are long gone, so its tag takes their axes from the site's.
+    """
     label = Label(SITE, name + SUFFIX, tag.params["label"].mode, jax.tree.structure(value))
     depth = (
         0 if noise.nesting[-1].primitive is location_scale_p else noise.place.vmaps

@@ -78,7 +78,7 @@ class Structure:
     def __init__(self, model: Sampler) -> None:
         self.model = model
         jaxpr = _traced(model).jaxpr
-        self.plots = survey(jaxpr, _sites_and_factors).plots
+        self.sowings = survey(jaxpr, _sites_and_factors).sowings
         self.nodes: dict[Slot, Node] = {}
         self._plates: set[Any] = set()
         self._producers: dict[Any, tuple[int, JaxprEqn]] = {}  # numbered in program order
@@ -107,14 +107,14 @@ class Structure:
         return sources - axes | set(map(Axis, plates_after(equation, frozenset(x.name for x in axes))))
 
     def slots(self, tag: str) -> list[Slot]:
-        """The leaves of one site come in the order in which they were computed, whatever their names."""
-        found = [slot for slot, plot in self.plots.items() if plot.label.tag == tag]
+        """The slots with this tag. A site's leaves come in the order of computation, whatever their names."""
+        found = [slot for slot, sown in self.sowings.items() if sown.label.tag == tag]
         first = {path: index for index, path in enumerate(dict.fromkeys(slot.path for slot in found))}
-        position = lambda slot: (first[slot.path], *self._computed_at(self.plots[slot].tag.invars[0]))
+        position = lambda slot: (first[slot.path], *self._computed_at(self.sowings[slot].tag.invars[0]))
         return sorted(found, key=position)
 
     def _computed_at(self, atom: Any) -> tuple[int, ...]:
-        """The number of the equation that makes it, and so on into that equation's body."""
+        """The number of the equation that makes the atom, and so on into that equation's body."""
         if isinstance(atom, Literal) or atom not in self._producers:
             return ()
         number, equation = self._producers[atom]
@@ -125,7 +125,7 @@ class Structure:
         """The axes, bound outside the model, over which the slot's term is summed."""
         node = self.nodes[slot]
         axes = {source.name for source in node.sources if isinstance(source, Axis)}
-        if self.plots[slot].label.tag == FACTOR:
+        if self.sowings[slot].label.tag == FACTOR:
             axes |= self._plates.intersection(node.place.plates)
         inner = (equation.params.get("newly_manual_axes", ()) for equation in node.nesting)
         return frozenset(axes.difference(*inner))
@@ -156,7 +156,10 @@ class Structure:
         return math.prod(sizes)
 
     def values(self, key: Any, slots: Sequence[Slot]) -> list[Any]:
-        """Runs the model. It is traced anew, because the key's type may be another under `shard_map`."""
+        """The slots' values in one run of the model.
+
+        The model is traced anew, because the key's type may be another under `shard_map`.
+        """
         field = survey(Traced.of(lambda: self.model(key)).jaxpr, _sites_and_factors)
         reaped = cultivate(field, [], {})[1]
         return [reaped[slot] for slot in slots]

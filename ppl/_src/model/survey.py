@@ -74,7 +74,7 @@ class Sown:
         return self.appends + sum(depth < place.vmaps for depth in self.depths)
 
 
-Plots = dict[Slot, Sown]
+Sowings = dict[Slot, Sown]
 
 
 @dataclasses.dataclass(frozen=True)
@@ -82,7 +82,7 @@ class Entry:
     """A tag that is not kept, or an equation with such a tag inside."""
 
     place: Place
-    plots: Plots
+    sowings: Sowings
     bodies: Sequence[Field] = ()
     mesh_axes: dict[Slot, tuple[Any, ...]] = dataclasses.field(default_factory=dict)
 
@@ -90,22 +90,22 @@ class Entry:
 @dataclasses.dataclass(frozen=True)
 class Field:
     jaxpr: Any
-    plots: Plots
+    sowings: Sowings
     entries: dict[JaxprEqn, Entry]
 
 
 def survey(jaxpr: Any, choose: Choice) -> Field:
     field = _field(jaxpr, choose, Place())
-    named = {slot.path: plot for slot, plot in field.plots.items()}
-    for path, plot in named.items():
+    named = {slot.path: sown for slot, sown in field.sowings.items()}
+    for path, sown in named.items():
         for scope in filter(named.__contains__, (path[:length] for length in range(1, len(path)))):
             message = f"The name {spelled(scope)!r} is given both to a value and to a scope."
-            raise error_at(message, named[scope].location, plot.location)
+            raise error_at(message, named[scope].location, sown.location)
     return field
 
 
 def _field(jaxpr: Any, choose: Choice, place: Place) -> Field:
-    plots: Plots = {}
+    sowings: Sowings = {}
     entries = {}
     tagged = list(filter(holds_tags, equations_of(jaxpr)))
     conditional = flattened_branches(equations_of(jaxpr)) if tagged else ()
@@ -113,13 +113,13 @@ def _field(jaxpr: Any, choose: Choice, place: Place) -> Field:
     for equation in tagged:
         if entry := _entry(equation, choose, place.at(equation)):
             if equation in conditional:
-                _refuse_in_flattened_branch(entry.plots)
+                _refuse_in_flattened_branch(entry.sowings)
             if equation in hoisted:
-                _refuse_hoisted_factor(entry.plots)
+                _refuse_hoisted_factor(entry.sowings)
             entries[equation] = entry
-            for slot, plot in entry.plots.items():
-                plots[slot] = _in_sequence(slot, plots[slot], plot) if slot in plots else plot
-    return Field(jaxpr, plots, entries)
+            for slot, sown in entry.sowings.items():
+                sowings[slot] = _in_sequence(slot, sowings[slot], sown) if slot in sowings else sown
+    return Field(jaxpr, sowings, entries)
 
 
 def _entry(equation: JaxprEqn, choose: Choice, place: Place) -> Entry | None:
@@ -128,19 +128,21 @@ def _entry(equation: JaxprEqn, choose: Choice, place: Place) -> Entry | None:
     bodies = [_field(body, choose, place) for body in inner_jaxprs(equation)]
     if not any(body.entries for body in bodies):
         return None
-    name, plots = equation.primitive.name, bodies[0].plots
+    name, sowings = equation.primitive.name, bodies[0].sowings
     if name == "scan":
-        plots = {slot: _scanned(slot, plot, equation.params["length"], place) for slot, plot in plots.items()}
+        sowings = {
+            slot: _scanned(slot, sown, equation.params["length"], place) for slot, sown in sowings.items()
+        }
     elif name == "while":
-        plots = _looped(*bodies)
+        sowings = _looped(*bodies)
     elif name == "cond":
-        plots = _branched(equation, bodies)
+        sowings = _branched(equation, bodies)
     elif name == "shard_map":
         return _sharded(equation, bodies[0], place)
     elif not bodies_of(equation):
         message = f"A value is tagged inside `{name}`, which ppl cannot look into."
         raise error_at(message, location_of(equation), remedy="Tag the value outside it.")
-    return Entry(place, plots, bodies)
+    return Entry(place, sowings, bodies)
 
 
 def _tag(equation: JaxprEqn, choose: Choice, place: Place) -> Entry | None:
@@ -151,8 +153,8 @@ def _tag(equation: JaxprEqn, choose: Choice, place: Place) -> Entry | None:
     shape = (1,) * (label.mode == "append") + tuple(aval.shape[axis] for axis in axis_order(equation))
     depths = tuple(depth for depth, axes in enumerate(equation.params["in_axes"]) if axes[0] is not None)
     varying = compat.varying_axes(atom.aval for atom in equation.invars)
-    plot = Sown(label, action, equation, shape, varying, depths, label.mode != CONDITIONAL)
-    return Entry(place, {Slot(path, equation.params["leaf"]): plot})
+    sown = Sown(label, action, equation, shape, varying, depths, label.mode != CONDITIONAL)
+    return Entry(place, {Slot(path, equation.params["leaf"]): sown})
 
 
 def axis_order(tag: JaxprEqn) -> list[int]:
@@ -161,8 +163,8 @@ def axis_order(tag: JaxprEqn) -> list[int]:
     return [rest.pop(axes[0]) for axes in tag.params["in_axes"] if axes[0] is not None] + rest
 
 
-def _type_of(plot: Sown, whole: bool = True) -> str:
-    return jax.core.ShapedArray(plot.shape[plot.appends and not whole :], plot.dtype).str_short()
+def _type_of(sown: Sown, whole: bool = True) -> str:
+    return jax.core.ShapedArray(sown.shape[sown.appends and not whole :], sown.dtype).str_short()
 
 
 def _require_alike(slot: Slot, one: Sown, other: Sown, describe: Callable[[Sown], Any]) -> None:
@@ -172,9 +174,9 @@ def _require_alike(slot: Slot, one: Sown, other: Sown, describe: Callable[[Sown]
 
 
 def _require_same_kind(slot: Slot, one: Sown, other: Sown) -> None:
-    _require_alike(slot, one, other, lambda plot: f"mode {'clobber' if plot.clobbers else plot.label.mode!r}")
-    _require_alike(slot, one, other, lambda plot: plot.label.tag)
-    _require_alike(slot, one, other, lambda plot: plot.label.tree)
+    _require_alike(slot, one, other, lambda sown: f"mode {'clobber' if sown.clobbers else sown.label.mode!r}")
+    _require_alike(slot, one, other, lambda sown: sown.label.tag)
+    _require_alike(slot, one, other, lambda sown: sown.label.tree)
 
 
 def _lines_of_both(one: Sown, other: Sown) -> list[Location | None]:
@@ -194,92 +196,92 @@ def _in_sequence(slot: Slot, first: Sown, second: Sown) -> Sown:
     _require_same_kind(slot, first, second)
     if second.clobbers and second.certain and second.action is Action.REAP:
         return dataclasses.replace(second, varying=first.varying | second.varying)
-    _require_alike(slot, first, second, lambda plot: _type_of(plot, whole=False))
+    _require_alike(slot, first, second, lambda sown: _type_of(sown, whole=False))
     shape = (first.shape[0] + second.shape[0], *first.shape[1:]) if first.appends else first.shape
     return dataclasses.replace(first, shape=shape, varying=first.varying | second.varying)
 
 
-def _with_axes(plot: Sown, place: Place, sizes: Sequence[int]) -> Sown:
-    axis = plot.axis_at(place)
-    return dataclasses.replace(plot, shape=(*plot.shape[:axis], *sizes, *plot.shape[axis:]))
+def _with_axes(sown: Sown, place: Place, sizes: Sequence[int]) -> Sown:
+    axis = sown.axis_at(place)
+    return dataclasses.replace(sown, shape=(*sown.shape[:axis], *sizes, *sown.shape[axis:]))
 
 
-def _scanned(slot: Slot, plot: Sown, length: int, place: Place) -> Sown:
-    if plot.clobbers:
-        return dataclasses.replace(plot, certain=plot.certain and length > 0)
-    if plot.appends:
-        return dataclasses.replace(plot, shape=(length * plot.shape[0], *plot.shape[1:]))
-    if plot.label.mode == STACKED:
-        return _with_axes(plot, place, [length])
+def _scanned(slot: Slot, sown: Sown, length: int, place: Place) -> Sown:
+    if sown.clobbers:
+        return dataclasses.replace(sown, certain=sown.certain and length > 0)
+    if sown.appends:
+        return dataclasses.replace(sown, shape=(length * sown.shape[0], *sown.shape[1:]))
+    if sown.label.mode == STACKED:
+        return _with_axes(sown, place, [length])
     raise error_at(
         f'{spelled(slot.path)!r} is tagged at every step of a `scan`, which the mode "strict" forbids.',
-        plot.location,
+        sown.location,
         remedy='Use mode="append" for every step\'s value, or mode="clobber" for the last.',
     )
 
 
-def _looped(test: Field, body: Field) -> Plots:
-    plots = {slot: dataclasses.replace(plot, certain=False) for slot, plot in body.plots.items()}
-    for slot, plot in [*test.plots.items(), *body.plots.items()]:
-        if not plot.clobbers:
-            alternative = "" if plot.label.mode == STACKED else ', or mode="clobber" for the last value'
+def _looped(test: Field, body: Field) -> Sowings:
+    sowings = {slot: dataclasses.replace(sown, certain=False) for slot, sown in body.sowings.items()}
+    for slot, sown in [*test.sowings.items(), *body.sowings.items()]:
+        if not sown.clobbers:
+            alternative = "" if sown.label.mode == STACKED else ', or mode="clobber" for the last value'
             raise error_at(
                 f"{spelled(slot.path)!r} is tagged inside a `while_loop`, whose number of steps is unknown.",
-                plot.location,
+                sown.location,
                 remedy=f"Use `lax.scan`, or count up to a constant bound{alternative}.",
             )
-        uncertain = dataclasses.replace(plot, certain=False)
-        plots[slot] = _in_sequence(slot, plots.get(slot, uncertain), uncertain)
-    return plots
+        uncertain = dataclasses.replace(sown, certain=False)
+        sowings[slot] = _in_sequence(slot, sowings.get(slot, uncertain), uncertain)
+    return sowings
 
 
-def _branched(equation: JaxprEqn, branches: Sequence[Field]) -> Plots:
-    plots: Plots = {}
+def _branched(equation: JaxprEqn, branches: Sequence[Field]) -> Sowings:
+    sowings: Sowings = {}
     for branch in branches:
-        for slot, plot in branch.plots.items():
-            everywhere = all(slot in other.plots for other in branches)
-            if not everywhere and not plot.clobbers:
+        for slot, sown in branch.sowings.items():
+            everywhere = all(slot in other.sowings for other in branches)
+            if not everywhere and not sown.clobbers:
                 raise error_at(
                     f"{spelled(slot.path)!r} is tagged in only some branches of a `cond`.",
-                    plot.location,
+                    sown.location,
                     remedy="Tag it in every branch, or outside the `cond`.",
                 )
-            first = plots.get(slot, plot)
-            _require_same_kind(slot, first, plot)
-            _require_alike(slot, first, plot, _type_of)
-            varying = first.varying | plot.varying | compat.varying_axes([equation.invars[0].aval])
-            certain = everywhere and first.certain and plot.certain
-            plots[slot] = dataclasses.replace(first, varying=varying, certain=certain)
-    return plots
+            first = sowings.get(slot, sown)
+            _require_same_kind(slot, first, sown)
+            _require_alike(slot, first, sown, _type_of)
+            varying = first.varying | sown.varying | compat.varying_axes([equation.invars[0].aval])
+            certain = everywhere and first.certain and sown.certain
+            sowings[slot] = dataclasses.replace(first, varying=varying, certain=certain)
+    return sowings
 
 
 def _sharded(equation: JaxprEqn, body: Field, place: Place) -> Entry:
     """A value gains an axis for each mesh axis along which it may differ."""
-    plots, mesh_axes, checked = {}, {}, equation.params["check_vma"]
-    for slot, plot in body.plots.items():
-        axes = mesh_axes[slot] = tuple(a for a in manual_axes(equation) if a in plot.varying or not checked)
-        plot = _with_axes(plot, place, [equation.params["mesh"].shape[axis] for axis in axes])
-        plots[slot] = dataclasses.replace(plot, varying=plot.varying.difference(axes))
-    return Entry(place, plots, [body], mesh_axes)
+    sowings, mesh_axes, checked = {}, {}, equation.params["check_vma"]
+    for slot, sown in body.sowings.items():
+        axes = mesh_axes[slot] = tuple(a for a in manual_axes(equation) if a in sown.varying or not checked)
+        sown = _with_axes(sown, place, [equation.params["mesh"].shape[axis] for axis in axes])
+        sowings[slot] = dataclasses.replace(sown, varying=sown.varying.difference(axes))
+    return Entry(place, sowings, [body], mesh_axes)
 
 
-def _refuse_in_flattened_branch(plots: Plots) -> None:
-    for slot, plot in plots.items():
-        if plot.depths or plot.label.mode != "strict":
+def _refuse_in_flattened_branch(sowings: Sowings) -> None:
+    for slot, sown in sowings.items():
+        if sown.depths or sown.label.mode != "strict":
             raise error_at(
                 f"{spelled(slot.path)!r} is tagged in a branch of a `cond` whose predicate is mapped by "
                 "`vmap`, so every branch runs.",
-                plot.location,
+                sown.location,
                 remedy="Tag the result of the `cond`, or apply `vmap` outside the harvest.",
             )
 
 
-def _refuse_hoisted_factor(plots: Plots) -> None:
-    for slot, plot in plots.items():
-        if plot.label.tag == FACTOR:
+def _refuse_hoisted_factor(sowings: Sowings) -> None:
+    for slot, sown in sowings.items():
+        if sown.label.tag == FACTOR:
             raise error_at(
                 f"The factor {spelled(slot.path)!r} is the same at every step of a `scan` that the model "
                 "differentiates, so JAX has moved it out of the loop.",
-                plot.location,
+                sown.location,
                 remedy="Add it once, outside the loop, times the number of steps.",
             )

@@ -134,7 +134,10 @@ def _every_variable(variables: Any, paths: list[Path]) -> dict[Path, Any]:
 def _require_separable(
     call: Function, keys: Any, others: dict[int, Any], kwargs: dict[str, Any], tag: Hashable, choose: Choice
 ) -> None:
-    """A source is `_KEY`, an equation that drew from it, or the words for another argument."""
+    """Refuses a function that cannot be split into `init` and `apply`.
+
+    A source is `_KEY`, an equation that drew from it, or the words for another argument.
+    """
     types = (keys, list(others.values()), kwargs)
     words = ([_KEY] * len(keys), [f"argument {i}" for i in others], {k: f"argument {k!r}" for k in kwargs})
     each = jax.tree.map(lambda word, part: [word for x in jax.tree.leaves(part) if _is_type(x)], words, types)
@@ -174,7 +177,7 @@ def _require_separable(
 def _without(function: Function, types: Any, keep_tags: bool) -> Any:
     """Runs only what the result of `function(types)` needs, which is known not to include its argument.
 
-    JAX's own pruning would also drop unused tags, and edit the library calls that staging must recognise.
+    JAX's own pruning would also drop unused tags, and edit the library calls that tracing must recognise.
     So it is kept for the calls and loops that read the argument.
     """
     traced = _traced_on(function, types)
