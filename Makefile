@@ -5,13 +5,16 @@ BIN := $(VENV)/bin
 # Packages are installed uncompiled, which is quicker, so Python must be free to cache what it imports.
 unexport PYTHONDONTWRITEBYTECODE
 
-.PHONY: bench demo docs test lint notebooks check-notebooks
+.PHONY: bench demo docs test test-all lint notebooks check-notebooks
 
 demo: $(VENV)/installed
 	$(BIN)/python examples/demo.py
 
 test: $(VENV)/installed
-	$(BIN)/python -m pytest -q -n auto --maxprocesses 4
+	$(BIN)/python -m pytest -q -n auto --maxprocesses 4 -m "not sweep"
+
+test-all: test
+	$(BIN)/python -m pytest -q -n auto --maxprocesses 4 -m sweep
 
 # ARGS="--data FOLDER" adds the posteriors; ARGS=flows runs one group and keeps the other figures.
 bench: $(VENV)/installed

@@ -1,5 +1,6 @@
 """Tests run in float64 on four CPU devices, and compile with XLA's costliest optimisations off."""
 
+import collections
 import os
 
 import jax
@@ -20,6 +21,18 @@ def compile_quickly(quickly):
 jax.config.update("jax_enable_x64", True)
 jax.config.update("jax_num_cpu_devices", 4)
 compile_quickly(True)
+
+
+@pytest.hookimpl(tryfirst=True)
+def pytest_collection_modifyitems(items):
+    """A test of over ten cases is a sweep: `make test` runs every third, and `make test-all` the rest."""
+    cases = collections.defaultdict(list)
+    for item in items:
+        cases[item.nodeid.partition("[")[0]].append(item)
+    for group in cases.values():
+        for index, item in enumerate(group):
+            if len(group) > 10 and index % 3:
+                item.add_marker(pytest.mark.sweep)
 
 
 @pytest.fixture(autouse=True)

@@ -1,4 +1,4 @@
-"""The passes from a program to its density: neither the order of rewrites nor a spelling changes an answer."""
+"""The passes from a program to its density: no order of rewrites, and no spelling, changes an answer."""
 
 import dataclasses
 import random as orders
@@ -106,6 +106,18 @@ def test_a_uniform_below_a_hidden_beta_is_a_coin():
 def test_a_coin_whose_limit_may_lie_outside_the_uniform(limit, chance):
     found = run(ppl.log_prob(lambda key, c: random.uniform(key, maxval=2.0) > c), False, limit)
     assert_close(np.exp(found), chance)
+
+
+def test_a_coin_from_a_uniform_with_its_ends_reversed_has_no_mass_function():
+    assert np.isnan(run(ppl.log_prob(lambda key, high: random.uniform(key, maxval=high) < -1), True, -2.0))
+
+
+def test_a_raw_key_may_be_used_in_a_loop_alone():
+    def sampler(key):
+        step = lambda _, t: (None, random.normal(random.fold_in(jnp.stack([key[0], key[1]]), t)))
+        return lax.scan(step, None, jnp.arange(len(POINTS)))[1]
+
+    assert_close(run(ppl.log_prob(sampler), POINTS), stats.norm.logpdf(POINTS).sum())
 
 
 def test_a_coin_keeps_its_logit(float32):

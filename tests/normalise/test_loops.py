@@ -1,4 +1,4 @@
-"""Loops that index, fill and read back arrays, held to the autodiff Jacobian; and those that must be refused."""
+"""Loops that index, fill and read back arrays, held to the autodiff Jacobian; and refusals."""
 
 import jax
 import jax.numpy as jnp

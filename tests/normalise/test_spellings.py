@@ -15,12 +15,6 @@ from tests.normalise.series import MODELS, PARAMETERS, SPELLINGS
 LENGTH = 6
 
 
-def cells(spellings):
-    """`make test` runs a few cells of each row, which between them cover each column."""
-    for (row, model), (column, spelling) in itertools.product(enumerate(MODELS), enumerate(spellings)):
-        yield pytest.param(model, spelling, marks=[pytest.mark.sweep] if (column - row) % 4 else [])
-
-
 def log_prob(model, spelling, length):
     return ppl.log_prob(functools.partial(SPELLINGS[spelling], MODELS[model], length))
 
@@ -37,7 +31,7 @@ def reference(model):
     )
 
 
-@pytest.mark.parametrize("model, spelling", list(cells(SPELLINGS)))
+@pytest.mark.parametrize("model, spelling", list(itertools.product(MODELS, SPELLINGS)))
 def test_value_and_gradient(model, spelling):
     y, value, gradient = reference(model)
     found = run(jax.value_and_grad(log_prob(model, spelling, LENGTH), 1), y, PARAMETERS)
@@ -50,7 +44,7 @@ def count(jaxpr):
 
 
 @pytest.mark.parametrize(
-    "model, spelling", list(cells([name for name in SPELLINGS if name != "Python loop"]))
+    "model, spelling", [cell for cell in itertools.product(MODELS, SPELLINGS) if cell[1] != "Python loop"]
 )
 def test_the_derived_program_does_not_grow(model, spelling):
     def size(length):

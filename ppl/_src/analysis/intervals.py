@@ -105,4 +105,6 @@ def modulo(x: Interval, divisor: Interval) -> Interval:
 
 
 def floored(x: Interval) -> Interval:
-    return Interval(float(np.floor(x.low)), float(np.floor(x.high)), True)
+    """The range of floor(x), allowing for ends that rounding has moved across an integer."""
+    low, high = x.low - 1e-6 * abs(x.low), x.high + 1e-6 * abs(x.high)
+    return Interval(float(np.floor(low)), float(np.floor(high)), True)

@@ -46,7 +46,7 @@ Share = tuple[Var, Any, Any]
 
 
 class Density:
-    """The density of a lifted model at one sample, if inversion alone recovers all the draws that it needs."""
+    """The density of a lifted model at one sample, if inversion recovers all the draws that it needs."""
 
     def __init__(
         self, model: Model, sample: Sequence[jax.Array], signs: Mapping[Var, int] | None = None

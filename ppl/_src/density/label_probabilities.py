@@ -26,6 +26,7 @@ from ppl._src.ir.program import Program
 from ppl._src.ir.source import location_of, location_of_definition
 from ppl._src.ir.stage import numpy_promotion, require_callable
 from ppl._src.laws.law import WEIGHT
+from ppl._src.simplify.passes import simplified
 
 Function = Callable[..., Any]
 
@@ -53,6 +54,7 @@ def label_probabilities(f: Function) -> Function:
     require_callable(f, "label_probabilities")
 
     @derived_once
+    @simplified
     def label_probabilities(data: Any, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
         with refusing_with(NoDensityError, location_of_definition(f)):
             program, shapes = staged_sampler(f, args, kwargs, data)

@@ -2,7 +2,8 @@
 
 from __future__ import annotations
 
-from collections.abc import Callable
+import contextlib
+from collections.abc import Callable, Iterator
 from typing import Any
 
 import jax
@@ -14,6 +15,7 @@ from ppl._src.errors import NoDensityError, Refusal, refusing_with
 from ppl._src.ir import compat
 from ppl._src.ir.arguments import as_arguments, as_data, derived_once, leaves_like
 from ppl._src.ir.markers import draw_p
+from ppl._src.ir.matching import vocabulary
 from ppl._src.ir.primitives import is_key
 from ppl._src.ir.program import Program
 from ppl._src.ir.source import location_of_definition, location_of_error
@@ -23,6 +25,9 @@ from ppl._src.laws.objects import draw_from, is_distribution
 from ppl._src.simplify.passes import simplified
 
 Function = Callable[..., Any]
+
+_TRACING_ERRORS = (TypeError, ValueError, IndexError, AttributeError, NotImplementedError)
+_USES_OF_A_KEY = {draw_p.name, "random_wrap"}  # a raw key with neither was taken for numbers
 
 
 def staged_sampler(f: Function, args: Any, kwargs: dict[str, Any], like: Any = ()) -> tuple[Program, Any]:
@@ -38,18 +43,24 @@ def staged_sampler(f: Function, args: Any, kwargs: dict[str, Any], like: Any = (
         plates = axes and axes & Plates(program).axes
         return staged(make_key, axes - plates) if plates else (program, shapes)
 
+    def on_other_keys() -> Iterator[Callable[[], tuple[Program, Any]]]:
+        """A function does not declare the type of key that it takes, so tracing has to find it."""
+        if axes:  # a loop's state may vary over fewer devices than the key
+            yield lambda: _with_casts(lambda key, args, kwargs: f(key, *args, **kwargs), (args, kwargs), axes)
+        if (manual := frozenset(jax.sharding.get_abstract_mesh().manual_axes)) > axes:
+            yield lambda: staged(jax.random.key, manual)  # a parameter in the closure may vary over more
+        yield lambda: staged(jax.random.PRNGKey)  # older code may look into the words of a raw key
+
     try:
         program, shapes = staged(jax.random.key)
-    except (TypeError, ValueError, IndexError, AttributeError, NotImplementedError) as error:
-        if axes and "carry" in str(error):
-            return _with_casts(lambda key, args, kwargs: f(key, *args, **kwargs), (args, kwargs), axes)
-        if "pcast" in str(error):  # under `shard_map`, a parameter from the closure varies more than the key
-            return staged(jax.random.key, frozenset(jax.sharding.get_abstract_mesh().manual_axes))
-        try:  # older code may look into the words of a raw key
-            program, shapes = staged(jax.random.PRNGKey)
-        except (TypeError, ValueError, IndexError, AttributeError):
+    except _TRACING_ERRORS as error:
+        for attempt in on_other_keys():
+            with contextlib.suppress(*_TRACING_ERRORS):
+                program, shapes = attempt()
+                break
+        else:
             raise _explained(error) from error.__cause__
-        if not any(equation.primitive is draw_p for equation in program.equations):
+        if not is_key(program.inputs[0].aval) and vocabulary(program.equations).isdisjoint(_USES_OF_A_KEY):
             raise _not_a_key(error) from error
     if any(is_key(var.aval) for var in program.outputs):
         raise Refusal("the function returns a PRNG key", remedy="Return only the sample.", impossible=True)

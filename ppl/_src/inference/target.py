@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import dataclasses
 import functools
 import itertools
 import math
@@ -11,12 +12,11 @@ from typing import Any, NamedTuple
 import jax
 import jax.numpy as jnp
 import numpy as np
-from jax.extend.core import JaxprEqn
 
 from ppl._src.analysis.ranges import REALS, Interval, Ranges
 from ppl._src.density.integrate.discrete.marginal import Marginal
 from ppl._src.density.inverted import Density
-from ppl._src.errors import NoDensityError, Refusal, refusing_with
+from ppl._src.errors import Location, NoDensityError, Refusal, refusing_with
 from ppl._src.inference import supports
 from ppl._src.inference.conditioning import Conditioning, first_accepted, kept_where, partly
 from ppl._src.inference.flat import FLAT
@@ -49,6 +49,14 @@ class Record(NamedTuple):
     draws: dict[str, Any]  # the underlying draws by label: all that `predictive` needs
 
 
+@jax.tree_util.register_static
+@dataclasses.dataclass(frozen=True)
+class _MixedDraws:
+    """The lines of the scored draws that have atoms. It is static, so a traced function can return it."""
+
+    locations: tuple[Location | None, ...]
+
+
 class Target:
     """The position holds the latent draws, then the free elements of given names: centred ones, and gaps.
 
@@ -76,18 +84,19 @@ class Target:
         edges = list(itertools.accumulate(map(math.prod, self.shapes.values()), initial=0))
         self.windows = dict(zip(self.shapes, map(slice, edges, edges[1:])))
         self.size, self.dtype = edges[-1], jnp.result_type(float)
-        self.log_density = jax.jit(simplified(self._log_density))
-        self._mixed: list[JaxprEqn] = []  # the scored draws that have atoms
-        self.log_density.eval_shape(self.position_type)  # any refusal comes now, and the trace is kept
-        if self._mixed:
-            self._require_still_atoms()
+        self._scored = jax.jit(simplified(self._score))
+        _, mixed = self._scored.eval_shape(self.position_type)  # any refusal comes now, and the trace is kept
+        if mixed.locations:
+            self._require_still_atoms(mixed.locations[0])
 
-    def _require_still_atoms(self) -> None:
+    def log_density(self, position: Any) -> jax.Array:
+        return self._scored(position)[0]
+
+    def _require_still_atoms(self, where: Location | None) -> None:
         """Refuses observations that may lie on an atom which the position moves.
 
         The posterior has mass just where a moving atom meets an observation, which no gradient finds.
         """
-        where = location_of(self._mixed[0])
         if self._free:
             name = next(iter(self._free))
             reason = f"{name!r} may be censored or have other atoms, so the sampler cannot move it directly"
@@ -177,12 +186,12 @@ class Target:
         feeds, values, log_jacobian = self._parts(position)
         return self.conditioning.density(feeds, self._place, values), log_jacobian
 
-    def _log_density(self, position: Any) -> jax.Array:
+    def _score(self, position: Any) -> tuple[jax.Array, _MixedDraws]:
         with numpy_promotion():
             density, log_jacobian = self._density(position)
-            self._mixed = density.mixed_draws
+            mixed = _MixedDraws(tuple(map(location_of, density.mixed_draws)))
             total = density.total() + (log_jacobian if self._weights.jacobian else 0.0)
-            return jnp.where(jnp.isfinite(total), total, -jnp.inf).astype(self.dtype)
+            return jnp.where(jnp.isfinite(total), total, -jnp.inf).astype(self.dtype), mixed
 
     def terms(self, position: Any) -> tuple[dict[str, Any], dict[int, Any], dict[str, Any]]:
         """A log term for each known element of the given names, latent draw (by number) and factor."""

@@ -104,7 +104,7 @@ def _typed(var: Var, cell: InverseAndILDJ) -> Any:
 def _apply_users(
     rule: Any, derivation: Derivation, equation: JaxprEqn, inputs: Cells, outputs: Cells
 ) -> None:
-    """Takes the operands that a rule of `propagate`'s kind recovers. The derivation computes outputs itself."""
+    """Takes the operands that a user's rule recovers. The derivation computes the outputs itself."""
     for var, cell in paired(equation, rule(equation, list(inputs), list(outputs)))[: len(inputs)]:
         mask = NONE if cell is None else masks.without(cell.known, derivation.cells[var].known)
         if cell and mask is not NONE and derivation.unconsumed(equation):

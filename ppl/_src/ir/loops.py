@@ -183,7 +183,7 @@ class Loop:
         return set(self.body.inputs).intersection(reachable(wanted, lambda var: producer.get(var, ())))
 
     def scan(self, step: Callable[..., Any], first: Any, xs: Any) -> Any:
-        """`lax.scan` for the loop's length and direction. The equations that `step` binds keep their lines."""
+        """`lax.scan` for this length and direction. The equations that `step` binds keep their lines."""
         return lax.scan(lambda state, now: step(state, now), first, xs, self.length, self.reverse)
 
     def run(

@@ -49,7 +49,7 @@ ANY = range(2**31)  # every operand
 
 
 class Traits(NamedTuple):
-    """A primitive is affine in several operands together if one entry of `linear` holds all their positions."""
+    """A primitive is affine in some operands together if one entry of `linear` holds their positions."""
 
     kind: Kind = Kind.MIXING
     linear: tuple[Container[int], ...] = ()

@@ -113,7 +113,7 @@ def bind(equation: JaxprEqn, operands: Sequence[Any]) -> list[Any]:
 
 
 def run(equations: Iterable[JaxprEqn], values: dict[Var, Any], binder: Binder | None = None) -> None:
-    """The one interpreter. It adds the equations' results to `values`; a `binder` takes the place of `bind`."""
+    """The one interpreter. It adds the results to `values`. A `binder` takes the place of `bind`."""
     binder = binder or bind
     for equation in equations:
         values.update(zip(equation.outvars, binder(equation, [values[var] for var in equation.invars])))

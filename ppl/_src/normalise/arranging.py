@@ -1,6 +1,6 @@
 """Builds an array from chosen elements of others, by slices and concatenations wherever those will do.
 
-Elements are chosen by `numbers`, which count through the raveled arrays in turn. A negative number gives a zero.
+Elements are chosen by `numbers`, which count through the raveled arrays in turn. A negative one gives zero.
 """
 
 from __future__ import annotations

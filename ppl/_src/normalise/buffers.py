@@ -16,7 +16,7 @@ from jax.extend.core import JaxprEqn, Var
 
 from ppl._src.analysis import masks
 from ppl._src.analysis.analysed import Analysed
-from ppl._src.analysis.layout import moved_operands
+from ppl._src.analysis.layout import layout_of, moved_operands
 from ppl._src.ir.editor import Editor, Replacement
 from ppl._src.ir.loops import Carry, Loop
 from ppl._src.ir.primitives import READING
@@ -49,7 +49,7 @@ def _keeps_values(equation: JaxprEqn) -> bool:
 
 
 def versions_of(body: Editor, carry: Carry) -> tuple[list[JaxprEqn], dict[Var, int]]:
-    """The writes that lead from a state to the next, and how many of them each variable on the way has had."""
+    """The writes that lead from a state to the next, and how many each variable on the way has had."""
     steps, var = list[JaxprEqn](), carry.following
     while var is not carry.previous:
         step = body.graph.producer.get(var)
@@ -67,8 +67,11 @@ def versions_of(body: Editor, carry: Carry) -> tuple[list[JaxprEqn], dict[Var, i
 def _as_write(body: Editor, write: JaxprEqn, positions: np.ndarray, version: int) -> Access:
     """The value that is stored. That of an update is a variable which has yet to be defined."""
     var = value_of(write)
-    while (maker := body.graph.maker(var, RESHAPING, ())) and maker.invars[0].aval.size == var.aval.size:
-        if (traced_back(body.graph, var, numbered(var))[1].ravel() != np.arange(var.aval.size)).any():
+    while (maker := body.graph.maker(var, RESHAPING, ())) and (layout := layout_of(maker, body.graph)):
+        if (
+            not np.array_equal(layout.forward([numbered(maker.invars[0])], -1), numbered(var))
+            or maker.invars[0].aval.size != var.aval.size
+        ):
             break
         var = maker.invars[0]
     return Access(var, positions.reshape(-1, *var.aval.shape), version)

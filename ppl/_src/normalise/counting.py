@@ -18,6 +18,7 @@ from ppl._src.ir.flatten import Builder
 from ppl._src.ir.graph import Graph
 from ppl._src.ir.loops import Carry, Loop, body_program
 from ppl._src.ir.primitives import is_key
+from ppl._src.ir.program import Program
 from ppl._src.ir.rewriting import Offer
 
 MAX_STEPS = 2**26  # a `while` loop that would run for longer is left as it is
@@ -30,6 +31,11 @@ def _loop_of(equation: JaxprEqn, constants: dict[Var, Any]) -> Loop:
     return Loop(
         body, len(consts), len(carry), 0, False, [*consts, *carry], equation.outvars, equation.source_info
     )
+
+
+def _is_pure(program: Program) -> bool:
+    """Whether its outputs follow from its inputs alone, and not from a callback or a device's index."""
+    return all(map(Graph(program.given(dict.fromkeys(program.inputs))).is_static, program.outputs))
 
 
 def trip_count(equation: JaxprEqn, static: Callable[[int], Any], loop: Loop | None = None) -> int | None:
@@ -48,6 +54,8 @@ def trip_count(equation: JaxprEqn, static: Callable[[int], Any], loop: Loop | No
         return None
     states = [var for var in loop.successors if var in needed]
     step = loop.body.computing(loop.successors[var] for var in states)
+    if not (_is_pure(test) and _is_pure(step)):
+        return None
     going = lambda now: test(*(now.get(tested.get(var, var)) for var in test.inputs))[0]
     at = lambda state: values | dict(zip(states, state[1]))
 

@@ -66,7 +66,7 @@ class History:
     def last_writes(
         self, positions: np.ndarray, turns: np.ndarray | int, version: int = 0
     ) -> tuple[np.ndarray, np.ndarray]:
-        """The turn of the last earlier write to each position, or -1; and its column among a step's writes."""
+        """The turn of the last earlier write to each position, or -1; and its column among the writes."""
         before = np.searchsorted(self._keys, self._key(positions, turns, version)) - 1
         is_written = (positions >= 0) & (before >= 0) & (self._keys[before] // self._span == positions)
         turn, column = np.divmod(self._order[before], self._columns[-1])
@@ -125,7 +125,7 @@ class History:
         return var
 
     def applied(self, loop: Loop, values: dict[Var, Var]) -> Loop:
-        """The loop with its new states and scanned inputs, in which each of `values` has its new definition."""
+        """The loop with its new states and scanned inputs, and with the new definitions in `values`."""
         carries = loop.carries
         for (lag, write), previous in self._lagged.items():
             if lag:

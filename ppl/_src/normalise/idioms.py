@@ -1,4 +1,4 @@
-"""Other spellings of `mod`, `min`, `where` and the like, which are put into the one form that later passes know."""
+"""Puts other spellings of `mod`, `min`, `where` and the like into the one form that later passes know."""
 
 from __future__ import annotations
 

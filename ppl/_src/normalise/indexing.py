@@ -56,7 +56,7 @@ def scanned(editor: Analysed, scan: JaxprEqn) -> Offer:
 
 
 def lagged(editor: Analysed, scan: JaxprEqn) -> Offer:
-    """`noise[t]` and `noise[t - 1]`: each element is scanned once, and then carried while it is still read."""
+    """`noise[t]` and `noise[t - 1]`: each element is scanned once, and carried while it is still read."""
     loop, graph = editor.loop(scan), editor.graph
     outer, readers = loop.outer, loop.body.readers()
     xs = [

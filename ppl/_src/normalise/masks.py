@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import functools
 import itertools
+from collections.abc import Sequence
 from typing import Any
 
 import jax.numpy as jnp
@@ -18,7 +19,7 @@ from ppl._src.ir.editor import Editor, Replacement
 from ppl._src.ir.flatten import Builder
 from ppl._src.ir.loops import Loop, in_stretches
 from ppl._src.ir.matching import vocabulary
-from ppl._src.ir.primitives import ELEMENTWISE, READING, WRITING
+from ppl._src.ir.primitives import ELEMENTWISE, READING, WRITING, indices_of
 from ppl._src.ir.program import bind
 from ppl._src.ir.rewriting import Offer
 from ppl._src.normalise.schedule import Schedule
@@ -88,7 +89,7 @@ def read_first(editor: Analysed, scan: JaxprEqn) -> Offer:
     body, schedule = Editor(loop.body, loop.body.inputs[loop.num_consts :]), Schedule(loop, editor.graph)
     for read in reads:
         array, (result,) = read.invars[0], read.outvars
-        if read.params.get("fill_value") is not None or not schedule.follows(read):
+        if read.params.get("mode") == lax.GatherScatterMode.FILL_OR_DROP or not schedule.follows(read):
             continue
         if result.aval.size < array.aval.size and _step_before(body, read, array):
             inner = Builder()
@@ -132,20 +133,34 @@ def _read_of(body: Editor, builder: Builder, read: JaxprEqn, var: Var, done: dic
 
 
 def split_at_branches(editor: Analysed, scan: JaxprEqn) -> Offer:
-    """`cond(t == 0, ...)`, if its branches index arrays. Each stretch of steps keeps the branch that it takes."""
+    """`cond(t == 0, ...)`, if its branches index arrays. Each stretch of steps keeps its own branch."""
     loop = editor.loop(scan)
     conds = (e for e in loop.body.equations if e.primitive.name == "cond" and loop.length)
     for cond in (e for e in conds if not (READING | WRITING).isdisjoint(vocabulary([e]))):
         schedule = Schedule(loop, editor.graph)
-        if schedule.knows(cond.invars[0]):
-            taken = schedule.at_every_step(lambda index: index, cond.invars[:1])
-            edges = [0, *(np.flatnonzero(np.diff(taken)) + 1).tolist(), loop.length]
-            if len(edges) <= MAX_STRETCHES + 1:
-                stretches = [(_taking(loop, cond, taken[a]), a, b) for a, b in itertools.pairwise(edges)]
-                return editor.rewrite(
-                    scan, lambda *operands, s=stretches: in_stretches(s, operands), scan.invars
-                )
+        if not schedule.knows(cond.invars[0]):
+            continue
+        taken = schedule.at_every_step(lambda index: index, cond.invars[:1])
+        edges = [0, *(np.flatnonzero(np.diff(taken)) + 1).tolist(), loop.length]
+        if len(edges) > MAX_STRETCHES + 1:
+            continue
+        stretches = [(_taking(loop, cond, taken[a]), a, b) for a, b in itertools.pairwise(edges)]
+        if any(_indexes_the_unknown(editor, part, loop) for part, _, _ in stretches):
+            return editor.rewrite(scan, functools.partial(_run_stretches, stretches), scan.invars)
     return None
+
+
+def _run_stretches(stretches: Sequence[tuple[Loop, int, int]], *operands: Any) -> list[Any]:
+    return in_stretches(stretches, operands)
+
+
+def _indexes_the_unknown(editor: Analysed, part: Loop, whole: Loop) -> bool:
+    """Whether the branch that a part of the loop takes indexes an unknown array by the counter."""
+    schedule, counted = Schedule(part, editor.graph), part.body.descendants(part.xs)
+    is_unknown = lambda array: any(part.outer[var] in editor.varying for var in part.needs([array]))
+    new = (e for e in part.body.equations if e not in whole.body.equations)
+    accesses = (e for e in new if e.primitive.name in READING | WRITING and schedule.follows(e))
+    return any(is_unknown(e.invars[0]) and not counted.isdisjoint(indices_of(e)) for e in accesses)
 
 
 def _taking(loop: Loop, cond: JaxprEqn, index: int) -> Loop:

@@ -1,4 +1,4 @@
-"""A loop that only touches one row of an array, as the inner loop over `y[i, t]` does, is given just that row."""
+"""A loop that touches one row of an array, as the inner loop over `y[i, t]` does, is given that row alone."""
 
 from __future__ import annotations
 
@@ -25,7 +25,7 @@ _SAME_INDEX = ("copy", "convert_element_type", "broadcast_in_dim", "reshape")
 
 @dataclasses.dataclass(frozen=True)
 class _Row:
-    """An `index` along an axis. JAX may have made it from `written` by adding a `wrap` if that is negative."""
+    """An `index` along an axis. JAX may have made it by adding `wrap` where `written` is negative."""
 
     axis: int
     written: Var

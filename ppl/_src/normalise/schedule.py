@@ -66,7 +66,7 @@ class Schedule:
         self._known = Graph(self._body.given(dict.fromkeys(self._static)))
 
     def follows(self, access: JaxprEqn) -> bool:
-        """Whether the elements that the equation touches are known for each step, and not too many to list."""
+        """Whether the elements that the equation touches are known for each step, and few enough to list."""
         size, room = value_of(access).aval.size, access.invars[0].aval.size
         is_modest = size <= _SMALL_READ or size * self._loop.length <= _SMALL_READ * room
         return size > 0 and is_modest and all(map(self.knows, indices_of(access)))
@@ -75,7 +75,7 @@ class Schedule:
         return self._known.is_static(var)
 
     def at_every_step(self, function: Callable[..., Any], variables: Sequence[Var]) -> Any:
-        """Stacks `function(*variables)`, for variables that the schedule knows, as the loop's own stacks are."""
+        """Stacks `function(*variables)` as the loop would, for variables that the schedule knows."""
         part = self._body.computing(variables)
         read = {*part.outputs, *(var for equation in part.equations for var in equation.invars)}
         values = {var: self._graph.static(outer) for var, outer in self._static.items() if var in read}
@@ -100,7 +100,7 @@ class Schedule:
         return [each.astype(np.int64)[:: -1 if self._loop.reverse else 1] for each in found]
 
     def where_read(self, var: Var, positions: np.ndarray) -> np.ndarray:
-        """A read's positions, `UNREAD` in the first steps if those mask it, as `where(t > 0, x[t - 1], 0)` does."""
+        """A read's positions, with `UNREAD` at first steps that mask it: `where(t > 0, x[t - 1], 0)`."""
         positions = positions.copy()
         for turn in range(min(self._loop.length - 1, MAX_LAG)):
             if not self.ignores(turn, var, NONE, self._loop.body.outputs):
@@ -109,7 +109,7 @@ class Schedule:
         return positions
 
     def ignores(self, turn: int, var: Var, known: Mask, results: Sequence[Var]) -> bool:
-        """Whether constant masks leave the `results` of one step with only the `known` elements of a variable."""
+        """Whether, by constant masks, one step's `results` need only the `known` elements of a variable."""
         step, xs = -1 - turn if self._loop.reverse else turn, self._loop.xs
         values = {v: self._graph.static(outer)[step if v in xs else ...] for v, outer in self._static.items()}
         body = self._body.given(values).computing(results)

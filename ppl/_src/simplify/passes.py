@@ -18,7 +18,7 @@ Function = Callable[..., Any]
 
 
 def simplified(function: Function) -> Function:
-    """The function whose code has passed through the simplifier. It must be called while JAX is tracing."""
+    """The function whose code has passed through the simplifier."""
 
     @functools.wraps(function)
     def run(*args: Any) -> Any:

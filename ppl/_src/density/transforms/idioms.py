@@ -113,7 +113,8 @@ def coin(model: Model, comparison: JaxprEqn) -> Offer:
     chance, ranges = larger if smaller is u else smaller, model.ranges
     is_inside = ranges[chance].within(ranges[ends[0]].high, ranges[ends[1]].low)
     if [model.value_of(end) for end in ends] != [0, 1]:
-        (chance,) = builder.call(lambda x, low, high: (x - low) / (high - low), [chance, *ends], where)
+        share = lambda x, low, high: jnp.where(high > low, (x - low) / (high - low), jnp.nan)
+        (chance,) = builder.call(share, [chance, *ends], where)
     if not is_inside:
         (chance,) = builder.call(lambda p: jnp.where(p < 0, 0, jnp.where(p > 1, 1, p)), [chance], where)
     sampler = lambda key, p: [random.bernoulli(key.ravel()[0], p.astype(u.aval.dtype), u.aval.shape)]
