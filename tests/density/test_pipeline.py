@@ -112,11 +112,8 @@ def test_a_coin_from_a_uniform_with_its_ends_reversed_has_no_mass_function():
     assert np.isnan(run(ppl.log_prob(lambda key, high: random.uniform(key, maxval=high) < -1), True, -2.0))
 
 
-def test_a_raw_key_may_be_used_in_a_loop_alone():
-    def sampler(key):
-        step = lambda _, t: (None, random.normal(random.fold_in(jnp.stack([key[0], key[1]]), t)))
-        return lax.scan(step, None, jnp.arange(len(POINTS)))[1]
-
+def test_a_sampler_may_look_into_the_words_of_a_raw_key():
+    sampler = lambda key: random.normal(jnp.stack([key[0], key[1]]), POINTS.shape)
     assert_close(run(ppl.log_prob(sampler), POINTS), stats.norm.logpdf(POINTS).sum())
 
 

@@ -15,7 +15,6 @@ from ppl._src.errors import NoDensityError, Refusal, refusing_with
 from ppl._src.ir import compat
 from ppl._src.ir.arguments import as_arguments, as_data, derived_once, leaves_like
 from ppl._src.ir.markers import draw_p
-from ppl._src.ir.matching import vocabulary
 from ppl._src.ir.primitives import is_key
 from ppl._src.ir.program import Program
 from ppl._src.ir.source import location_of_definition, location_of_error
@@ -27,7 +26,6 @@ from ppl._src.simplify.passes import simplified
 Function = Callable[..., Any]
 
 _TRACING_ERRORS = (TypeError, ValueError, IndexError, AttributeError, NotImplementedError)
-_USES_OF_A_KEY = {draw_p.name, "random_wrap"}  # a raw key with neither was taken for numbers
 
 
 def staged_sampler(f: Function, args: Any, kwargs: dict[str, Any], like: Any = ()) -> tuple[Program, Any]:
@@ -60,7 +58,7 @@ def staged_sampler(f: Function, args: Any, kwargs: dict[str, Any], like: Any = (
                 break
         else:
             raise _explained(error) from error.__cause__
-        if not is_key(program.inputs[0].aval) and vocabulary(program.equations).isdisjoint(_USES_OF_A_KEY):
+        if not is_key(program.inputs[0].aval) and all(e.primitive is not draw_p for e in program.equations):
             raise _not_a_key(error) from error
     if any(is_key(var.aval) for var in program.outputs):
         raise Refusal("the function returns a PRNG key", remedy="Return only the sample.", impossible=True)
