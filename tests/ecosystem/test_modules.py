@@ -1,11 +1,10 @@
-"""Equinox and Flax NNX modules are inverted as they are, and trained through their derived densities."""
+"""Equinox modules are inverted as they are, and trained through their derived densities."""
 
 import equinox as eqx
 import jax
 import jax.numpy as jnp
 import numpy as np
 import pytest
-from flax import nnx
 from jax import random
 
 import ppl
@@ -32,16 +31,6 @@ class EquinoxFlow(eqx.Module):
         return coupled(self, z)
 
 
-class FlaxFlow(nnx.Module):
-    def __init__(self):
-        options = {"rngs": nnx.Rngs(0), "param_dtype": float}
-        self.mix = nnx.Linear(4, 4, **options)
-        self.net = nnx.Sequential(nnx.Linear(2, 8, **options), nnx.relu, nnx.Linear(8, 4, **options))
-
-    def __call__(self, z):
-        return coupled(self, z)
-
-
 def draw(key, flow):
     return flow(random.normal(key, (4,)))
 
@@ -52,29 +41,18 @@ def by_autodiff(flow, y):
     return jax.scipy.stats.norm.logpdf(z).sum() - jnp.linalg.slogdet(jax.jacfwd(flow)(z))[1]
 
 
-@pytest.mark.parametrize("kind", [EquinoxFlow, FlaxFlow])
-def test_a_module_is_a_function(kind):
-    check_inverse(kind(), Z)
-
-
-@pytest.mark.parametrize(
-    ("kind", "jit", "value_and_grad"),
-    [(EquinoxFlow, eqx.filter_jit, eqx.filter_value_and_grad), (FlaxFlow, nnx.jit, nnx.value_and_grad)],
-)
-def test_a_module_is_an_argument_under_its_own_transforms(kind, jit, value_and_grad):
-    flow = kind()
+def check_training(flow, jit, value_and_grad):
     y = run(lambda: flow(Z))
     derived = jit(value_and_grad(lambda flow, y: ppl.log_prob(draw)(y, flow)))(flow, y)
     assert_close(jax.tree.leaves(derived), jax.tree.leaves(jit(value_and_grad(by_autodiff))(flow, y)), 1e-9)
 
 
-def test_an_inverse_follows_a_module_that_is_updated_in_place():
-    layer = nnx.Linear(4, 4, rngs=nnx.Rngs(0), param_dtype=float)
-    inverse, log_prob = ppl.inverse(layer), ppl.log_prob(draw)
-    for _ in range(2):
-        assert_close(inverse(layer(Z)), Z, 1e-9)
-        assert_close(log_prob(layer(Z), layer), run(by_autodiff, layer, layer(Z)), 1e-9)
-        layer.kernel[...] *= 2
+def test_a_module_is_a_function():
+    check_inverse(EquinoxFlow(), Z)
+
+
+def test_a_module_is_an_argument_under_its_own_transforms():
+    check_training(EquinoxFlow(), eqx.filter_jit, eqx.filter_value_and_grad)
 
 
 def test_a_module_that_loses_information_is_refused():

@@ -18,7 +18,8 @@ def _scan(f):
 def _while(f):
     def looped(*xs):
         blank = jax.tree.map(lambda y: jnp.zeros(y.shape, y.dtype), jax.eval_shape(f, *xs))
-        return lax.while_loop(lambda state: state[0], lambda _: (False, f(*xs)), (True, blank))[1]
+        go = jnp.ones(2).sum() > 0  # from a plain True the steps could be counted, as in a `scan`
+        return lax.while_loop(lambda state: state[0], lambda _: (False, f(*xs)), (go, blank))[1]
 
     return looped
 

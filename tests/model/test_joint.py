@@ -296,7 +296,9 @@ def test_a_factor_counts_in_a_function_that_the_model_differentiates(f, steps):
 
 @pytest.mark.parametrize("outer", [lambda f: f, jax.jit, jax.checkpoint])
 @pytest.mark.parametrize("inner", [lambda f: f, jax.jit])
-def test_a_factor_that_grad_takes_out_of_its_loop_is_refused(outer, inner):
+def test_a_factor_that_grad_may_take_out_of_its_loop_counts_at_every_step_or_is_refused(outer, inner):
     looped = outer(lambda x: jax.lax.map(lambda y: y * inner(weighed)(x), jnp.ones(3)).sum())
-    with pytest.raises(ValueError, match="moved it out of the loop"):
-        ppl.joint_log_prob(lambda key, x: jax.grad(looped)(x))({}, 1.0)
+    try:
+        assert ppl.joint_log_prob(lambda key, x: jax.grad(looped)(x))({}, 1.0) == -3
+    except ValueError as error:  # whether `grad` moves it depends on the version of JAX
+        assert "moved it out of the loop" in str(error)

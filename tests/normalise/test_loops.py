@@ -260,3 +260,26 @@ def test_a_site_in_a_counted_loop_has_a_value_for_each_step(loop):
     assert_close(run(ppl.joint_sample(model), key), run(ppl.joint_sample(scanned), key))
     found = run(ppl.joint_log_prob(model), {"phi": 0.4, "y": X})
     assert_close(found, stats.norm.logpdf(X, 0.4 * np.append(0, X[:-1])).sum())
+
+
+def rotated(t, y):
+    turned = jnp.array([[0.6, -0.8], [0.8, 0.7]]) @ lax.dynamic_slice(y, [t], [2])
+    return lax.dynamic_update_slice(y, turned, [t])
+
+
+def old_states(emit):
+    return lambda x: lax.scan(lambda s, e: (0.6 * s + 2 * e, emit(s)), x[0], x[1:])
+
+
+UNDONE_BACKWARDS = {
+    "differences": lambda x: lax.fori_loop(0, N - 1, lambda i, y: y.at[N - 1 - i].add(-y[N - 2 - i]), x),
+    "a sweep that reads ahead": lambda x: lax.fori_loop(0, N - 1, lambda t, y: y.at[t].add(y[t + 1] / 2), x),
+    "a sweep that wraps around": lambda x: lax.fori_loop(0, N, lambda t, y: y.at[t].add(y[t - 1] / 2), x),
+    "rotations": lambda x: lax.fori_loop(0, N - 1, rotated, x),
+    "a function of each old state, and the last state": old_states(jnp.exp),
+}
+
+
+@pytest.mark.parametrize("name", UNDONE_BACKWARDS)
+def test_a_loop_whose_whole_state_is_undone_keeps_it(name):
+    check_inverse(UNDONE_BACKWARDS[name], X)

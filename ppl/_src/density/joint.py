@@ -7,6 +7,7 @@ from collections.abc import Callable, Mapping, Sequence
 from typing import Any, NamedTuple, Protocol
 
 import jax.numpy as jnp
+import numpy as np
 from jax.extend.core import Var
 
 from ppl._src.density.label import Label, MarkovChain
@@ -34,6 +35,15 @@ class Factor:
             self.logs, [own.index(label) for label in labels if label in own], range(len(own))
         )
         return jnp.expand_dims(ordered, [axis for axis, label in enumerate(labels) if label not in own])
+
+    def trimmed(self) -> Factor:
+        """The factor without the axes of labels that none of its terms depends on."""
+        is_read = lambda owners: not isinstance(owners, np.ndarray) or (owners >= 0).any()
+        owners = {label: own for label, own in self.owners.items() if is_read(own)}
+        if len(owners) == len(self.owners):
+            return self
+        logs = self.logs[tuple(slice(None) if label in owners else 0 for label in self.owners)]
+        return Factor(logs, owners, self.shape, self.plate)
 
 
 @dataclasses.dataclass(frozen=True)

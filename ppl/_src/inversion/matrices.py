@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import functools
+import math
 from typing import Any
 
 import jax
@@ -38,6 +39,9 @@ def solve(matrices: Any, rows: Any, sizes: Any = 0) -> tuple[Any, Any]:
 
 
 def _solve(matrix: Any, rows: Any, sizes: Any) -> tuple[Any, Any]:
+    # Pivots are chosen by size, so the equations are first brought to one size. Powers of two lose no digits.
+    exponents = jnp.minimum(jnp.frexp(sizes.max(0))[1], -jnp.finfo(sizes.dtype).minexp)
+    matrix, rows, sizes = (x * jnp.ldexp(jnp.ones((), x.dtype), -exponents) for x in (matrix, rows, sizes))
     a = matrix.T
     factors, _, order = linalg.lu(a)
     by = functools.partial(linalg.triangular_solve, lax.stop_gradient(factors), left_side=True)
@@ -55,9 +59,8 @@ def _solve(matrix: Any, rows: Any, sizes: Any) -> tuple[Any, Any]:
     singular = jnp.where(jnp.tril(a, -1).any(), _is_singular(sizes.T, forward, transposed), cancelled)
     multiply = lambda x: jnp.matmul(a, x, precision=lax.Precision.HIGHEST)
     solved = lax.custom_linear_solve(multiply, rows.T, lambda _, b: forward(b), lambda _, b: transposed(b)).T
-    return jnp.where(singular, jnp.nan, solved), jnp.where(
-        singular, jnp.nan, triangular_log_determinant(factors)
-    )
+    log_determinant = triangular_log_determinant(factors) + math.log(2) * exponents.sum().astype(a.dtype)
+    return jnp.where(singular, jnp.nan, solved), jnp.where(singular, jnp.nan, log_determinant)
 
 
 def _is_singular(sizes: Any, forward: Any, transposed: Any) -> Any:

@@ -113,7 +113,7 @@ def _unbuffered(
     is_update = [equation.primitive.name in _UPDATES for equation in equations]
     writes = [w._replace(var=Var(w.var.aval)) if updates else w for w, updates in zip(given, is_update)]
     history, final = History(editor, loop, [carry.first], writes), loop.finals[carry.previous]
-    if history.is_ambiguous:
+    if history.is_ambiguous or _mixes_its_input(editor, history, carry, reads):
         return None
     values = {read.var: value for read in reads if (value := history.read(read))}
     if not values and final not in used:
@@ -139,6 +139,17 @@ def _unbuffered(
         filled = arranged(history.outer, editor.graph, [carry.first, *stacks], numbers, loop.where)
         history.outer.alias(final, filled, loop.where)
     return Replacement.of(history.outer)
+
+
+def _mixes_its_input(editor: Analysed, history: History, carry: Carry, reads: Sequence[Access]) -> bool:
+    """Whether the loop sweeps over an unknown array in place, and several steps see one of its first entries.
+
+    Such a loop is undone backwards, with the whole array as its state.
+    """
+    overwritten = np.flatnonzero(history.overwrites(numbered(carry.first)))
+    if not overwritten.size or traced_back(editor.graph, carry.first, overwritten)[0] not in editor.varying:
+        return False
+    return history.rewrites or any(map(history.reads_ahead, reads))
 
 
 def _updated(

@@ -60,6 +60,18 @@ class History:
         """Whether one write puts several values in the same place."""
         return bool(((np.diff(self._keys) == 0) & (self._keys[1:] >= 0)).any())
 
+    @property
+    def rewrites(self) -> bool:
+        """Whether some place is written in several steps."""
+        places, turns = np.divmod(self._keys[self._keys >= 0], self._span)
+        return bool(((np.diff(places) == 0) & (np.diff(turns // len(self._writes)) > 0)).any())
+
+    def reads_ahead(self, read: Access) -> bool:
+        """Whether the read sees an entry that is first written in a later step."""
+        positions = read.positions.reshape(self._loop.length, -1)
+        is_unwritten = self.last_writes(positions, np.arange(len(positions))[:, None] + 1)[0] < 0
+        return bool((is_unwritten & (positions >= 0) & self.overwrites(positions)).any())
+
     def overwrites(self, positions: np.ndarray) -> np.ndarray:
         return np.isin(positions, self._written)
 

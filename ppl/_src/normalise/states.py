@@ -14,7 +14,7 @@ from ppl._src.analysis.analysed import Analysed
 from ppl._src.ir.editor import Editor, Replacement
 from ppl._src.ir.flatten import Builder
 from ppl._src.ir.loops import Loop, delayed, stacked_type
-from ppl._src.ir.primitives import is_key
+from ppl._src.ir.primitives import is_float, is_key
 from ppl._src.ir.program import Program
 from ppl._src.ir.rewriting import Offer
 
@@ -34,13 +34,29 @@ def new_state_emitted(editor: Analysed, scan: JaxprEqn) -> Offer:
     noise = {var for var in unknown if var in loop.xs or is_key(var.aval)}
     for result, var in loop.stacks.items() if loop.length and successors else ():
         part = _part(loop, var)
-        if result not in used or not noise.isdisjoint(part.inputs):
+        if result not in used or not noise.isdisjoint(part.inputs) or _stays_old(loop, used, unknown, result):
             continue
         # Each rewrite brings the emitted value one step nearer to the noise, or makes it a computed one.
         is_old = var in successors and successors[var] not in loop.body.inputs
         if not noise.isdisjoint(loop.needs([var])) or (is_old and not unknown.isdisjoint(loop.needs([var]))):
             return _advanced(loop, used, result, part)
     return None
+
+
+def _stays_old(loop: Loop, used: set[Var], unknown: set[Var], result: Var) -> bool:
+    """Whether a stack of the old state is better understood as it is, together with another result.
+
+    A function of the old state and the last state make a loop that is undone backwards. Two stacks of one
+    discrete state are read as the two sides of a Markov chain's step.
+    """
+    var = loop.stacks[result]
+    states = {
+        state for state in loop.needs([var]) if state in loop.successors and loop.needs([state]) & unknown
+    }
+    if var not in loop.successors and any(loop.finals[state] in used for state in states):
+        return True
+    others = [inner for outer, inner in loop.stacks.items() if outer in used and outer is not result]
+    return any(not is_float(state.aval) and not is_key(state.aval) for state in states & loop.needs(others))
 
 
 def _advanced(loop: Loop, used: set[Var], result: Var, part: Program) -> Replacement:

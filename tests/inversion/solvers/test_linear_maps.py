@@ -86,12 +86,9 @@ def test_second_derivatives_in_the_matrix(f):
 
 @pytest.mark.parametrize("dtype", [np.float32, np.float64])
 def test_singular_is_nan_at_any_scale_and_badly_scaled_is_not(dtype):
-    left, right, full = (
-        rng.normal(size=(200, 4, 3)),
-        rng.normal(size=(200, 3, 4)),
-        rng.normal(size=(200, 4, 4)),
-    )
-    rows, columns = 10.0 ** rng.integers(-6, 7, (2, 200, 4, 1))
+    rng = np.random.default_rng(0)
+    left, right, full = (rng.normal(size=(2000, *shape)) for shape in ((4, 3), (3, 4), (4, 4)))
+    rows, columns = 10.0 ** rng.integers(-6, 7, (2, 2000, 4, 1))
     matrices = (rows * np.stack([left @ right, full + 6 * np.eye(4)]) * columns.mT).astype(dtype)
     ildj = lambda w: ppl.ildj(lambda x: w @ x)(np.ones(4, dtype))
     singular, regular = run(jax.vmap(jax.vmap(ildj)), matrices)

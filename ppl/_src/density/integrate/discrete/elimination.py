@@ -58,7 +58,7 @@ class Elimination:
 
     def _follow(self, plan: Plan) -> None:
         """Puts the result in place of the terms that went into it."""
-        own, owners, result = plan[:3]
+        own, owners, result = plan.labels, plan.owners, plan.result.trimmed()
         self._plans.append(plan)
         self.clashes += plan.clashes
         self.roots = [factor for factor in self.roots if factor not in owners] + [result]
@@ -72,7 +72,9 @@ class Elimination:
                 ((label, o) for label, o in factor.owners.items() if label not in own),
             )
             kept = {label: xp.where(mine < 0, theirs, -1) for label, theirs in rest}
-            left = Factor(jnp.where(mine < 0, factor.logs[first], 0), kept, factor.shape, factor.plate)
+            left = Factor(
+                jnp.where(mine < 0, factor.logs[first], 0), kept, factor.shape, factor.plate
+            ).trimmed()
             places = np.arange(math.prod(factor.shape)).reshape(factor.shape)
             self.links.append(Link(factor, xp.where(mine < 0, places, -1), left))
             self.roots.append(left)
