@@ -32,6 +32,8 @@ def examples(page, language="python"):
 def test_examples_run(page, tmp_path, monkeypatch, float32):
     script = tmp_path / "example.py"
     script.write_text("\n".join(examples(page)))
+    if "from flax import nnx" in script.read_text():  # see tests/ecosystem/test_flax.py
+        pytest.importorskip("flax.nnx", exc_type=ImportError)
     if "jax.config.update" in script.read_text():  # it needs a process of its own
         subprocess.run([sys.executable, script], check=True, cwd=tmp_path)
     else:

@@ -102,6 +102,10 @@ ON_VECTORS = {
         lambda x, y, t: y.at[t].set(f(jnp.tanh(np.tril(WEIGHTS, -1) @ y)[t], y[t])), first=lambda x: x
     ),
     "written by a mask": filled(lambda x, y, t: jnp.where(jnp.arange(N) == t, f(y[t - 1], x[t]), y)),
+    "kept by a mask": filled(lambda x, y, t: jnp.where(jnp.arange(N) != t, y, f(y[t - 1], x[t]))),
+    "blended by a one-hot": filled(
+        lambda x, y, t: y * (1 - jax.nn.one_hot(t, N)) + jax.nn.one_hot(t, N) * f(y[t - 1], x[t])
+    ),
     "written by a one-hot": filled(lambda x, y, t: y + jax.nn.one_hot(t, N) * f(y[t - 1], x[t])),
     "a first step by cond": filled(
         lambda x, y, t: lax.cond(t == 0, lambda: y.at[0].set(x[0]), lambda: y.at[t].set(f(y[t - 1], x[t])))

@@ -43,7 +43,7 @@ def _is_write(equation: JaxprEqn) -> bool:
     )
 
 
-def _keeps_values(equation: JaxprEqn) -> bool:
+def keeps_values(equation: JaxprEqn) -> bool:
     is_cast = equation.primitive.name in ("copy", "pvary", "convert_element_type")
     return is_cast and equation.invars[0].aval.dtype == equation.outvars[0].aval.dtype
 
@@ -53,14 +53,14 @@ def versions_of(body: Editor, carry: Carry) -> tuple[list[JaxprEqn], dict[Var, i
     steps, var = list[JaxprEqn](), carry.following
     while var is not carry.previous:
         step = body.graph.producer.get(var)
-        if step is None or not (_is_write(step) or _keeps_values(step)):
+        if step is None or not (_is_write(step) or keeps_values(step)):
             return [], {}
         steps.insert(0, step)
         var = step.invars[0]
     counts = np.cumsum([_is_write(step) for step in steps]).tolist()
     versions = {carry.previous: 0, **{step.outvars[0]: count for step, count in zip(steps, counts)}}
     for var in list(versions):
-        versions = dict.fromkeys(body.downstream([var], _keeps_values), versions[var]) | versions
+        versions = dict.fromkeys(body.downstream([var], keeps_values), versions[var]) | versions
     return list(filter(_is_write, steps)), versions
 
 

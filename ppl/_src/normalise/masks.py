@@ -4,8 +4,8 @@ from __future__ import annotations
 
 import functools
 import itertools
-from collections.abc import Sequence
-from typing import Any
+from collections.abc import Iterator, Sequence
+from typing import Any, NamedTuple
 
 import jax.numpy as jnp
 import numpy as np
@@ -22,6 +22,7 @@ from ppl._src.ir.matching import vocabulary
 from ppl._src.ir.primitives import ELEMENTWISE, READING, WRITING, indices_of
 from ppl._src.ir.program import bind
 from ppl._src.ir.rewriting import Offer
+from ppl._src.normalise.buffers import keeps_values
 from ppl._src.normalise.schedule import Schedule
 
 MAX_STRETCHES = 4  # into which a loop is split
@@ -36,49 +37,71 @@ def _edited(
     return Replacement.of(builder)
 
 
+class _Masked(NamedTuple):
+    """A step that may write `new` where `hot` is one. `kept` multiplies the old array, if anything does."""
+
+    hot: Var
+    new: Var
+    adds: bool = False
+    is_inverted: bool = False
+    kept: Var | None = None
+
+
+def _masked_writes(body: Editor, step: JaxprEqn, old: Var) -> Iterator[_Masked]:
+    """Each way to read the step as a write under a mask."""
+    is_old = lambda var: var is old or var in body.downstream([old], keeps_values)
+    if step.primitive.name == "select_n":
+        mask, *cases = step.invars
+        if len(cases) == 2:
+            yield from (_Masked(mask, cases[1 - i], is_inverted=bool(i)) for i in (0, 1) if is_old(cases[i]))
+        return
+    factors = lambda var: itertools.permutations(e.invars) if (e := body.graph.maker(var, ["mul"])) else ()
+    for rest, term in itertools.permutations(step.invars):
+        for mask, new in factors(term):
+            if is_old(rest):
+                yield _Masked(mask, new, adds=True)
+            yield from (_Masked(mask, new, kept=kept) for array, kept in factors(rest) if is_old(array))
+
+
 def written_by_mask(editor: Analysed, scan: JaxprEqn) -> Offer:
     """`where(arange(n) == t, new, y)` is `y.at[t].set(new[t])`, and `y + one_hot(t) * new` is `.add`."""
     loop = editor.loop(scan)
-    carries = [carry for carry in loop.carries if carry.previous.aval.size > 1 and loop.length > 1]
-    body = Editor(loop.body) if carries else None
+    if not (carries := [carry for carry in loop.carries if carry.previous.aval.size > 1]) or loop.length < 2:
+        return None
+    body = Editor(loop.body)
     for carry in carries:
-        assert body
-        step, old = body.graph.maker(carry.following, ["select_n", "add"]), carry.previous
-        if step is None or old not in step.invars:
-            continue
-        schedule, is_sum = Schedule(loop, editor.graph), step.primitive.name == "add"
-        product = body.graph.maker(step.invars[1 - step.invars.index(old)], ["mul"]) if is_sum else None
-        orders = [product.invars, product.invars[::-1]] if product else []
-        orders += [step.invars[::2]] if not is_sum and step.invars[1] is old and len(step.invars) == 3 else []
-        for mask, new in orders:
-            axes = [axis for axis in range(mask.aval.ndim) if varies_along(body.graph, mask, axis)]
-            if len(axes) != 1 or not schedule.knows(mask):
+        step = body.graph.maker(carry.following, ["select_n", "add"])
+        for masked in _masked_writes(body, step, carry.previous) if step else ():
+            masks, schedule = [masked.hot, *filter(None, [masked.kept])], Schedule(loop, editor.graph)
+            axes = {a for mask in masks for a in range(mask.aval.ndim) if varies_along(body.graph, mask, a)}
+            if len(axes) != 1 or not all(map(schedule.knows, masks)):
                 continue
             (axis,), builder, inner = axes, Builder(), Builder()
-            places, is_one_hot = schedule.at_every_step(functools.partial(_hot_place, axis), [mask])
+            places, is_one_hot = schedule.at_every_step(functools.partial(_hot_place, masked, axis), masks)
             if not is_one_hot.all() or (places == places[0]).all():
                 continue
-
-            def write(old: Any, new: Any, place: Any, axis: int = axis, is_sum: bool = is_sum) -> Any:
-                at = lambda array: lax.dynamic_slice_in_dim(
-                    jnp.broadcast_to(array, old.shape), place, 1, axis
-                )
-                return lax.dynamic_update_slice_in_dim(
-                    old, at(old) + at(new) if is_sum else at(new), place, axis
-                )
-
+            assert step
             (scanned,) = builder.call(lambda places=places: places, [], loop.where)
-            place = Var(scanned.aval.update(shape=()))
-            change = body.define(
-                inner, {step.outvars[0]: inner.call(write, [old, new, place], step.source_info)[0]}
-            )
+            place, write = Var(scanned.aval.update(shape=())), functools.partial(_write_at, axis, masked.adds)
+            (written,) = inner.call(write, [carry.previous, masked.new, place], step.source_info)
+            change = body.define(inner, {step.outvars[0]: written})
             return _edited(editor, scan, loop.having(scanned={place: scanned}), builder, change)
     return None
 
 
-def _hot_place(axis: int, mask: Any) -> tuple[Any, Any]:
+def _hot_place(masked: _Masked, axis: int, mask: Any, kept: Any = None) -> tuple[Any, Any]:
+    """Where the mask is one, and whether it is zero everywhere else."""
+    mask = mask == 0 if masked.is_inverted else mask
+    if mask.ndim == 0:
+        return jnp.int32(0), jnp.bool_(False)
     line = mask[tuple(slice(None) if other == axis else 0 for other in range(mask.ndim))]
-    return jnp.argmax(line), ((line != 0).sum() == 1) & (line.max() == 1)
+    is_one_hot = ((line != 0).sum() == 1) & (line.max() == 1) & (line.size > 1)
+    return jnp.argmax(line), is_one_hot if kept is None else is_one_hot & (kept + mask == 1).all()
+
+
+def _write_at(axis: int, adds: bool, old: Any, new: Any, place: Any) -> Any:
+    at = lambda array: lax.dynamic_slice_in_dim(jnp.broadcast_to(array, old.shape), place, 1, axis)
+    return lax.dynamic_update_slice_in_dim(old, at(old) + at(new) if adds else at(new), place, axis)
 
 
 def read_first(editor: Analysed, scan: JaxprEqn) -> Offer:
