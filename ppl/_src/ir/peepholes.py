@@ -12,7 +12,7 @@ from jax.extend.core import JaxprEqn, Var
 from ppl._src.ir.primitives import is_key
 
 
-class Builder(Protocol):
+class Collector(Protocol):
     """What a peephole needs from `flatten.Builder`."""
 
     producer: dict[Var, JaxprEqn]
@@ -26,7 +26,7 @@ class Builder(Protocol):
 Simpler = Sequence[Var] | None
 
 
-def _product_with_itself(builder: Builder, equation: JaxprEqn, operands: list[Var], where: Any) -> Simpler:
+def _product_with_itself(builder: Collector, equation: JaxprEqn, operands: list[Var], where: Any) -> Simpler:
     (result,) = equation.outvars
     if operands[0] is operands[1] and operands[0].aval.dtype == result.aval.dtype:
         return [builder.emit(lax.square_p, operands[:1], {}, result.aval, where)]
@@ -42,18 +42,20 @@ def _product_with_itself(builder: Builder, equation: JaxprEqn, operands: list[Va
     return None
 
 
-def _split(builder: Builder, equation: JaxprEqn, operands: list[Var], where: Any) -> Simpler:
+def _split(builder: Collector, equation: JaxprEqn, operands: list[Var], where: Any) -> Simpler:
     axis, stops = equation.params["axis"], itertools.accumulate(equation.params["sizes"], initial=0)
     bounds = list(itertools.pairwise(map(int, stops)))
     return builder.call(lambda x: [lax.slice_in_dim(x, *pair, axis=axis) for pair in bounds], operands, where)
 
 
-def _unstack(builder: Builder, equation: JaxprEqn, operands: list[Var], where: Any) -> Simpler:
+def _unstack(builder: Collector, equation: JaxprEqn, operands: list[Var], where: Any) -> Simpler:
     axis, indices = equation.params["axis"], range(len(equation.outvars))
     return builder.call(lambda x: [lax.index_in_dim(x, i, axis, False) for i in indices], operands, where)
 
 
-def _slice_of_concatenation(builder: Builder, equation: JaxprEqn, operands: list[Var], where: Any) -> Simpler:
+def _slice_of_concatenation(
+    builder: Collector, equation: JaxprEqn, operands: list[Var], where: Any
+) -> Simpler:
     """A slice that takes back exactly one part is that part, as between the layers of a coupling flow."""
     joined = builder.producer.get(operands[0])
     strides = equation.params["strides"] or ()
@@ -70,17 +72,17 @@ def _slice_of_concatenation(builder: Builder, equation: JaxprEqn, operands: list
     return None
 
 
-def _several_hints(builder: Builder, equation: JaxprEqn, operands: list[Var], where: Any) -> Simpler:
+def _several_hints(builder: Collector, equation: JaxprEqn, operands: list[Var], where: Any) -> Simpler:
     """A hint about placement would tie together values that are recovered at different times."""
     return operands if len(operands) > 1 else None
 
 
-def _annotation(builder: Builder, equation: JaxprEqn, operands: list[Var], where: Any) -> Simpler:
+def _annotation(builder: Collector, equation: JaxprEqn, operands: list[Var], where: Any) -> Simpler:
     """The value passes through; the other operands only matter to the transforms over named sites."""
     return operands[:1] if len(operands) > 1 else None
 
 
-def _choice_of_one_key(builder: Builder, equation: JaxprEqn, operands: list[Var], where: Any) -> Simpler:
+def _choice_of_one_key(builder: Collector, equation: JaxprEqn, operands: list[Var], where: Any) -> Simpler:
     """`vmap` of `cond` hands each branch `select(index == i, x, stop_gradient(x))`, even for a key."""
     if not is_key(operands[1].aval):
         return None
@@ -91,7 +93,7 @@ def _choice_of_one_key(builder: Builder, equation: JaxprEqn, operands: list[Var]
     return list(keys) if len(keys) == 1 else None
 
 
-def _same_shape(builder: Builder, equation: JaxprEqn, operands: list[Var], where: Any) -> Simpler:
+def _same_shape(builder: Collector, equation: JaxprEqn, operands: list[Var], where: Any) -> Simpler:
     """JAX traces a scalar's `reshape` even if it changes nothing."""
     return operands if not operands[0].aval.shape and operands[0].aval == equation.outvars[0].aval else None
 
@@ -111,7 +113,7 @@ _REWRITES: dict[str, Callable[..., Simpler]] = {
 }
 
 
-def peephole(builder: Builder, equation: JaxprEqn, operands: list[Var], where: Any) -> Simpler:
+def peephole(builder: Collector, equation: JaxprEqn, operands: list[Var], where: Any) -> Simpler:
     """The variables that replace the equation's outputs, or None to keep the equation."""
     rewrite = _REWRITES.get(equation.primitive.name)
     return rewrite(builder, equation, operands, where) if rewrite else None

@@ -15,7 +15,7 @@ from ppl._src.model.cultivate import assembled, cultivate, seeds
 from ppl._src.model.names import as_names, by_path, nested, spelled
 from ppl._src.model.nesting import Path, tags_in
 from ppl._src.model.survey import Action, Choice, survey
-from ppl._src.model.tagging import Label
+from ppl._src.model.tagging import TagInfo
 
 Function = Callable[..., Any]
 Names = Iterable[str]
@@ -67,7 +67,7 @@ def _harvester(
         traced = Traced.of(lambda: f(*args, **kwargs))
         planted = by_path(plants, traced.paths(tag), noun=None)
 
-        def choose(label: Label, path: Path) -> Action:
+        def choose(label: TagInfo, path: Path) -> Action:
             if label.tag != tag:
                 return Action.ERASE if exclusive else Action.KEEP
             if not is_admitted(path):

@@ -23,7 +23,7 @@ from ppl._src.model.location_scale import location_scale_p, redrawn
 from ppl._src.model.names import as_names, error_at, paths_named, spelled
 from ppl._src.model.nesting import Nesting, Path, Place, bodies_of
 from ppl._src.model.origins import Origins, batching_of_source, origins_after
-from ppl._src.model.tagging import SITE, Label, nest, sow_p, tie_p
+from ppl._src.model.tagging import SITE, TagInfo, nest, sow_p, tie_p
 
 Function = Callable[..., Any]
 
@@ -103,7 +103,7 @@ def _standard_site(name: str, tag: JaxprEqn, noise: _Noise, value: Any) -> Any:
 
     The `vmap`s around the noise are long gone, so its tag takes their axes from the site's.
     """
-    label = Label(SITE, name + SUFFIX, tag.params["label"].mode, jax.tree.structure(value))
+    label = TagInfo(SITE, name + SUFFIX, tag.params["label"].mode, jax.tree.structure(value))
     depth = (
         0 if noise.nesting[-1].primitive is location_scale_p else noise.place.vmaps
     )  # `redrawn` maps again

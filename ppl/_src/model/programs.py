@@ -10,7 +10,7 @@ from ppl._src.model.harvest import Traced, call_and_reap, defined_at, reap
 from ppl._src.model.names import as_names, by_path, nested, paths_named, spelled
 from ppl._src.model.nesting import Path
 from ppl._src.model.survey import Action
-from ppl._src.model.tagging import FACTOR, SITE, Label
+from ppl._src.model.tagging import FACTOR, SITE, TagInfo
 
 Function = Callable[..., Any]
 Names = str | Iterable[str]
@@ -31,7 +31,7 @@ def trace(f: Function) -> Function:
 def _run(traced: Traced, values: Mapping[str, Any], wanted: Sequence[Path] = ()) -> tuple[Any, Any]:
     planted, reaped = by_path(values, traced.paths(SITE)), set(wanted)
 
-    def choose(label: Label, path: Path) -> Action:
+    def choose(label: TagInfo, path: Path) -> Action:
         if label.tag != SITE:
             return Action.KEEP
         return Action.PLANT if path in planted else Action.REAP if path in reaped else Action.KEEP

@@ -33,7 +33,7 @@ from ppl._src.model.harvest import Traced
 from ppl._src.model.location_scale import location_scale_p
 from ppl._src.model.nesting import Nesting, Path, Place, bodies_of
 from ppl._src.model.survey import Action, Slot, survey
-from ppl._src.model.tagging import FACTOR, SITE, Label, sow_p, tie_p
+from ppl._src.model.tagging import FACTOR, SITE, TagInfo, sow_p, tie_p
 from ppl._src.normalise.passes import normalise
 
 Sampler = Callable[[Any], Any]
@@ -47,7 +47,7 @@ class Randomness(NamedTuple):
     nesting: Nesting
 
 
-def _sites_and_factors(label: Label, path: Path) -> Action:
+def _sites_and_factors(label: TagInfo, path: Path) -> Action:
     return Action.REAP if label.tag in (SITE, FACTOR) else Action.KEEP
 
 

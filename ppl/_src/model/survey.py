@@ -17,7 +17,7 @@ from ppl._src.model.control import manual_axes
 from ppl._src.model.displaced import flattened_branches, hoisted_from_loops
 from ppl._src.model.names import error_at, spelled
 from ppl._src.model.nesting import Path, Place, bodies_of, equations_of, holds_tags, inner_jaxprs
-from ppl._src.model.tagging import CONDITIONAL, FACTOR, STACKED, Label, sow_p
+from ppl._src.model.tagging import CONDITIONAL, FACTOR, STACKED, TagInfo, sow_p
 
 
 class Action(enum.Enum):
@@ -27,7 +27,7 @@ class Action(enum.Enum):
     REAP = enum.auto()
 
 
-Choice = Callable[[Label, Path], Action]
+Choice = Callable[[TagInfo, Path], Action]
 
 
 class Slot(NamedTuple):
@@ -45,7 +45,7 @@ class Sown:
     and (for a site) `scan` around the tag, outermost first, then the value's own.
     """
 
-    label: Label
+    label: TagInfo
     action: Action
     tag: JaxprEqn
     shape: tuple[int, ...]

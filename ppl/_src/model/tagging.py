@@ -26,7 +26,7 @@ NEST_PREFIX = "ppl.nest:"
 
 
 @dataclasses.dataclass(frozen=True, repr=False)
-class Label:
+class TagInfo:
     """What the leaves of one tagged pytree share."""
 
     tag: Hashable
@@ -101,7 +101,7 @@ def _array(leaf: Any, what: str) -> jax.Array:
 def tagged(value: Any, tag: Hashable, name: str, mode: str, *predicate: Any) -> Any:
     """Binds `sow_p` on each leaf. A pytree with no leaves is recorded by a placeholder."""
     require_name(name, "name")
-    leaves, label = jax.tree.leaves(value), Label(tag, name, mode, jax.tree.structure(value))
+    leaves, label = jax.tree.leaves(value), TagInfo(tag, name, mode, jax.tree.structure(value))
     results = [
         sow_p.bind(_array(leaf, repr(name)), *predicate, label=label, leaf=number, in_axes=(), vmaps=())
         for number, leaf in enumerate(leaves or [False])

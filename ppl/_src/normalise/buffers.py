@@ -22,9 +22,9 @@ from ppl._src.ir.loops import Carry, Loop
 from ppl._src.ir.primitives import READING
 from ppl._src.ir.rewriting import Offer
 from ppl._src.normalise.arranging import arranged, numbered, offsets, traced_back
-from ppl._src.normalise.history import Access, History
 from ppl._src.normalise.indexing import RESHAPING, as_read
 from ppl._src.normalise.schedule import Schedule, value_of
+from ppl._src.normalise.writes import Access, WriteLog
 
 MAX_MASKED_STEPS = 1024  # of a loop that is shown, step by step, to mask the entries that it has yet to write
 
@@ -112,63 +112,61 @@ def _unbuffered(
     loop, used = editor.loop(scan), editor.used(scan)
     is_update = [equation.primitive.name in _UPDATES for equation in equations]
     writes = [w._replace(var=Var(w.var.aval)) if updates else w for w, updates in zip(given, is_update)]
-    history, final = History(editor, loop, [carry.first], writes), loop.finals[carry.previous]
-    if history.is_ambiguous or _mixes_its_input(editor, history, carry, reads):
+    log, final = WriteLog(editor, loop, [carry.first], writes), loop.finals[carry.previous]
+    if log.is_ambiguous or _mixes_its_input(editor, log, carry, reads):
         return None
-    values = {read.var: value for read in reads if (value := history.read(read))}
+    values = {read.var: value for read in reads if (value := log.read(read))}
     if not values and final not in used:
         return None
     for equation, operand, write in zip(equations, given, writes):
         if write.var is not operand.var:
-            if (value := _updated(editor, history, carry.first, equation, operand)) is None:
+            if (value := _updated(editor, log, carry.first, equation, operand)) is None:
                 return None
             values[write.var] = value
 
     loop, stacks = loop.having(stacks={v: y for v, y in loop.stacks.items() if v in used}).stacking(
         [write.var for write in writes]
     )
-    loop, wanted = history.applied(loop, values), (used - {final}).union(stacks)
-    _without_unread_entries(editor, history, loop, carry, wanted).emit(history.outer, wanted)
+    loop, wanted = log.applied(loop, values), (used - {final}).union(stacks)
+    _without_unread_entries(editor, log, loop, carry, wanted).emit(log.outer, wanted)
     if final in used:
-        turns, columns = history.last_writes(numbered(final), loop.length)
+        turns, columns = log.last_writes(numbered(final), loop.length)
         steps = loop.length - 1 - turns if loop.reverse else turns
         starts, firsts = offsets([write.var for write in writes]), offsets([carry.first, *stacks])[1:]
         which = np.searchsorted(starts, columns, "right") - 1
         numbers = firsts[which] + steps * np.diff(starts)[which] + columns - starts[which]
         numbers = np.where(turns < 0, numbered(final), numbers)
-        filled = arranged(history.outer, editor.graph, [carry.first, *stacks], numbers, loop.where)
-        history.outer.alias(final, filled, loop.where)
-    return Replacement.of(history.outer)
+        filled = arranged(log.outer, editor.graph, [carry.first, *stacks], numbers, loop.where)
+        log.outer.alias(final, filled, loop.where)
+    return Replacement.of(log.outer)
 
 
-def _mixes_its_input(editor: Analysed, history: History, carry: Carry, reads: Sequence[Access]) -> bool:
+def _mixes_its_input(editor: Analysed, log: WriteLog, carry: Carry, reads: Sequence[Access]) -> bool:
     """Whether the loop sweeps over an unknown array in place, and several steps see one of its first entries.
 
     Such a loop is undone backwards, with the whole array as its state.
     """
-    overwritten = np.flatnonzero(history.overwrites(numbered(carry.first)))
+    overwritten = np.flatnonzero(log.overwrites(numbered(carry.first)))
     if not overwritten.size or traced_back(editor.graph, carry.first, overwritten)[0] not in editor.varying:
         return False
-    return history.rewrites or any(map(history.reads_ahead, reads))
+    return log.rewrites or any(map(log.reads_ahead, reads))
 
 
-def _updated(
-    editor: Analysed, history: History, initial: Var, update: JaxprEqn, operand: Access
-) -> Var | None:
+def _updated(editor: Analysed, log: WriteLog, initial: Var, update: JaxprEqn, operand: Access) -> Var | None:
     """The value that an update such as `.add` stores."""
     combine, neutral = _UPDATES[update.primitive.name]
     positions = operand.positions
     turns = np.arange(len(positions)).reshape(-1, *[1] * (positions.ndim - 1))
-    if (history.last_writes(positions, turns, operand.version)[0] < 0).all():
+    if (log.last_writes(positions, turns, operand.version)[0] < 0).all():
         source, numbers = traced_back(editor.graph, initial, positions[positions >= 0])
         if editor.graph.is_static(source) and (editor.graph.static(source).ravel()[numbers] == neutral).all():
             return operand.var
-    old = history.read(operand._replace(var=Var(operand.var.aval)))
-    return old and history.inner.call(combine, [old, operand.var], update.source_info)[0]
+    old = log.read(operand._replace(var=Var(operand.var.aval)))
+    return old and log.inner.call(combine, [old, operand.var], update.source_info)[0]
 
 
 def _without_unread_entries(
-    editor: Analysed, history: History, loop: Loop, carry: Carry, wanted: set[Var]
+    editor: Analysed, log: WriteLog, loop: Loop, carry: Carry, wanted: set[Var]
 ) -> Loop:
     """A buffer that is still carried starts with zeros where no step reads an entry before it is written.
 
@@ -180,17 +178,17 @@ def _without_unread_entries(
     results += [
         c.following for c in loop.carries if c.previous in needed and c.previous is not carry.previous
     ]
-    is_overwritten = history.overwrites(numbers)
+    is_overwritten = log.overwrites(numbers)
     if carry.previous not in needed or not is_overwritten.any() or loop.length > MAX_MASKED_STEPS:
         return loop
     if traced_back(editor.graph, carry.first, numbers[is_overwritten])[0] not in editor.varying:
         return loop
     schedule = Schedule(loop, editor.graph)
     for turn in range(loop.length):
-        known = masks.tidy(~is_overwritten | (history.last_writes(numbers, turn)[0] >= 0))
+        known = masks.tidy(~is_overwritten | (log.last_writes(numbers, turn)[0] >= 0))
         if not schedule.ignores(turn, carry.previous, known, results):
             return loop
-    first = history.from_initial(np.where(is_overwritten, -1, numbers))
+    first = log.from_initial(np.where(is_overwritten, -1, numbers))
     return loop.having(
         carries=[c._replace(first=first) if c.previous is carry.previous else c for c in loop.carries]
     )

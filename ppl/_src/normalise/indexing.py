@@ -15,8 +15,8 @@ from ppl._src.ir.graph import Graph
 from ppl._src.ir.primitives import READING, is_key
 from ppl._src.ir.rewriting import Offer
 from ppl._src.normalise.arranging import arranged, numbered, numbers_in, offsets, traced_back
-from ppl._src.normalise.history import Access, History
 from ppl._src.normalise.schedule import Schedule
+from ppl._src.normalise.writes import Access, WriteLog
 
 RESHAPING = ("squeeze", "reshape", "broadcast_in_dim")
 _RESHAPED = (*RESHAPING, "copy", "transpose", "rev")
@@ -117,11 +117,11 @@ def _with_lags(editor: Analysed, scan: JaxprEqn, parts: list[Var], reads: list[A
             writes.append(Access(Var(read.var.aval.update(shape=positions.shape[1:])), positions))
     if not writes or not np.isin(columns(followers or writes)[-1], every[:-1, is_leading]).any():
         return None
-    history = History(editor, loop, parts, writes)
+    log = WriteLog(editor, loop, parts, writes)
     for write in (write for write in writes if write.var not in loop.xs):
-        history.scan(write.positions, write.var)
-    values = {r.var: value for r in followers if (value := history.read(r._replace(version=len(writes))))}
+        log.scan(write.positions, write.var)
+    values = {r.var: value for r in followers if (value := log.read(r._replace(version=len(writes))))}
     if len(values) < len(followers):
         return None
-    history.applied(loop, values).emit(history.outer, editor.used(scan))
-    return Replacement.of(history.outer)
+    log.applied(loop, values).emit(log.outer, editor.used(scan))
+    return Replacement.of(log.outer)

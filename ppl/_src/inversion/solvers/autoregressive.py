@@ -20,7 +20,7 @@ from ppl._src.analysis.masks import ALL, NONE
 from ppl._src.analysis.reach import reached
 from ppl._src.inversion.derivation import Derivation, Wording
 from ppl._src.inversion.solvers.monotone import inner_points
-from ppl._src.inversion.solvers.parts import Given, Outcome, Part, Traced, with_statics
+from ppl._src.inversion.solvers.parts import Given, Outcome, Part, TracedFunction, with_statics
 from ppl._src.inversion.solvers.regions import Diagonal, Region, square_region
 from ppl._src.ir.compat import vary_like
 from ppl._src.ir.primitives import CUMULATIVE
@@ -86,7 +86,7 @@ def solve(derivation: Derivation, equation: JaxprEqn) -> bool:
     solve_stage = lambda y, known: part.solve(
         [None, *known], [Given(y, (), None)], [(ALL, False)], outcome, exact
     )[0][0]
-    inverse = Traced.of(solve_stage, y, [var.aval for var in stage.leaves])
+    inverse = TracedFunction.of(solve_stage, y, [var.aval for var in stage.leaves])
     if outcome.refusal or outcome.recovered[0] is not ALL:
         return False
     start = vary_like(jnp.full(x.aval.shape, inner_points(derivation.ranges[x])[1], x.aval.dtype), x.aval)

@@ -19,7 +19,7 @@ from jax.extend.core import JaxprEqn, Var, jaxpr_as_fun
 from ppl._src.analysis import masks
 from ppl._src.analysis.masks import NONE
 from ppl._src.inversion.derivation import Derivation, Wording
-from ppl._src.inversion.solvers.parts import Given, Outcome, Part, Traced, with_statics
+from ppl._src.inversion.solvers.parts import Given, Outcome, Part, TracedFunction, with_statics
 from ppl._src.inversion.terms import any_of
 from ppl._src.ir.branches import branches_of
 from ppl._src.ir.compat import vary_like
@@ -59,12 +59,12 @@ def _by_branch(
     intervals, origins = [derivation.ranges[var] for var in operands], [[var] for var in operands]
     parts = [Part(derivation, with_statics(derivation, b, operands), intervals, origins) for b in branches]
 
-    def attempt(outputs: Sequence[Given | None]) -> tuple[list[Traced], list[Outcome]]:
+    def attempt(outputs: Sequence[Given | None]) -> tuple[list[TracedFunction], list[Outcome]]:
         outcomes = [Outcome() for _ in parts]
         calls = (
             functools.partial(p.solve, values, outputs, offers, o, exact) for p, o in zip(parts, outcomes)
         )
-        return [Traced.of(call) for call in calls], outcomes
+        return [TracedFunction.of(call) for call in calls], outcomes
 
     traced, outcomes = attempt(given)
     recovered = outcomes[0].recovered
@@ -88,7 +88,7 @@ def _by_branch(
         return False
     flagged = any(branch.results[0][i].outside is not None for branch in traced for i in found)
 
-    def run(branch: Traced) -> Any:
+    def run(branch: TracedFunction) -> Any:
         inputs, outputs = branch(
             ([branch.results[0][i] for i in found], [branch.results[1][i] for i in wanted])
         )

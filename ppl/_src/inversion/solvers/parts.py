@@ -127,14 +127,14 @@ def with_statics(derivation: Derivation, program: Program, outer: Sequence[Var |
 
 
 @dataclasses.dataclass(frozen=True)
-class Traced:
+class TracedFunction:
     """A function of pytrees, traced once so that it can be analysed and then run in several ways."""
 
     program: Program
     results: Any  # the pytree of the outputs' variables
 
     @classmethod
-    def of(cls, function: Callable[..., Any], *examples: Any) -> Traced:
+    def of(cls, function: Callable[..., Any], *examples: Any) -> TracedFunction:
         jaxpr, shapes = trace(function, *examples)
         program = flatten(jaxpr).pruned()
         return cls(program, jax.tree.unflatten(jax.tree.structure(shapes), program.outputs))

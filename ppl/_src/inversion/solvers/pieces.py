@@ -27,7 +27,7 @@ from ppl._src.analysis.rounding import rounding_errors
 from ppl._src.inversion.derivation import Derivation, Step, Wording
 from ppl._src.inversion.diagnosis import CHOOSE_YOURSELF
 from ppl._src.inversion.solvers.monotone import inner_points
-from ppl._src.inversion.solvers.parts import Given, Outcome, Part, Traced, with_statics
+from ppl._src.inversion.solvers.parts import Given, Outcome, Part, TracedFunction, with_statics
 from ppl._src.inversion.solvers.regions import Diagonal, Region, is_elementwise, square_region
 from ppl._src.inversion.terms import collapsed
 from ppl._src.ir.program import Program, bind
@@ -230,7 +230,7 @@ def solve(derivation: Derivation, equation: JaxprEqn) -> bool:
         [var.aval for var in region.program.inputs],
         [derivation.ranges[var] for var in region.leaves],
     )
-    traced = (Traced.of(functools.partial(_fixed, region, piece), *types).program for piece in pieces)
+    traced = (TracedFunction.of(functools.partial(_fixed, region, piece), *types).program for piece in pieces)
     programs = [with_statics(derivation, program, [None, *region.leaves]) for program in traced]
     if (twice := _overlap(pieces, programs, intervals)) is not None:
         reason = f"`{name}` ends a map whose pieces overlap: two of them give {twice:.6g}"
@@ -246,7 +246,7 @@ def solve(derivation: Derivation, equation: JaxprEqn) -> bool:
         invert = lambda y, known, p=part, o=outcome, e=exact: p.solve(
             [None, *known], [Given(y, (), None)], [(ALL, False)], o, e
         )[0][0]
-        inverses.append(Traced.of(invert, y, leaves))
+        inverses.append(TracedFunction.of(invert, y, leaves))
         steps += outcome.steps
         if outcome.refusal:
             low, high, _ = piece.interval
@@ -259,7 +259,7 @@ def solve(derivation: Derivation, equation: JaxprEqn) -> bool:
 
 
 def _choose(
-    diagonal: Diagonal, pieces: Sequence[_Piece], inverses: Sequence[Traced], y: Any, leaves: Any
+    diagonal: Diagonal, pieces: Sequence[_Piece], inverses: Sequence[TracedFunction], y: Any, leaves: Any
 ) -> Any:
     region, (fixed_y, fixed_leaves) = diagonal.region, lax.stop_gradient((y, leaves))
     (result,), candidates, strict, near, tolerances, faults = region.outputs, [], [], [], [], []

@@ -13,7 +13,7 @@ from jax.extend.core import Var
 
 from ppl._src.analysis.masks import ALL, NONE
 from ppl._src.analysis.reach import reached
-from ppl._src.inversion.solvers.parts import Traced
+from ppl._src.inversion.solvers.parts import TracedFunction
 from ppl._src.ir.graph import Graph
 from ppl._src.ir.loops import delayed
 from ppl._src.ir.matching import vocabulary
@@ -34,7 +34,7 @@ _HEAVY = {
 }
 
 
-def _memory(step: Traced, num_carry: int) -> int | None:
+def _memory(step: TracedFunction, num_carry: int) -> int | None:
     """After how many steps the carry is a function of the data alone, as an autoregression's is."""
     program = step.program.computing(jax.tree.leaves(step.results[0]))
     graph, known = Graph(program), [NONE] * num_carry
@@ -58,7 +58,9 @@ def _from(program: Program, known: Collection[Var], wanted: Sequence[Var]) -> Pr
 class _History:
     """Variables of a step, each with its values at every time."""
 
-    def __init__(self, step: Traced, start: list[Any], data: list[Any], length: int, reverse: bool) -> None:
+    def __init__(
+        self, step: TracedFunction, start: list[Any], data: list[Any], length: int, reverse: bool
+    ) -> None:
         self.program, self.length, self.reverse = step.program, length, reverse
         self.start = dict(zip(self.program.inputs, start))
         self.successor = dict(zip(self.start, jax.tree.leaves(step.results[0]), strict=True))
@@ -139,7 +141,7 @@ def _is_small(stored: Iterable[Var], data: Iterable[Var]) -> bool:
     return size(stored) <= 2 * MAX_MEMORY * max(size(data), 1)
 
 
-def run(step: Traced, start: Any, data: Any, length: int, reverse: bool) -> tuple[Any, Any, str]:
+def run(step: TracedFunction, start: Any, data: Any, length: int, reverse: bool) -> tuple[Any, Any, str]:
     """The last carry, results that broadcast to the stacked ones, and the method in words."""
     history = _History(step, jax.tree.leaves(start), jax.tree.leaves(data), length, reverse)
     is_small, method = _is_small(history.start, history.values), "forward in time"

@@ -22,7 +22,7 @@ from ppl._src.analysis.masks import ALL, NONE, Mask
 from ppl._src.analysis.ranges import loop_intervals
 from ppl._src.inversion.derivation import Derivation, Wording
 from ppl._src.inversion.solvers import recurrences
-from ppl._src.inversion.solvers.parts import Given, Outcome, Part, Traced, with_statics
+from ppl._src.inversion.solvers.parts import Given, Outcome, Part, TracedFunction, with_statics
 from ppl._src.inversion.terms import any_of
 from ppl._src.ir.compat import vary_like
 from ppl._src.ir.loops import Loop, in_stretches
@@ -173,7 +173,7 @@ class _Inversion:
         # A carry that the step cannot follow is no use at the next step: try again without it.
         while True:
             types = [None if value is None else var.aval for var, value in zip(carry_vars, start)]
-            traced = Traced.of(step, types, _one_step(data))
+            traced = TracedFunction.of(step, types, _one_step(data))
             kept = [None if new is None else value for value, new in zip(start, traced.results[0])]
             if outcome.refusal or all(a is b for a, b in zip(kept, start)):
                 break
@@ -219,10 +219,10 @@ class _Inversion:
             seen.extend(given.outside is not None for given in earlier if given)
             return in_full(earlier), (found, [None if y else v for y, v in zip(ys, known[loop.num_carry :])])
 
-        traced = Traced.of(step, in_full(self.last), _one_step(data))
+        traced = TracedFunction.of(step, in_full(self.last), _one_step(data))
         if any(seen) and not flagged:  # the carry needs room for flags after all
             flagged = True
-            traced = Traced.of(step, in_full(self.last), _one_step(data))
+            traced = TracedFunction.of(step, in_full(self.last), _one_step(data))
         if not self._accept(outcome, backward=True):
             return False
         advance = lambda carry, sliced: traced(traced.results, carry, sliced)

@@ -23,7 +23,7 @@ Type = jax.ShapeDtypeStruct
 KIND_REMEDY = "If it is continuous or discrete, say so with `ppl.register_distribution`."
 
 
-class Kind(enum.Enum):
+class SampleKind(enum.Enum):
     CONTINUOUS = "continuous"  # a density with respect to volume
     DISCRETE = "discrete"
     OTHER = "other"  # on a manifold, partly atoms, or unknown: no map of it can be scored
@@ -33,7 +33,7 @@ class Kind(enum.Enum):
 class Domain:
     """Every element lies from `low` to `high`, and no event of `rank` axes breaks `violates`."""
 
-    kind: Kind
+    kind: SampleKind
     low: Any = -math.inf
     high: Any = math.inf
     rank: int = 0
@@ -59,7 +59,7 @@ class Description:
     """
 
     type: Type
-    kind: Kind
+    kind: SampleKind
     event_rank: int
     log_density: Function  # sees only an x inside the support
     point: Callable[[], Any]  # a possible sample

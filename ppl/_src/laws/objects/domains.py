@@ -19,7 +19,7 @@ from ppl._src.laws.objects.description import (
     Description,
     Domain,
     Function,
-    Kind,
+    SampleKind,
     Type,
     filled,
     last_axes,
@@ -34,11 +34,13 @@ INF = math.inf
 
 
 def interval(low: Any = -INF, high: Any = INF) -> Domain:
-    return Domain(Kind.CONTINUOUS, low, high, from_reals=functools.partial(maps.onto_interval, low, high))
+    return Domain(
+        SampleKind.CONTINUOUS, low, high, from_reals=functools.partial(maps.onto_interval, low, high)
+    )
 
 
 def integers(low: Any = -INF, high: Any = INF, point: Callable[[Type], Any] | None = None) -> Domain:
-    return Domain(Kind.DISCRETE, low, high, point=point, snap=nearest_integer)
+    return Domain(SampleKind.DISCRETE, low, high, point=point, snap=nearest_integer)
 
 
 REALS, POSITIVE, UNIT, CIRCLE = interval(), interval(0), interval(0, 1), interval(-math.pi, math.pi)
@@ -57,7 +59,7 @@ def tallies(total: Any, weights: Any) -> Domain:
         return jnp.expand_dims(total, -1) * jax.nn.one_hot(jnp.argmax(weights, -1), x.shape[-1], dtype=int)
 
     most = total if isinstance(total, int | float) else jnp.expand_dims(total, -1)
-    return Domain(Kind.DISCRETE, 0, most, 1, lambda x: x.sum(-1) != total, point, nearest_integer)
+    return Domain(SampleKind.DISCRETE, 0, most, 1, lambda x: x.sum(-1) != total, point, nearest_integer)
 
 
 def atoms(values: Any, rank: int = 0, likeliest: Any = 0) -> Domain:
@@ -69,7 +71,9 @@ def atoms(values: Any, rank: int = 0, likeliest: Any = 0) -> Domain:
 
     snap = lambda x: nearest(values, x, rank)
     violates = lambda x: (snap(x) != x).any(last_axes(rank))
-    return Domain(Kind.DISCRETE, jnp.min(values, axis), jnp.max(values, axis), rank, violates, point, snap)
+    return Domain(
+        SampleKind.DISCRETE, jnp.min(values, axis), jnp.max(values, axis), rank, violates, point, snap
+    )
 
 
 def pick(options: Any, index: Any, rank: int) -> Any:
@@ -87,7 +91,7 @@ def nearest(options: Any, x: Any, rank: int) -> Any:
 
 def permutations(size: int) -> Domain:
     violates = lambda x: (jnp.sort(x, -1) != np.arange(size)).any(-1)
-    return Domain(Kind.DISCRETE, 0, size - 1, 1, violates, lambda x: np.arange(size), nearest_integer)
+    return Domain(SampleKind.DISCRETE, 0, size - 1, 1, violates, lambda x: np.arange(size), nearest_integer)
 
 
 def _differs(a: Any, b: Any, size: Any = 1.0) -> Any:
@@ -108,7 +112,7 @@ def _not_positive_definite(x: Any) -> Any:
 def _surface(
     name: str, rank: int, violates: Function, point: Function, onto: Function | None = None
 ) -> Domain:
-    return Domain(Kind.OTHER, rank=rank, violates=violates, point=point, from_reals=onto, surface=name)
+    return Domain(SampleKind.OTHER, rank=rank, violates=violates, point=point, from_reals=onto, surface=name)
 
 
 _identity = lambda x: np.eye(x.shape[-1])
@@ -187,7 +191,7 @@ def on_domain(domain: Domain, log_prob: Function, x: Type, invalid: Any = False)
     def outside(value: Any) -> Any:
         """Flags values off the domain, or where the density vanishes: its slope would make gradients NaN."""
         flags = (value < low) | (value > high) | jnp.isinf(value)
-        if domain.kind is Kind.CONTINUOUS and not rank:
+        if domain.kind is SampleKind.CONTINUOUS and not rank:
             for end in (end for end in (low, high) if not is_infinite(end)):
                 edge = jnp.asarray(end).astype(x.dtype)
                 flags |= (value == edge) & ~(log_prob(edge) > -INF)
@@ -198,7 +202,7 @@ def on_domain(domain: Domain, log_prob: Function, x: Type, invalid: Any = False)
         terms = log_density(where_events(flags, point(), value))
         return flags | (terms == -INF) | (on_edge & jnp.isnan(terms))
 
-    is_everywhere = domain.kind is Kind.CONTINUOUS and is_infinite(low) and is_infinite(high)
+    is_everywhere = domain.kind is SampleKind.CONTINUOUS and is_infinite(low) and is_infinite(high)
     return Description(
         x,
         domain.kind,
@@ -227,7 +231,7 @@ def on_unknown_domain(log_prob: Function, sample: Function, x: Type) -> Descript
     is_integer = not jnp.issubdtype(x.dtype, jnp.inexact)
     return Description(
         x,
-        Kind.DISCRETE if is_integer else Kind.OTHER,
+        SampleKind.DISCRETE if is_integer else SampleKind.OTHER,
         rank,
         log_prob,
         lambda: filled(sample(jax.random.key(0)), x),

@@ -16,7 +16,7 @@ from ppl._src.ir.source import location_of_caller
 from ppl._src.ir.stage import numpy_promotion
 from ppl._src.laws.law import FromReals, Law, Support, nearest_integer
 from ppl._src.laws.objects.classes import folding_if_needed
-from ppl._src.laws.objects.description import KIND_REMEDY, Description, Function, Kind, Type
+from ppl._src.laws.objects.description import KIND_REMEDY, Description, Function, SampleKind, Type
 from ppl._src.laws.objects.operands import Operands
 
 
@@ -52,7 +52,7 @@ def _law(name: str, description: Description, x: Any, parameters: Operands) -> L
         point=of_sample(lambda _: description.point()),
         bounds=_bounds(description, is_integer, parameters),
         snap=nearest_integer if is_integer else of_sample(description.snap),
-        manifold=description.kind is Kind.OTHER,
+        manifold=description.kind is SampleKind.OTHER,
         from_reals=description.from_reals and _from_reals(description.from_reals, x, parameters),
         remedy=KIND_REMEDY if description.is_unknown else "",
     )

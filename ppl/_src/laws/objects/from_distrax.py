@@ -12,7 +12,7 @@ import jax.numpy as jnp
 
 from ppl._src.laws.objects import domains, wrappers
 from ppl._src.laws.objects.classes import known_class, names
-from ppl._src.laws.objects.description import Describe, Description, Kind, Type
+from ppl._src.laws.objects.description import Describe, Description, SampleKind, Type
 from ppl._src.laws.objects.domains import Domain, interval, on_domain, tallies
 from ppl._src.laws.objects.steps import steps_of
 from ppl._src.laws.objects.transformed import transformed
@@ -71,8 +71,10 @@ def describe_distrax(describe: Describe, d: Any, x: Type) -> Description | None:
             return wrappers.quantized(base(x), d)
         case "Clipped":
             own = wrappers.own_domain(describe(d._distribution, x), d)
-            if own.kind is Kind.DISCRETE:
+            if own.kind is SampleKind.DISCRETE:
                 raise wrappers.not_its_law(d, "it leaves out the base's own mass at the maximum")
             clipped = interval(*(jnp.clip(end, d.minimum, d.maximum) for end in (own.low, own.high)))
-            return on_domain(dataclasses.replace(clipped, kind=Kind.OTHER, from_reals=None), d.log_prob, x)
+            return on_domain(
+                dataclasses.replace(clipped, kind=SampleKind.OTHER, from_reals=None), d.log_prob, x
+            )
     return None

@@ -18,7 +18,7 @@ from ppl._src.laws.objects.description import (
     Describe,
     Description,
     Function,
-    Kind,
+    SampleKind,
     Type,
     enforced_log_density,
     last_axes,
@@ -144,7 +144,7 @@ def describe_numpyro(describe: Describe, d: Any, x: Type) -> Description | None:
             return on_domain(domain, lambda value: jnp.zeros(value.shape).sum(last_axes(d.event_dim)), x)
         case "GaussianCopula":
             marginal = wrappers.own_domain(describe(d.marginal_dist, x), d)
-            if marginal.kind is Kind.DISCRETE:
+            if marginal.kind is SampleKind.DISCRETE:
                 raise wrappers.not_its_law(d, "its formula holds only for continuous marginals")
             return on_domain(marginal, _log_prob_of(d, marginal), x)
         case "MultivariateStudentT" if jnp.size(d.df) != math.prod(d.batch_shape):
@@ -152,14 +152,14 @@ def describe_numpyro(describe: Describe, d: Any, x: Type) -> Description | None:
             raise wrappers.not_its_law(d, why, "Broadcast `df` to the batch shape.")
         case "EulerMaruyama":
             start = describe(d.init_dist, wrappers.type_of(d.init_dist, x.dtype))
-            if start.kind is not Kind.CONTINUOUS or start.outside:
+            if start.kind is not SampleKind.CONTINUOUS or start.outside:
                 return None
             return on_domain(domains.REALS, d.log_prob, x)
     declared = _declared_domain(d)
     if declared is None:
         return None
-    if name is None and declared.kind is not Kind.DISCRETE:
-        declared = dataclasses.replace(declared, kind=Kind.OTHER, surface=None, from_reals=None)
+    if name is None and declared.kind is not SampleKind.DISCRETE:
+        declared = dataclasses.replace(declared, kind=SampleKind.OTHER, surface=None, from_reals=None)
         return dataclasses.replace(on_domain(declared, _log_prob_of(d, declared), x), is_unknown=True)
     if name is None:
         return on_domain(declared, _log_prob_of(d, declared), x)
@@ -168,7 +168,7 @@ def describe_numpyro(describe: Describe, d: Any, x: Type) -> Description | None:
 
 def _with_an_atom_at_zero(d: Any, base: Description, is_hurdle: bool) -> Description:
     """A hurdle's base never gives zero, and an inflated one may."""
-    if is_hurdle and base.kind is Kind.DISCRETE:
+    if is_hurdle and base.kind is SampleKind.DISCRETE:
         own = wrappers.own_domain(base, d)
         base = on_domain(integers(jnp.maximum(own.low, 1), own.high), _beyond_zero(base), base.type)
     gate = jnp.broadcast_to(d.gate, d.batch_shape)

@@ -16,7 +16,7 @@ from ppl._src.laws.objects.classes import is_known_to_be, known_class, names
 from ppl._src.laws.objects.description import (
     Describe,
     Description,
-    Kind,
+    SampleKind,
     Type,
     enforced_log_density,
     filled,
@@ -190,9 +190,11 @@ def _sequential(d: Any, x: Type, rank: int, links: Callable[[Any], Links]) -> De
 
     laws = [law for law, _, _ in links(filled(0, x))]
     kinds = {law.kind for law in laws}
-    if len(kinds) > 1 or Kind.OTHER in kinds:
+    if len(kinds) > 1 or SampleKind.OTHER in kinds:
         raise Refusal(f"the steps of `{type(d).__name__}` are not all continuous or all discrete")
     if shared := wrappers.shared_domain(laws):
         return domains.on_domain(dataclasses.replace(shared, point=None), log_prob, x)
     found = domains.on_unknown_domain(log_prob, lambda key: d.sample(seed=key), x)
-    return dataclasses.replace(found, kind=Kind.CONTINUOUS) if kinds == {Kind.CONTINUOUS} else found
+    return (
+        dataclasses.replace(found, kind=SampleKind.CONTINUOUS) if kinds == {SampleKind.CONTINUOUS} else found
+    )

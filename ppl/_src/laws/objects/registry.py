@@ -15,7 +15,7 @@ from ppl._src.errors import Refusal
 from ppl._src.ir.stage import require_callable
 from ppl._src.laws.objects import domains
 from ppl._src.laws.objects.classes import DISTRAX, NUMPYRO, TFP, folding_if_needed, library_of, unwrapped
-from ppl._src.laws.objects.description import Description, Function, Kind, Type, without_event
+from ppl._src.laws.objects.description import Description, Function, SampleKind, Type, without_event
 from ppl._src.laws.objects.from_distrax import describe_distrax
 from ppl._src.laws.objects.from_numpyro import describe_numpyro
 from ppl._src.laws.objects.from_tfp import describe_tfp
@@ -26,7 +26,7 @@ _NAMES_FOR_A_KEY = ("key", "seed", "rng", "rng_key")
 
 @dataclasses.dataclass(frozen=True)
 class _Registration:
-    kind: Kind
+    kind: SampleKind
     bounds: Function | None
     sample: Function | None
     log_prob: Function | None
@@ -60,7 +60,7 @@ def register_distribution(
     """
     if not isinstance(cls, type):
         raise TypeError(f"ppl.register_distribution expects a class, but got {cls!r:.80}")
-    if kind not in (kinds := [member.value for member in Kind]):
+    if kind not in (kinds := [member.value for member in SampleKind]):
         raise ValueError(f"Expected `kind` to be one of {kinds}, but got {kind!r}.")
     for name, function in (("sample", sample), ("log_prob", log_prob)):
         if function is not None:
@@ -77,7 +77,7 @@ def register_distribution(
             raise ValueError(f"Expected `bounds` to be (low, high) or a function, but got {bounds!r}.")
         pair = bounds[0], bounds[1]
         bounds = lambda _: pair
-    _REGISTERED[cls] = _Registration(Kind(kind), bounds, sample, log_prob)
+    _REGISTERED[cls] = _Registration(SampleKind(kind), bounds, sample, log_prob)
 
 
 def _registration(obj: Any) -> _Registration | None:
@@ -137,15 +137,15 @@ def describe(obj: Any, x: Type) -> Description:
             f"expected `{type(obj).__name__}.log_prob` to give a term for each index of some leading axes of"
             f" its sample, whose shape is {x.shape}, but got the shape {shape}"
         )
-    if registration is None or (registration.kind is Kind.OTHER and not registration.bounds):
+    if registration is None or (registration.kind is SampleKind.OTHER and not registration.bounds):
         return domains.on_unknown_domain(log_prob, lambda key: sample_of(obj, key), x)
     low, high = registration.bounds(obj) if registration.bounds else (-math.inf, math.inf)
-    if registration.kind is Kind.CONTINUOUS:
+    if registration.kind is SampleKind.CONTINUOUS:
         return domains.on_domain(domains.interval(low, high), log_prob, x)
     box = (
         domains.integers(low, high)
-        if registration.kind is Kind.DISCRETE
-        else domains.Domain(Kind.OTHER, low, high)
+        if registration.kind is SampleKind.DISCRETE
+        else domains.Domain(SampleKind.OTHER, low, high)
     )
     # Not every value within the bounds need be possible.
     point = lambda _: sample_of(obj, jax.random.key(0))

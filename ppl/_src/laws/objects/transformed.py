@@ -24,7 +24,7 @@ from ppl._src.laws.objects.cumulative import Cumulative, through
 from ppl._src.laws.objects.description import (
     KIND_REMEDY,
     Description,
-    Kind,
+    SampleKind,
     Type,
     enforced_log_density,
     filled,
@@ -56,7 +56,7 @@ def transformed(
         raise Refusal(f"`{step.name}` works on several arrays at once", remedy=_IN_THE_PROGRAM)
     x = jax.eval_shape(lambda value: step.inverse(value), y)
     base = transformed(describe_base, earlier, Type(x.shape, x.dtype))
-    if base.kind is Kind.OTHER:
+    if base.kind is SampleKind.OTHER:
         reason = f"`{step.name}` maps a draw that is not known to have a density by volume, or a mass"
         raise Refusal(reason, remedy=KIND_REMEDY)
     is_projection = math.prod(x.shape) > math.prod(y.shape)
@@ -107,7 +107,7 @@ def _stepped(base: Description, step: Bijection, y: Type) -> Description:
 
     return Description(
         y,
-        base.kind if step.keeps_volume or base.snap else Kind.OTHER,
+        base.kind if step.keeps_volume or base.snap else SampleKind.OTHER,
         rank,
         log_density,
         point,
@@ -120,7 +120,7 @@ def _stepped(base: Description, step: Bijection, y: Type) -> Description:
 
 
 def _cumulative(base: Description, step: Bijection, y: Type, misplaced: Any) -> Cumulative | None:
-    if not (base.cumulative and step.is_monotone and base.kind is Kind.CONTINUOUS):
+    if not (base.cumulative and step.is_monotone and base.kind is SampleKind.CONTINUOUS):
         return None
 
     def preimage(value: Any) -> tuple[Any, Any]:
@@ -167,7 +167,7 @@ def _beyond_domain(base: Description, step: Bijection) -> Any:
 
 def _folded(base: Description) -> Description:
     """The law of `abs(x)`: the sum over both preimages."""
-    if base.kind is not Kind.CONTINUOUS or base.event_rank:
+    if base.kind is not SampleKind.CONTINUOUS or base.event_rank:
         raise Refusal("an absolute value is scored only for independent, continuous elements")
     log_density = lambda y: jnp.logaddexp(*(enforced_log_density(base, x, 0) for x in (y, -y)))
     return dataclasses.replace(

@@ -20,7 +20,7 @@ from ppl._src.laws.objects.description import (
     Describe,
     Description,
     Function,
-    Kind,
+    SampleKind,
     Type,
     enforced_log_density,
     filled,
@@ -79,7 +79,7 @@ def mixture(log_weights: Any, parts: Sequence[Description], rank: int, x: Type) 
     There is a part for each component, or a single one that has an axis for them before the event's axes.
     """
     kinds, surfaces = {part.kind for part in parts}, {part.domain and part.domain.surface for part in parts}
-    if Kind.OTHER in kinds and (len(surfaces) > 1 or None in surfaces):
+    if SampleKind.OTHER in kinds and (len(surfaces) > 1 or None in surfaces):
         raise Refusal(
             "the components of a mixture are not known to share one kind of density", remedy=KIND_REMEDY
         )
@@ -98,7 +98,7 @@ def mixture(log_weights: Any, parts: Sequence[Description], rank: int, x: Type) 
     def log_density(value: Any) -> Any:
         terms = log_weights + over_components(functools.partial(enforced_log_density, rank=rank), -1, value)
         if len(kinds) > 1:
-            is_mass = np.array([part.kind is Kind.DISCRETE for part in parts])
+            is_mass = np.array([part.kind is SampleKind.DISCRETE for part in parts])
             at_an_atom = (is_mass & ~excluded(value)).any(-1, keepdims=True)
             terms = jnp.where(at_an_atom & ~is_mass, -INF, terms)
         return jax.nn.logsumexp(terms, -1)
@@ -117,13 +117,13 @@ def mixture(log_weights: Any, parts: Sequence[Description], rank: int, x: Type) 
         each = over_components(lambda part: jnp.broadcast_to(part.ends()[side], part.type.shape), axis)
         return (jnp.min, jnp.max)[side](each, axis)
 
-    kind = next(iter(kinds)) if len(kinds) == 1 else Kind.OTHER
+    kind = next(iter(kinds)) if len(kinds) == 1 else SampleKind.OTHER
     shared, known = shared_domain(parts), [part.cumulative for part in parts if part.cumulative]
     from_reals: FromReals | None
-    if kind is Kind.CONTINUOUS:
+    if kind is SampleKind.CONTINUOUS:
         from_reals = onto_interval(end(0), end(1), x)
     else:
-        first = parts[0].domain if kinds == {Kind.OTHER} else None
+        first = parts[0].domain if kinds == {SampleKind.OTHER} else None
         from_reals = first.from_reals(x) if first and first.from_reals else None
     return Description(
         x,
@@ -132,7 +132,7 @@ def mixture(log_weights: Any, parts: Sequence[Description], rank: int, x: Type) 
         log_density,
         point,
         (lambda value: excluded(value).all(-1)) if all(part.outside for part in parts) else None,
-        (shared.snap if shared else snap) if kind is Kind.DISCRETE else None,
+        (shared.snap if shared else snap) if kind is SampleKind.DISCRETE else None,
         lambda: (end(0), end(1)),
         from_reals,
         shared and dataclasses.replace(shared, point=None),
@@ -148,7 +148,7 @@ def shared_domain(parts: Sequence[Description]) -> Domain | None:
 def on_shared_domain(describe: Describe, obj: Any, inner: Sequence[Any], x: Type) -> Description:
     """Describes an object whose `log_prob` calls those of `inner`: safe only if they share a support."""
     domain = shared_domain([describe(part, type_of(part, getattr(part, "dtype", x.dtype))) for part in inner])
-    if domain is None or domain.kind is Kind.OTHER:
+    if domain is None or domain.kind is SampleKind.OTHER:
         raise Refusal(
             f"the distributions inside `{type(obj).__name__}` do not all have one fixed support",
             remedy="Draw from each of them in the program.",
@@ -159,7 +159,7 @@ def on_shared_domain(describe: Describe, obj: Any, inner: Sequence[Any], x: Type
 
 def own_domain(base: Description, wrapper: Any) -> Domain:
     """The domain of a base whose own methods the wrapper calls."""
-    if base.domain is None or base.kind is Kind.OTHER:
+    if base.domain is None or base.kind is SampleKind.OTHER:
         raise Refusal(
             f"the support of the distribution inside `{type(wrapper).__name__}` is not known exactly"
         )
@@ -169,7 +169,7 @@ def own_domain(base: Description, wrapper: Any) -> Domain:
 def quantized(base: Description, obj: Any) -> Description:
     """The law of `clip(ceil(x), low, high)`. The base's CDF is read only within its support."""
     own, inner = own_domain(base, obj), obj.distribution
-    start = jnp.ceil(own.low) if own.kind is Kind.DISCRETE else jnp.floor(own.low) + 1
+    start = jnp.ceil(own.low) if own.kind is SampleKind.DISCRETE else jnp.floor(own.low) + 1
     first, last = (jnp.clip(end, obj.low, obj.high) for end in (start, jnp.ceil(own.high)))
 
     def log_mass(x: Any) -> Any:

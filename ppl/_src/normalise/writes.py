@@ -32,7 +32,7 @@ class Access(NamedTuple):
     version: int = 0
 
 
-class History:
+class WriteLog:
     """The `writes` of each step into an array whose first elements were those of the `initial` arrays."""
 
     def __init__(
