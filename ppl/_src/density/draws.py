@@ -263,3 +263,10 @@ def log_mass(derivation: Derivation, draw: JaxprEqn, x: Any) -> Any:
     with attributed_to(draw):
         x, flags = _confined(law, in_axes, None, x, values, None, not law.support.is_implicit)
         return per_element(_log_density(law, in_axes, x, values), flags, x.shape)
+
+
+def log_total(law: Law, x: Any, parameters: Sequence[Any]) -> Any:
+    """The log density of one call's value. It takes no stand-ins, so where it is -inf it has no gradient."""
+    is_checked = law.support.outside and not law.support.is_implicit
+    flags = _confined(law, (), None, x, parameters, None)[1] if is_checked else None
+    return total(_log_density(law, (), x, parameters), flags, x.shape)

@@ -10,12 +10,13 @@ import jax
 import jax.numpy as jnp
 
 from ppl._src.analysis.ranges import REALS, Interval
+from ppl._src.density.draws import log_total
 from ppl._src.errors import Refusal
 from ppl._src.inference.simulator import Draw
 from ppl._src.ir.markers import batched
 from ppl._src.ir.primitives import is_float
 from ppl._src.laws.continuous import abs_power
-from ppl._src.laws.law import FromReals, Law
+from ppl._src.laws.law import FromReals
 from ppl._src.laws.multivariate import BALL, DIRICHLET
 from ppl._src.laws.objects.description import Type
 from ppl._src.laws.objects.from_reals import onto_interval, onto_simplex
@@ -75,17 +76,6 @@ def unconstrained_shape(draw: Draw) -> tuple[int, ...]:
     return (*draw.shape[:mapped], *from_reals(draw).shape)
 
 
-def _log_density(law: Law, x: Any, parameters: Sequence[Any]) -> Any:
-    """The total log density.
-
-    A sampler rejects whatever is not finite, so impossible values need no stand-ins.
-    """
-    addends = law.addends(x, *parameters)
-    if law.support.outside and not law.support.is_implicit:
-        addends.append(jnp.where(law.support.outside(x, *parameters), -jnp.inf, 0))
-    return jnp.broadcast_to(sum(addends), x.shape[: x.ndim - law.event_rank]).sum()
-
-
 def constrained(draw: Draw, parameters: Sequence[Any], u: Any) -> tuple[Any, Any, Any]:
     """For one step of any loops around the draw: its value, its log density and the map's log-Jacobian."""
     law, free = draw.law, from_reals(draw)
@@ -94,8 +84,8 @@ def constrained(draw: Draw, parameters: Sequence[Any], u: Any) -> tuple[Any, Any
         if law.takes_floats:
             parameters = tuple(jnp.asarray(parameter, draw.dtype) for parameter in parameters)
         x = free(u, *parameters)
-        return x, _log_density(law, x, parameters), free.log_jacobian(u, *parameters)
+        return x, log_total(law, x, parameters), free.log_jacobian(u, *parameters)
 
     in_axes = tuple((0, *axes[1:]) for axes in draw.equation.params["in_axes"])
     x, log_density, log_jacobian = batched(one_call, in_axes)(u.astype(draw.dtype), *parameters)
-    return x, log_density.sum(), log_jacobian.sum()
+    return x, jnp.sum(log_density), log_jacobian.sum()
