@@ -117,6 +117,19 @@ def test_a_sampler_may_look_into_the_words_of_a_raw_key():
     assert_close(run(ppl.log_prob(sampler), POINTS), stats.norm.logpdf(POINTS).sum())
 
 
+def test_a_floored_quotient_of_a_minimum_in_a_branch():
+    def sampler(keys, rate):
+        steps = lambda key: (random.exponential(key, (2,)) / jnp.array([1, rate])).min() // 1.5
+        return lax.cond(random.bernoulli(next(keys), 0.25), steps, random.cauchy, next(keys))
+
+    mass = lambda y, rate: stats.geom.logpmf(y + 1, -np.expm1(-1.5 * (1 + rate))) + np.log(0.25)
+    check(
+        keyed(sampler),
+        lambda y, a: mass(y, a) if y % 1 == 0 else np.log(0.75 * stats.cauchy.pdf(y)),
+        [2.0, 0.5],
+    )
+
+
 def test_a_coin_keeps_its_logit(float32):
     found = run(ppl.log_prob(lambda key, eta: random.uniform(key) < nn.sigmoid(eta)), False, 40.0)
     assert_close(found, -40.0, 1e-6)

@@ -56,7 +56,6 @@ SPELLINGS = Phase(
         Rewrite(["log", "log1p"], idioms.exponential),
         Rewrite(["eq", "ne"], idioms.equal_to_least),
         Rewrite(COMPARISONS, idioms.difference_of_normals),
-        Rewrite(["floor_divide"], rounding.floored_quotient),
     ],
 )
 COINS = Phase("push forward: coins", [Rewrite(COMPARISONS, idioms.coin)])
@@ -81,6 +80,7 @@ LOSSY_STEPS = Phase(
         Rewrite(["reduce_max", "reduce_min"], extrema.along_axes),
         Rewrite(["sort"], order.in_order),
         Rewrite(["floor", "ceil", "round", "trunc", "sign", "convert_element_type"], rounding.rounded),
+        Rewrite(["floor_divide"], rounding.floored_quotient),
         Rewrite([*COMPARISONS, "lookup"], thresholds.thresholded),
         Rewrite(["select_n"], selects.chosen),
     ],
