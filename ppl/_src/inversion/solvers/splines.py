@@ -226,20 +226,30 @@ def _survey(
     )
 
 
+def _next_knot(knots: Any, low: Any, last: float) -> Any:
+    """The end of the piece that starts at `low`.
+
+    Call it in a loop over the same stored knots. Elsewhere XLA may compute a knot twice, with two roundings,
+    and the piece between those would take the place of the real one.
+    """
+    high = jnp.full_like(low, last)
+    for knot in knots[1:]:
+        high = jnp.where((low < knot) & (knot < high), knot, high)
+    return high
+
+
 def _invert(diagonal: Diagonal, plan: _Plan) -> tuple[Any, Any, Any]:
     y, leaves = diagonal.y, diagonal.region.leaf_values
     fixed_y, fixed = lax.stop_gradient((y, leaves))
     first, last = map(float, diagonal.region.derivation.ranges[diagonal.x][:2])
     knots = _knots(diagonal, plan, fixed).astype(y.dtype)
     lows = jnp.clip(jnp.concatenate([jnp.full_like(knots[:1], -math.inf), knots]), first, last)
-    highs = jnp.full_like(lows, last)
-    for knot in knots:
-        highs = jnp.where((lows < knot) & (knot < highs), knot, highs)
     eps = jnp.finfo(y.dtype).eps
     largest = lambda ends: jnp.where(jnp.isfinite(ends), jnp.abs(ends), 0).max(0)
     survey = functools.partial(_survey, diagonal, plan, fixed, 32 * eps * largest(knots))
     # A loop, since XLA would fuse a `vmap` into the reductions below, which it does not vectorise.
-    middles, least, greatest, exists, directions = lax.map(lambda ends: survey(*ends), (lows, highs))
+    pieces = lax.map(lambda low: survey(low, _next_knot(lows, low, last)), lows)
+    middles, least, greatest, exists, directions = pieces
 
     # Another, or XLA would compute y afresh for each piece. It is negative inside a piece.
     beyond = lambda low, high, exists: jnp.where(exists, jnp.maximum(low - fixed_y, fixed_y - high), jnp.inf)
