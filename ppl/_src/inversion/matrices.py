@@ -41,18 +41,16 @@ def solve(matrices: Any, rows: Any, sizes: Any = 0) -> tuple[Any, Any]:
 def _solve(matrix: Any, rows: Any, sizes: Any) -> tuple[Any, Any]:
     # Pivots are chosen by size, so the equations are first brought to one size. Powers of two lose no digits.
     exponents = jnp.minimum(jnp.frexp(sizes.max(0))[1], -jnp.finfo(sizes.dtype).minexp)
-    matrix, rows, sizes = (x * jnp.ldexp(jnp.ones((), x.dtype), -exponents) for x in (matrix, rows, sizes))
-    a = matrix.T
-    factors, _, order = linalg.lu(a)
+    a, scales = matrix.T, jnp.ldexp(jnp.ones((), sizes.dtype), -exponents)[:, None]
+    factors, _, order = linalg.lu(scales * a)
     by = functools.partial(linalg.triangular_solve, lax.stop_gradient(factors), left_side=True)
 
     def forward(b: Any) -> Any:
-        return by(by(b[order], lower=True, unit_diagonal=True))
+        return by(by(b[order] * scales[order], lower=True, unit_diagonal=True))
 
     def transposed(b: Any) -> Any:
-        return by(by(b, transpose_a=True), lower=True, unit_diagonal=True, transpose_a=True)[
-            jnp.argsort(order)
-        ]
+        solved = by(by(b, transpose_a=True), lower=True, unit_diagonal=True, transpose_a=True)
+        return scales * solved[jnp.argsort(order)]
 
     # An upper triangle needs no pivoting, so however ill-conditioned it is, only its diagonal can fail.
     cancelled = (jnp.abs(jnp.diagonal(a)) <= 2 * jnp.finfo(a.dtype).eps * jnp.diagonal(sizes)).any()
