@@ -25,7 +25,9 @@ def full_api():
             value = getattr(module, name)
             if inspect.ismodule(value):
                 continue
-            if value.__name__ == name:
+            if not callable(value):  # a table, which its class describes
+                yield f"### `{name}`\n\n{inspect.getdoc(value)}"
+            elif value.__name__ == name:
                 yield f"::: {value.__module__}.{name}"
             else:
                 yield f"### `{name}`\n\nShort for `{value.__name__}`."
