@@ -13,6 +13,7 @@ from jax import lax
 from jax.lax import linalg
 
 from ppl._src.inversion.rules.formula import log_abs
+from ppl._src.ir.compat import vary_like
 
 
 def triangular_log_determinant(matrix: Any) -> Any:
@@ -43,6 +44,7 @@ def _solve(matrix: Any, rows: Any, sizes: Any) -> tuple[Any, Any]:
     exponents = jnp.minimum(jnp.frexp(sizes.max(0))[1], -jnp.finfo(sizes.dtype).minexp)
     a, scales = matrix.T, jnp.ldexp(jnp.ones((), sizes.dtype), -exponents)[:, None]
     factors, _, order = linalg.lu(scales * a)
+    scales = vary_like(scales, jax.typeof(rows))  # under `shard_map` the solves cannot cast it themselves
     by = functools.partial(linalg.triangular_solve, lax.stop_gradient(factors), left_side=True)
 
     def forward(b: Any) -> Any:
