@@ -10,6 +10,7 @@ if _typing.TYPE_CHECKING:
 
 __all__ = [
     "Cell",
+    "DataWarning",
     "InverseAndILDJ",
     "NoDensityError",
     "NonInvertibleError",

@@ -9,7 +9,7 @@ from ppl._src.density.log_prob import log_prob
 from ppl._src.density.truncation import truncate
 from ppl._src.engine.cell import Cell
 from ppl._src.engine.propagate import propagate
-from ppl._src.errors import NoDensityError, NonInvertibleError
+from ppl._src.errors import DataWarning, NoDensityError, NonInvertibleError
 from ppl._src.inference.flat import flat
 from ppl._src.inversion.api import forward_and_fldj, ildj, inverse, inverse_and_ildj
 from ppl._src.inversion.cell import InverseAndILDJ

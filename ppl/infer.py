@@ -1,4 +1,4 @@
-"""Posteriors, fits and forecasts from a simulator. Needs the extra: `pip install 'ppl[infer]'`."""
+"""Posteriors, fits and forecasts from a simulator. Needs the `infer` extra."""
 
 import ppl._api  # noqa: F401  (registers every rule and law)
 from ppl._src.inference.fit import Fit, fit

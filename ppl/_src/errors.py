@@ -22,6 +22,10 @@ class NoDensityError(ValueError):
     """The program has no density, or none that the library can derive."""
 
 
+class DataWarning(UserWarning):
+    """The data are read in a way that may not be meant, as when an index is out of range."""
+
+
 def _cell_name(file: str) -> str | None:
     """`In[3]` for a notebook's cell, whose file is named by a hash."""
     shell = getattr(sys.modules.get("IPython"), "get_ipython", lambda: None)()

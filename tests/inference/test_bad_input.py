@@ -89,7 +89,7 @@ def test_a_gradient_that_is_never_finite_is_named():
 
 def test_the_missing_extra_gives_the_command(monkeypatch):
     monkeypatch.setitem(sys.modules, "blackjax", None)
-    with pytest.raises(ModuleNotFoundError, match=r"pip install 'ppl\[infer\]'"):
+    with pytest.raises(ModuleNotFoundError, match=r"pip install '\.\[infer\]'"):
         ppl.infer.nuts(waiting, KEY)
 
 

@@ -15,10 +15,10 @@ import jax.numpy as jnp
 
 from ppl._src.analysis.ranges import Ranges
 from ppl._src.density.label import MAX_STATES
-from ppl._src.density.log_prob import staged_sampler
+from ppl._src.density.log_prob import sampler_derived_once, staged_sampler
 from ppl._src.density.pipeline import density_of
 from ppl._src.errors import NoDensityError, Refusal, refusing_with
-from ppl._src.ir.arguments import as_arguments, as_data, derived_once, leaves_like
+from ppl._src.ir.arguments import leaves_like, taking_data
 from ppl._src.ir.graph import Graph
 from ppl._src.ir.markers import draw_p
 from ppl._src.ir.primitives import is_float
@@ -53,7 +53,7 @@ def label_probabilities(f: Function) -> Function:
     """
     require_callable(f, "label_probabilities")
 
-    @derived_once
+    @sampler_derived_once(f)
     @simplified
     def label_probabilities(data: Any, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
         with refusing_with(NoDensityError, location_of_definition(f)):
@@ -95,6 +95,4 @@ def label_probabilities(f: Function) -> Function:
                 structure, (jnp.where(total > -math.inf, slope, jnp.nan) for slope in slopes)
             )
 
-    return lambda data, /, *args, **kwargs: label_probabilities(
-        as_data(data), as_arguments(args), as_arguments(kwargs)
-    )
+    return taking_data(label_probabilities, f)

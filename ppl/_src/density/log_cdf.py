@@ -9,11 +9,11 @@ import jax
 import jax.numpy as jnp
 
 from ppl._src.analysis.plates import Plates
-from ppl._src.density.log_prob import as_sampler, staged_sampler
+from ppl._src.density.log_prob import as_sampler, sampler_derived_once, staged_sampler
 from ppl._src.density.measures.measure import Values
 from ppl._src.density.output_laws import OutputLaw, output_laws
 from ppl._src.errors import NoDensityError, refusing_with
-from ppl._src.ir.arguments import as_arguments, as_data, derived_once, leaves_like, unlisted
+from ppl._src.ir.arguments import leaves_like, taking_data, unlisted
 from ppl._src.ir.source import location_of_definition
 from ppl._src.ir.stage import numpy_promotion
 from ppl._src.laws.law import safe_log
@@ -25,7 +25,7 @@ Function = Callable[..., Any]
 def _log_tail(f: Any, side: int, reduce: bool, name: str) -> Function:
     f = as_sampler(f, name)
 
-    @derived_once
+    @sampler_derived_once(f)
     @simplified
     def log_tail(point: Any, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
         with refusing_with(NoDensityError, location_of_definition(f)):
@@ -39,9 +39,7 @@ def _log_tail(f: Any, side: int, reduce: bool, name: str) -> Function:
                 total = jnp.asarray(Plates(program).total(zip(program.outputs, map(jnp.sum, terms))))
                 return jnp.where(total == -jnp.inf, -jnp.inf, total)
 
-    return lambda point, /, *args, **kwargs: log_tail(
-        as_data(point), as_arguments(args), as_arguments(kwargs)
-    )
+    return taking_data(log_tail, f)
 
 
 def log_cdf(f: Any, *, reduce: bool = True) -> Function:
@@ -84,7 +82,7 @@ def quantile(f: Any) -> Function:
     """
     f = as_sampler(f, "quantile")
 
-    @derived_once
+    @sampler_derived_once(f)
     @simplified
     def quantile(q: Any, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
         with refusing_with(NoDensityError, location_of_definition(f)):
@@ -100,4 +98,4 @@ def quantile(f: Any) -> Function:
                 levels = [q] * len(laws) if is_one else jax.tree.leaves(q)
                 return jax.tree.unflatten(structure, [_quantiles(m, own, at) for m, own in zip(laws, levels)])
 
-    return lambda q, /, *args, **kwargs: quantile(as_data(q), as_arguments(args), as_arguments(kwargs))
+    return taking_data(quantile, f)

@@ -13,7 +13,8 @@ from ppl._src.analysis.plates import Plates
 from ppl._src.density.pipeline import density_of
 from ppl._src.errors import NoDensityError, Refusal, refusing_with
 from ppl._src.ir import compat
-from ppl._src.ir.arguments import as_arguments, as_data, derived_once, leaves_like
+from ppl._src.ir.arguments import leaves_like, taking_data
+from ppl._src.ir.caching import derived_once
 from ppl._src.ir.markers import draw_p
 from ppl._src.ir.primitives import is_key
 from ppl._src.ir.program import Program
@@ -105,6 +106,11 @@ def as_sampler(f: Any, caller: str) -> Function:
     return f
 
 
+def sampler_derived_once(f: Function) -> Callable[[Function], Function]:
+    """`derived_once` for a function of `(sample, args, kwargs)` that stages this sampler."""
+    return derived_once(lambda _, args, kwargs: f(jax.random.key(0), *args, **kwargs))
+
+
 def log_prob(f: Any, *, reduce: bool = True) -> Function:
     """Returns the exact log density of what `f(key, *args, **kwargs)` returns.
 
@@ -121,7 +127,7 @@ def log_prob(f: Any, *, reduce: bool = True) -> Function:
     """
     f = as_sampler(f, "log_prob")
 
-    @derived_once
+    @sampler_derived_once(f)
     @simplified
     def log_prob(sample: Any, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
         with refusing_with(NoDensityError, location_of_definition(f)):
@@ -135,6 +141,4 @@ def log_prob(f: Any, *, reduce: bool = True) -> Function:
                     return density.total()
                 return jax.tree.unflatten(jax.tree.structure(shapes), density.per_element())
 
-    return lambda sample, /, *args, **kwargs: log_prob(
-        as_data(sample), as_arguments(args), as_arguments(kwargs)
-    )
+    return taking_data(log_prob, f)

@@ -19,7 +19,8 @@ from ppl._src.density.log_prob import as_sampler, staged_sampler
 from ppl._src.density.measures.measure import Measure, Values
 from ppl._src.density.output_laws import Arranged, output_laws
 from ppl._src.errors import NoDensityError, Refusal, refusing_with
-from ppl._src.ir.arguments import as_arguments, derived_once
+from ppl._src.ir.arguments import arguments_of, as_arguments
+from ppl._src.ir.caching import derived_once
 from ppl._src.ir.markers import Mark, draw_p
 from ppl._src.ir.primitives import is_key
 from ppl._src.ir.source import location_of_definition
@@ -111,7 +112,7 @@ def truncate(f: Any, low: Any = None, high: Any = None) -> Callable[..., Any]:
     """
     f = as_sampler(f, "truncate")
 
-    @derived_once
+    @derived_once(lambda key, args, kwargs: (f(key, *args, **kwargs), as_arguments((low, high))))
     def truncated(key: Any, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
         with refusing_with(NoDensityError, location_of_definition(f)), numpy_promotion():
             program, shapes = staged_sampler(f, args, kwargs, key)
@@ -140,9 +141,14 @@ def truncate(f: Any, low: Any = None, high: Any = None) -> Callable[..., Any]:
             measure = Truncated(f"truncated {output.name}", output.aval, bounds, [output], *limits)
             values = at | dict(zip(limits, (lows, highs)))
             key = key if is_key(key) else jax.random.wrap_key_data(key)
-            mark = Mark(measure.name, measure.by_inverse_cdf, measure.law(measure.parameters))
+            # Traced constants are among the operands.
+            shown = program.given(
+                {v: None for v, x in program.constants.items() if isinstance(x, jax.core.Tracer)}
+            )
+            sources = [shown.as_jaxpr(), bounds]
+            mark = Mark(measure.name, measure.by_inverse_cdf, measure.law(measure.parameters), sources)
             return draw_p.bind(key, *(values[var] for var in measure.parameters), mark=mark, in_axes=())[0]
 
     return functools.wraps(f, updated=())(
-        lambda key, /, *args, **kwargs: truncated(key, as_arguments(args), as_arguments(kwargs))
+        lambda key, /, *args, **kwargs: truncated(key, *arguments_of(f, 1, args, kwargs))
     )

@@ -10,8 +10,8 @@ import numpy as np
 
 from ppl._src.inference.chains import Settings
 from ppl._src.inference.extra import optional
-from ppl._src.inference.observations import element
 from ppl._src.inference.starting import FLOAT64_ADVICE
+from ppl._src.ir.data import element
 
 MAX_R_HAT = 1.01
 MIN_ESS_PER_CHAIN = 100

@@ -11,6 +11,7 @@ def optional(name: str) -> Any:
         return importlib.import_module(name)
     except ModuleNotFoundError as error:
         raise ModuleNotFoundError(
-            f"ppl.infer needs the package {error.name!r}. Install the extra: pip install 'ppl[infer]'",
+            f"ppl.infer needs the package {error.name!r}. Install the extra, ppl[infer], from a clone:"
+            " pip install '.[infer]'",
             name=error.name,
         ) from error

@@ -13,12 +13,13 @@ from jax.flatten_util import ravel_pytree
 from ppl._src.density.log_prob import log_prob
 from ppl._src.errors import NoDensityError
 from ppl._src.inference.naming import named_values
-from ppl._src.inference.observations import element, missing, named_arrays, require_shape
+from ppl._src.inference.observations import missing, named_arrays, require_shape
 from ppl._src.inference.optimise import Descent, as_parameters, decaying_adam, descend, lbfgs, skipped_steps
 from ppl._src.inference.running import as_key, compiled_quickly, require_count, warn
 from ppl._src.inference.starting import FLOAT64_ADVICE, starting_points
 from ppl._src.inference.target import Weights, simulator_of, target_of
 from ppl._src.ir.arguments import as_arguments
+from ppl._src.ir.data import element
 
 Function = Callable[..., Any]
 

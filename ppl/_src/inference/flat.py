@@ -63,4 +63,4 @@ def flat(
     if key.shape:
         raise ValueError(f"Expected a single key for ppl.flat, but got an array of shape {key.shape}.")
     bounds = (jnp.asarray(end, dtype) for end in ends)
-    return draw_p.bind(key, *bounds, mark=Mark("flat", sample, FLAT), in_axes=())[0]
+    return draw_p.bind(key, *bounds, mark=Mark("flat", sample, FLAT, [location]), in_axes=())[0]

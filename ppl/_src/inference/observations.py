@@ -73,7 +73,3 @@ def trailing(mask: np.ndarray) -> np.ndarray:
         whole = mask.all(tuple(other for other in range(mask.ndim) if other != axis), keepdims=True)
         found |= np.flip(np.logical_and.accumulate(np.flip(whole, axis), axis), axis)
     return found
-
-
-def element(name: str, index: Any) -> str:
-    return f"{name}[{', '.join(map(str, index))}]" if len(index) else name

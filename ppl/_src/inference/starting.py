@@ -10,9 +10,10 @@ import jax.numpy as jnp
 import numpy as np
 
 from ppl._src.inference.extra import optional
-from ppl._src.inference.observations import element, missing, named_arrays, require_shape
+from ppl._src.inference.observations import missing, named_arrays, require_shape
 from ppl._src.inference.running import compiled_quickly, seeded
 from ppl._src.inference.target import Target
+from ppl._src.ir.data import element
 from ppl._src.model.names import error_at
 
 CANDIDATES = 20  # finite ones for each chain, of which the best is taken

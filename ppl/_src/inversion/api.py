@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import functools
 import inspect
 from collections.abc import Callable, Sequence
 from typing import Any
@@ -17,7 +18,8 @@ from ppl._src.inversion.cell import InverseAndILDJ
 from ppl._src.inversion.invert import require_complete, require_real_inputs, retraced
 from ppl._src.inversion.registry import ildj_registry
 from ppl._src.ir import compat
-from ppl._src.ir.arguments import as_arguments, as_data, derived_once, leaves_like, unlisted
+from ppl._src.ir.arguments import arguments_of, as_arguments, as_data, leaves_like, unlisted
+from ppl._src.ir.caching import derived_once, on_tracers
 from ppl._src.ir.program import Program
 from ppl._src.ir.source import location_of_definition
 from ppl._src.ir.stage import numpy_promotion, program_of, require_callable
@@ -58,19 +60,22 @@ def _accepts(f: Function, count: int, kwargs: dict[str, Any]) -> bool:
     return True
 
 
+def _readings(f: Function, examples: Any, outputs: tuple[Any, ...], kwargs: dict[str, Any]) -> list[Any]:
+    """The types that the inputs may have. Without examples, a tuple may be one argument or several."""
+    if examples:
+        return [examples]
+    given = types_of(unlisted(outputs))
+    other = (given,) if len(given) > 1 else given[0]
+    readings = [given, other] if isinstance(other, tuple) else [given]
+    return [types for types in readings if _accepts(f, len(types), kwargs)] or [given]
+
+
 def _staged_for(
     f: Function, examples: Any, outputs: tuple[Any, ...], kwargs: dict[str, Any]
 ) -> tuple[Program, Any, list[jax.Array]]:
     """The program, its inputs' types and its outputs' values. Without examples, inputs resemble outputs."""
-    readings = [examples]
-    if not examples:
-        given = types_of(unlisted(outputs))
-        # A tuple may be one argument or several.
-        other = (given,) if len(given) > 1 else given[0]
-        readings = [given, other] if isinstance(other, tuple) else [given]
-        readings = [types for types in readings if _accepts(f, len(types), kwargs)] or [given]
     errors = []
-    for types in readings:
+    for types in _readings(f, examples, outputs, kwargs):
         try:
             program, shapes = staged_for_inversion(f, types, kwargs, outputs)
             return program, types, leaves_like(shapes, _bare(outputs), "function's output")
@@ -115,7 +120,11 @@ def inverse_and_ildj(f: Function, *trace_args: Any, reduce_ildj: bool = True) ->
     require_callable(f, "inverse_and_ildj")
     example_types = types_of(trace_args)
 
-    @derived_once
+    def forward(outputs: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
+        readings = _readings(f, example_types, outputs, kwargs)
+        return [on_tracers(functools.partial(f, **kwargs), *types) for types in readings]
+
+    @derived_once(forward)
     @simplified
     def inverse_and_ildj(outputs: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
         with refusing_with(NonInvertibleError, location_of_definition(f)):
@@ -134,7 +143,7 @@ def inverse_and_ildj(f: Function, *trace_args: Any, reduce_ildj: bool = True) ->
     def call(*outputs: Any, **kwargs: Any) -> Any:
         if not outputs:
             raise TypeError("Expected the function's output, but got no positional argument.")
-        return inverse_and_ildj(as_data(outputs), as_arguments(kwargs))
+        return inverse_and_ildj(as_data(outputs), arguments_of(f, 0, (), kwargs)[1])
 
     return call
 
@@ -146,10 +155,10 @@ def inverse(f: Function, *trace_args: Any) -> Function:
     return lambda *outputs, **kwargs: both(*outputs, **kwargs)[0]
 
 
-def ildj(f: Function, *trace_args: Any) -> Function:
+def ildj(f: Function, *trace_args: Any, reduce_ildj: bool = True) -> Function:
     """Returns the function `y -> log|det dx/dy|` for `y = f(x)`. See `inverse_and_ildj`."""
     require_callable(f, "ildj")
-    both = inverse_and_ildj(f, *trace_args)
+    both = inverse_and_ildj(f, *trace_args, reduce_ildj=reduce_ildj)
     return lambda *outputs, **kwargs: both(*outputs, **kwargs)[1]
 
 
@@ -165,7 +174,7 @@ def forward_and_fldj(f: Function, *, reduce_fldj: bool = True) -> Function:
     """
     require_callable(f, "forward_and_fldj")
 
-    @derived_once
+    @derived_once(lambda inputs, kwargs: f(*inputs, **kwargs))
     @simplified
     def forward_and_fldj(inputs: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
         with refusing_with(NonInvertibleError, location_of_definition(f)):
@@ -185,6 +194,6 @@ def forward_and_fldj(f: Function, *, reduce_fldj: bool = True) -> Function:
     def call(*inputs: Any, **kwargs: Any) -> Any:
         if not inputs:
             raise TypeError("Expected the function's input, but got no positional argument.")
-        return forward_and_fldj(unlisted(as_data(inputs)), as_arguments(kwargs))
+        return forward_and_fldj(unlisted(as_data(inputs)), arguments_of(f, 0, (), kwargs)[1])
 
     return call

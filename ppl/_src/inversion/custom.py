@@ -88,14 +88,19 @@ def _needs_mark(operands: Any) -> bool:
 
 
 def _bind(
-    name: str, forward: Hoisted, meaning: Function, captured: Sequence[Any], arrays: Sequence[Any]
+    name: str,
+    forward: Hoisted,
+    meaning: Function,
+    captured: Sequence[Any],
+    arrays: Sequence[Any],
+    sources: Any = None,
 ) -> Any:
     """`captured` starts with what `forward` closed over, and goes on with what the rule did."""
 
     def run(*operands: Any) -> list[Any]:
         return jax.tree.leaves(forward(*operands[: forward.num_captured], *operands[len(captured) :]))
 
-    outputs = custom_inverse_p.bind(*captured, *arrays, mark=Mark(name, run, meaning), in_axes=())
+    outputs = custom_inverse_p.bind(*captured, *arrays, mark=Mark(name, run, meaning, sources), in_axes=())
     return forward.out_tree.unflatten(outputs)
 
 
@@ -127,7 +132,7 @@ def call_unary(
         [pair[0] if pair else None for pair in traced], structure, list(map(jax.typeof, leaves)), location
     )
     assert traced[0]
-    return _bind(name, traced[0][0], rule, captured, leaves)
+    return _bind(name, traced[0][0], rule, captured, leaves, rule.functions)
 
 
 def _per_element_if_ambiguous(f_ildj: Function, f: Function, x: Any, y: Any) -> Function:

@@ -67,13 +67,24 @@ def _formula(primitive: Primitive, operand: int, inverse: Function, ildj: Functi
     return elementwise.Parametrised("registered", "registered", inverse, given=given)
 
 
-def register_elementwise(primitive: Primitive, inverse: Function, ildj: Function | None = None) -> None:
+def register_elementwise(
+    primitive: Primitive, inverse: Function | None = None, ildj: Function | None = None
+) -> Any:
     """Makes a one-to-one elementwise primitive of one operand invertible.
 
     `inverse(y, **params)` gives the operand, or NaN outside the range. `ildj(y, **params)` gives
-    log|dx/dy| for each element; by default it is taken from the derivative of `inverse`.
+    log|dx/dy| for each element; by default it is taken from the derivative of `inverse`. Without `inverse`,
+    the result is a decorator that takes it.
     """
-    _register(primitive, [inverse], [ildj])
+
+    def register(inverse: Function) -> Function:
+        _register(primitive, [inverse], [ildj])
+        return inverse
+
+    if inverse is None:
+        return register
+    register(inverse)
+    return None
 
 
 def register_binary(

@@ -23,6 +23,7 @@ from ppl._src.inversion.diagnosis import has_redundant_outputs
 from ppl._src.inversion.forward import Cells
 from ppl._src.inversion.rules import calls, casts, cumulative, elementwise, moves, products
 from ppl._src.inversion.solvers import SOLVERS
+from ppl._src.ir.caching import forget_derivations
 from ppl._src.ir.markers import custom_inverse_p
 from ppl._src.ir.primitives import CUSTOM_CALLS, is_float
 from ppl._src.ir.program import Program
@@ -134,6 +135,10 @@ class Registry(dict[str | Primitive, Any]):
     A key is a primitive or its name. Every derivation reads this table, so a rule that is added to it, as
     `rule(equation, incells, outcells) -> (incells, outcells)`, serves `inverse` and `log_prob` too.
     """
+
+    def __setitem__(self, key: str | Primitive, rule: Any) -> None:
+        super().__setitem__(key, rule)
+        forget_derivations()
 
     def __missing__(self, key: str | Primitive) -> Any:
         if isinstance(key, Primitive) and key.name in self:

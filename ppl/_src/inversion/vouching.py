@@ -36,7 +36,7 @@ def _marked(name: str, f: Function, meaning: Callable[[Hoisted], Any]) -> Functi
             raise TypeError(
                 f"ppl.{name} expects a function that keeps the shape {x.shape}, but it gave {result}."
             )
-        mark = Mark(name, lambda *operands: [traced(*operands)], meaning(traced))
+        mark = Mark(name, lambda *operands: [traced(*operands)], meaning(traced), [traced])
         return custom_inverse_p.bind(*captured, x, mark=mark, in_axes=())[0]
 
     return call

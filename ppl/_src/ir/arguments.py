@@ -1,24 +1,21 @@
-"""What users pass to derived functions: making arrays of it, checking it, and deriving once a shape."""
+"""What users pass to derived functions: making arrays of it, and checking its structure."""
 
 from __future__ import annotations
 
+import contextlib
 import dataclasses
-import decimal
-import functools
+import inspect
 import numbers
-import types
-import weakref
-from collections.abc import Callable
+from collections.abc import Callable, Mapping, Sequence
 from typing import Any
 
 import jax
 import jax.numpy as jnp
 import numpy as np
 
-from ppl._src.ir.snapshot import Snapshot, snapshot
+from ppl._src.ir.data import Ragged, as_numbers, is_pandas, require_same_order
 
-_IMMUTABLE = (int, str, bytes, np.integer, np.bool_, np.dtype, type, types.FunctionType)
-_TRACEABLE = (jax.Array, np.ndarray, np.inexact, float, complex)
+TRACEABLE = (jax.Array, np.ndarray, np.inexact, float, complex)
 
 
 @jax.tree_util.register_dataclass
@@ -35,34 +32,20 @@ def _is_number_list(value: Any) -> bool:
     return all(isinstance(item, numbers.Number | np.bool_) or _is_number_list(item) for item in value)
 
 
-def _is_missing(item: Any) -> bool:
-    return item is None or type(item).__name__ == "NAType"  # pandas' NA, without importing pandas
-
-
-def _from_numpy(value: Any) -> Any:
-    """Missing values become NaN. What holds anything but numbers comes back as it is."""
-    array = np.asarray(value)
-    if np.ma.is_masked(value):
-        array = np.where(value.mask, np.nan, array)
-    if array.dtype == object:  # as pandas' nullable columns give
-        items = [np.nan if _is_missing(item) else item for item in array.flat]
-        if not all(isinstance(item, numbers.Real | decimal.Decimal | np.bool_) for item in items):
-            return value
-        array = np.array(items, float).reshape(array.shape)
-    if array.dtype.kind in "iu" and (array.astype(jax.dtypes.canonicalize_dtype(array.dtype)) != array).any():
-        return array.astype(float)  # JAX would wrap such integers round
-    return array.astype(float) if array.dtype == np.longdouble else array
-
-
-def _as_array(value: Any, wrap_lists: Callable[[Any], Any]) -> Any:
+def _as_array(value: Any, name: str | None, wrap_lists: Callable[[Any], Any]) -> Any:
     if isinstance(value, list):
         try:
-            return wrap_lists(_from_numpy(value)) if value else value
-        except ValueError:  # ragged: a pytree after all
-            return [_as_array(item, wrap_lists) for item in value]
+            return wrap_lists(as_numbers(value, name)) if value else value
+        except Ragged:  # a pytree after all
+            return [_as_array(item, name, wrap_lists) for item in value]
+    if is_pandas(value, "DataFrame"):
+        from ppl._src.ir.frames import Frame
+
+        return Frame(value)
     if isinstance(value, jax.Array) or not hasattr(value, "__array__") or hasattr(value, "columns"):
         return value
-    return value if isinstance(value, np.integer | np.bool_) else _from_numpy(value)
+    array = as_numbers(value, name)
+    return value if isinstance(value, np.integer | np.bool_) and array.dtype == value.dtype else array
 
 
 def _is_plain(tree: Any) -> bool:
@@ -72,11 +55,38 @@ def _is_plain(tree: Any) -> bool:
     return isinstance(tree, float | jax.Array)
 
 
-def as_arguments(tree: Any) -> Any:
-    """Lists of numbers and pandas Series become arrays; everything else stays."""
+def as_arguments(tree: Any, name: str = "an argument") -> Any:
+    """Lists of numbers and Series become arrays, and a DataFrame one that JAX can read. The rest stays."""
     if _is_plain(tree):
         return tree
-    return jax.tree.map(lambda leaf: _as_array(leaf, lambda array: array), tree, is_leaf=_is_number_list)
+    convert = lambda path, leaf: _as_array(leaf, name + jax.tree_util.keystr(path), lambda array: array)
+    return jax.tree.map_with_path(convert, tree, is_leaf=_is_number_list)
+
+
+def arguments_of(
+    function: Callable[..., Any], skipped: int, args: Sequence[Any], kwargs: Mapping[str, Any]
+) -> tuple[tuple[Any, ...], dict[str, Any]]:
+    """`as_arguments` for a call of the function after `skipped` arguments. Errors use its own names."""
+    if _is_plain((args, kwargs)):
+        return tuple(args), dict(kwargs)
+    names: list[str] = []
+    with contextlib.suppress(TypeError, ValueError):  # it has no signature
+        parameters = inspect.signature(function).parameters.values()
+        names = [p.name for p in parameters if p.kind <= p.POSITIONAL_OR_KEYWORD][skipped:]
+    names += [f"args[{index}]" for index in range(len(names), len(args))]
+    return tuple(map(as_arguments, args, names)), {name: as_arguments(x, name) for name, x in kwargs.items()}
+
+
+def taking_data(
+    derived: Callable[..., Any], sampler: Callable[..., Any], convert: Callable[[Any], Any] | None = None
+) -> Callable[..., Any]:
+    """`derived(sample, args, kwargs)` as a function of `(sample, *args, **kwargs)`, in any containers."""
+
+    def call(sample: Any, /, *args: Any, **kwargs: Any) -> Any:
+        require_same_order((sample, args, kwargs))
+        return derived((convert or as_data)(sample), *arguments_of(sampler, 1, args, kwargs))
+
+    return call
 
 
 def as_data(tree: Any) -> Any:
@@ -86,8 +96,8 @@ def as_data(tree: Any) -> Any:
         if isinstance(leaf, jax.Array | float):
             return leaf
         if isinstance(leaf, list):
-            return _as_array(leaf, Listed)
-        array = _from_numpy(leaf)
+            return _as_array(leaf, None, Listed)
+        array = as_numbers(leaf)
         if not isinstance(array, np.ndarray) or array.dtype.kind in "OUSMm":
             raise TypeError(f"Expected numbers, but got {type(leaf).__name__}: {leaf!r:.80}")
         return array
@@ -112,7 +122,7 @@ def leaves_like(expected: Any, given: Any, what: str) -> list[jax.Array]:
     def walk(want: Any, got: Any, path: str) -> list[jax.Array]:
         if isinstance(want, jax.ShapeDtypeStruct):
             got = unlisted(got)
-            if isinstance(got, tuple) or not isinstance(got, (*_TRACEABLE, list)):
+            if isinstance(got, tuple) or not isinstance(got, (*TRACEABLE, list)):
                 raise mismatch()
             if isinstance(got, list) and len({np.shape(item) for item in got}) > 1:
                 raise mismatch()
@@ -144,67 +154,3 @@ def _checked(expected: Any, array: jax.Array, what: str) -> jax.Array:
     if jnp.iscomplexobj(array) and not jnp.issubdtype(expected.dtype, jnp.complexfloating):
         raise TypeError(f"Expected the {what} to be real, but got {array.dtype}.")
     return array
-
-
-def _on_leaves(function: Callable[..., Any]) -> Callable[..., Any]:
-    def run(structure: Any, fixed: tuple[Any, ...], *traced: Any) -> Any:
-        rest = iter(traced)
-        leaf = lambda kind, value: value() if kind is types.FunctionType else value
-        return function(*structure.unflatten([next(rest) if item is None else leaf(*item) for item in fixed]))
-
-    run.__name__ = function.__name__
-    return run
-
-
-class _Kept:
-    """Derivations, and the state of the user's variables that they were made from."""
-
-    def __init__(self, function: Callable[..., Any]) -> None:
-        self.state: Snapshot | None = None
-        this = weakref.proxy(self)
-
-        @functools.wraps(function)
-        def deriving(*args: Any) -> Any:
-            this.state = None  # the function may itself change what it reads, so look again afterwards
-            return function(*args)
-
-        self.compiled = jax.jit(_on_leaves(deriving), static_argnums=(0, 1))
-
-
-def derived_once(function: Callable[..., Any]) -> Callable[..., Any]:
-    """`jax.jit` that traces arrays and floats, and takes ints, bools and other objects as they are.
-
-    The user did not ask for `jit`, so it derives again when a variable that the function reads has changed.
-    What was derived for a function among the arguments goes when that function does.
-    """
-    kept_for: dict[tuple[weakref.ref[Any], ...], _Kept] = {}
-
-    def call(*args: Any) -> Any:
-        # The rules count on every value being an array.
-        if jax.config.jax_disable_jit:  # type: ignore[attr-defined]
-            with jax.disable_jit(False):
-                return call(*args)
-        leaves, structure = jax.tree.flatten(args)
-        traced, passed, fixed = [], [], list[Any]()
-        for leaf in leaves:
-            if isinstance(leaf, _TRACEABLE):
-                traced.append(leaf)
-                fixed.append(None)
-            elif type(leaf) is types.FunctionType:
-                passed.append(leaf)
-                fixed.append((types.FunctionType, weakref.ref(leaf)))
-            else:
-                fixed.append((type(leaf), leaf))  # the type tells 1 from True, which compare equal
-        if not all(item is None or issubclass(item[0], _IMMUTABLE) for item in fixed):
-            # An object may have changed since the last call, so nothing derived from it can be kept.
-            return jax.jit(functools.partial(_on_leaves(function), structure, fixed))(*traced)
-        key: Any = tuple(weakref.ref(f, lambda _: kept_for.pop(key, None)) for f in passed)
-        kept = kept_for.get(key)
-        if kept is None or (kept.state is not None and not snapshot([function, *passed]).same_as(kept.state)):
-            kept = kept_for[key] = _Kept(function)
-        try:
-            return kept.compiled(structure, tuple(fixed), *traced)
-        finally:
-            kept.state = kept.state or snapshot([function, *passed])
-
-    return call

@@ -1,15 +1,24 @@
-"""A `jit` whose cache does not keep its static argument alive."""
+"""Forms of `jit` for the library's own use: they never go stale, and keep no argument alive."""
 
 from __future__ import annotations
 
 import functools
+import types
 import weakref
-from collections.abc import Callable
+from collections.abc import Callable, Hashable, Iterable
 from typing import Any
 
 import jax
 
+from ppl._src.ir.arguments import TRACEABLE
+from ppl._src.ir.compat import opened
+from ppl._src.ir.data import is_pandas
+from ppl._src.ir.fingerprint import fingerprint
+from ppl._src.ir.program import trace
+
 Function = Callable[..., Any]
+
+MAX_KEPT = 32  # derivations of one function; the least recently used goes first
 
 
 def traced_once(*static_argnums: int) -> Callable[[Function], Function]:
@@ -34,3 +43,94 @@ def traced_once(*static_argnums: int) -> Callable[[Function], Function]:
         return call
 
     return decorate
+
+
+_edition = 0
+
+
+def forget_derivations() -> None:
+    """For a change to a table of rules or laws, which no trace shows."""
+    global _edition
+    _edition += 1
+
+
+def on_tracers(function: Function, *args: Any) -> Any:
+    """Calls the function, in a trace, with a tracer for each type among the arguments."""
+    leaves, structure = jax.tree.flatten(args)
+    is_type = lambda leaf: isinstance(leaf, jax.ShapeDtypeStruct | jax.core.ShapedArray)
+    zeros = {i: jax.numpy.zeros(x.shape, x.dtype) for i, x in enumerate(leaves) if is_type(x)}
+    filled = lambda given: jax.tree.unflatten(structure, (given.get(i, x) for i, x in enumerate(leaves)))
+    return jax.jit(lambda given: function(*filled(given)))(zeros)
+
+
+class _Borrowed:
+    """A static argument that equals any other, and holds its function only during one call."""
+
+    def __init__(self, function: Function) -> None:
+        self.function: Any = function
+
+    def __eq__(self, other: object) -> bool:
+        return isinstance(other, _Borrowed)
+
+    def __hash__(self) -> int:
+        return 0
+
+
+def derived_once(users_code: Function) -> Callable[[Function], Function]:
+    """`jax.jit` that traces arrays and floats, and takes ints, bools and other objects as they are.
+
+    The user did not ask for `jit`, so nothing may go stale. Each call traces `users_code`, which takes the
+    same arguments and runs all of the user's code that the function would. A derivation is used again only
+    for an identical trace. One that was made for a function among the arguments goes when that does.
+    """
+
+    def decorate(function: Function) -> Function:
+        kept: dict[Hashable, tuple[Function, list[Any]]] = {}
+
+        def compiled_for(key: Hashable, leaves: list[Any]) -> Function:
+            run = lambda borrowed, *arrays: borrowed.function(*arrays)
+            run.__name__ = function.__name__
+            passed = (leaf for leaf in leaves if type(leaf) is types.FunctionType)
+            kept[key] = entry = kept.pop(key, None) or (
+                jax.jit(run, static_argnums=0),
+                [weakref.ref(leaf, lambda _: kept.pop(key, None)) for leaf in passed],
+            )
+            if len(kept) > MAX_KEPT:
+                kept.pop(next(iter(kept)), None)
+            return entry[0]
+
+        @functools.wraps(function)
+        def call(*args: Any) -> Any:
+            leaves, structure = jax.tree.flatten(args, lambda node: is_pandas(node, "DataFrame"))
+            arrays = {i: leaf for i, leaf in enumerate(leaves) if isinstance(leaf, TRACEABLE)}
+
+            def on_arrays(target: Function, *values: Any) -> Any:
+                given = dict(zip(arrays, values))
+                return target(*jax.tree.unflatten(structure, (given.get(i, x) for i, x in enumerate(leaves))))
+
+            borrowed = _Borrowed(functools.partial(on_arrays, function))
+            with jax.disable_jit(False):  # the rules count on every value being an array
+                try:
+                    key = _key_of(functools.partial(on_arrays, users_code), arrays.values())
+                    if key is None:
+                        return jax.jit(borrowed.function)(*arrays.values())
+                    return compiled_for((structure, *arrays, key, _edition), leaves)(
+                        borrowed, *arrays.values()
+                    )
+                finally:
+                    borrowed.function = None
+
+        return call
+
+    return decorate
+
+
+def _key_of(users_code: Function, arrays: Iterable[Any]) -> Hashable | None:
+    """None for code that closes over a tracer, or fails: the derivation knows what to make of that."""
+    try:
+        closed, shapes = trace(users_code, *arrays)
+    except Exception:
+        return None
+    if any(isinstance(value, jax.core.Tracer) for value in opened(closed)[1]):
+        return None
+    return fingerprint(closed), jax.tree.structure(shapes)

@@ -155,7 +155,9 @@ class Builder:
             if entry.law
             else (lookup_p, getattr(entry.function, "keywords", {}))
         )
-        mark = Mark(entry.name, lambda *xs: [entry.function(*xs, **call.options)], meaning)
+        mark = Mark(
+            entry.name, lambda *xs: [entry.function(*xs, **call.options)], meaning, [entry, call.options]
+        )
         params = {"mark": mark, "in_axes": call.in_axes}
         if list(call.axis_order) == sorted(call.axis_order):
             return [self.emit(marker, operands, params, aval, where)]

@@ -19,11 +19,17 @@ Batching = tuple[tuple[int | None, ...], ...]
 
 @dataclasses.dataclass(frozen=True, eq=False, repr=False)
 class Mark:
-    """`function` maps one call's operands to a list of outputs; `meaning` is its law or its inverse."""
+    """`function` maps one call's operands to a list of outputs; `meaning` is its law or its inverse.
+
+    `sources` are the traces and plain values that those two were made from, so that a later trace can be
+    seen to mean the same. A mark that `restates` another stands for the same call.
+    """
 
     name: str
     function: Callable[..., Sequence[Any]]
     meaning: Any
+    sources: Sequence[Any] | None = None
+    restates: Mark | None = None
 
     def __repr__(self) -> str:
         return self.name

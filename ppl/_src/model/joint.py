@@ -10,10 +10,10 @@ import jax
 import jax.numpy as jnp
 
 from ppl._src.analysis.plates import summed_over
-from ppl._src.density.log_prob import log_prob
+from ppl._src.density.log_prob import log_prob, sampler_derived_once
 from ppl._src.errors import NoDensityError, refusing_with
 from ppl._src.ir import compat
-from ppl._src.ir.arguments import as_arguments, as_data, derived_once
+from ppl._src.ir.arguments import as_data, taking_data
 from ppl._src.ir.markers import draw_p
 from ppl._src.ir.primitives import is_float, is_key
 from ppl._src.ir.program import attributed_to
@@ -122,13 +122,11 @@ def joint_log_prob(f: Function, *, per_site: bool = False) -> Function:
     """
     require_callable(f, "joint_log_prob")
 
-    @derived_once
+    @sampler_derived_once(f)
     def joint_log_prob(sites: dict[str, Any], args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
         return _scored(f, lambda key: f(key, *args, **kwargs), sites, per_site)
 
-    return lambda sites, /, *args, **kwargs: joint_log_prob(
-        _as_sites(sites), as_arguments(args), as_arguments(kwargs)
-    )
+    return taking_data(joint_log_prob, f, _as_sites)
 
 
 def trace_log_prob(f: Function) -> Function:
@@ -138,10 +136,9 @@ def trace_log_prob(f: Function) -> Function:
     """
     require_callable(f, "trace_log_prob")
 
-    @derived_once
+    @sampler_derived_once(f)
     def trace_log_prob(sites: dict[str, Any], args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
         return _scored(f, lambda key: site(_OUTPUT, f(key, *args, **kwargs)), sites, False)
 
-    return lambda output, sites, /, *args, **kwargs: trace_log_prob(
-        _as_sites(sites) | _as_sites({_OUTPUT: output}), as_arguments(args), as_arguments(kwargs)
-    )
+    score = taking_data(trace_log_prob, f, lambda both: _as_sites(both[0]) | _as_sites({_OUTPUT: both[1]}))
+    return lambda output, sites, /, *args, **kwargs: score((sites, output), *args, **kwargs)

@@ -12,7 +12,8 @@ import numpy as np
 from jax.extend.core import JaxprEqn, Literal
 
 from ppl._src.ir import compat
-from ppl._src.ir.arguments import as_arguments, derived_once
+from ppl._src.ir.arguments import as_arguments
+from ppl._src.ir.caching import derived_once, on_tracers
 from ppl._src.ir.program import bind, trace
 from ppl._src.ir.source import location_of
 from ppl._src.ir.stage import require_callable
@@ -73,7 +74,7 @@ def unzip(f: Function, *, tag: Hashable, key_args: int | Sequence[int] | None = 
         numbers = [i for i in range(len(args)) if i not in positions]
         _require_separable(call, keys, dict(zip(numbers, others)), _types(defaults), tag, only(Action.REAP))
 
-        @derived_once
+        @derived_once(lambda *given: on_tracers(call, given, others, _types(defaults)))
         def init(*given: Any) -> dict[str, Any]:
             if len(given) != len(keys):
                 raise TypeError(f"Expected {len(keys)} key argument(s) for `init`, but got {len(given)}.")
@@ -83,7 +84,7 @@ def unzip(f: Function, *, tag: Hashable, key_args: int | Sequence[int] | None = 
 
             return _without(variables, (others, _types(defaults)), keep_tags=False)
 
-        @derived_once
+        @derived_once(lambda _, given, kwargs: on_tracers(call, keys, given, kwargs))
         def apply(variables: Any, given: Sequence[Any], kwargs: dict[str, Any]) -> Any:
             def output(keys: Any) -> Any:
                 traced = Traced.of(lambda: call(keys, given, kwargs))

@@ -33,7 +33,7 @@ def bind_draw(name: str, key: Any, sample: Function, describe: Callable[[Type], 
         if isinstance(error, Refusal):
             reason, remedy = error.reason, error.remedy
         law = _refusing(name, reason, remedy, location_of_caller())
-    mark = Mark(name, lambda *operands: [sampler(*operands)], law)
+    mark = Mark(name, lambda *operands: [sampler(*operands)], law, parameters.traces)
     return draw_p.bind(key, *parameters.arrays, mark=mark, in_axes=())[0]
 
 

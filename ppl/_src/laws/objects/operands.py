@@ -19,6 +19,7 @@ class Operands:
 
     def __init__(self) -> None:
         self.arrays: list[Any] = []
+        self.traces: list[Any] = []
         self._places: dict[int, int] = {}
 
     def place_of(self, array: Any) -> int:
@@ -34,4 +35,5 @@ class Operands:
         places = [self.place_of(next(remaining) if value is None else value) for value in traced.constants]
         bare = dataclasses.replace(traced, constants=[None] * len(places), num_captured=len(places))
         count = len(examples)
+        self.traces.append((bare, places))
         return lambda *args: bare(*(args[count + place] for place in places), *args[:count]), bare.jaxpr
