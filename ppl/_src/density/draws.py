@@ -10,7 +10,7 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 from jax import lax
-from jax.extend.core import JaxprEqn, Var
+from jax.extend.core import JaxprEqn
 
 from ppl._src.analysis import masks
 from ppl._src.analysis.masks import ALL, NONE, Mask
@@ -28,11 +28,11 @@ from ppl._src.inversion.terms import (
     total,
 )
 from ppl._src.ir.caching import traced_once
-from ppl._src.ir.graph import Graph
 from ppl._src.ir.markers import Batching, Mark, batched, late_p
 from ppl._src.ir.primitives import is_float
 from ppl._src.ir.program import attributed_to
 from ppl._src.laws.law import ULPS, Atom, Law, law_of, nearest_integer
+from ppl._src.laws.logspace import certain, either
 
 
 def whole_events(mask: Mask, law: Law) -> Mask:
@@ -76,7 +76,11 @@ def log_tails_of(
             return law.log_tails.both(x, strict, *parameters)
         typed = [p.astype(x.dtype) if law.takes_floats else p for p in parameters]
         x, fault = jnp.ceil(x) - 1 if strict else x, law.fault(*typed)
-        return law.log_tails.lower(x, *typed) + fault, law.log_tails.upper(x, *typed) + fault
+        if law.collapses:
+            is_point = law.collapses(*typed)
+            typed = [jnp.where(is_point, 1, p) for p in typed]
+        tails = law.log_tails.lower(x, *typed) + fault, law.log_tails.upper(x, *typed) + fault
+        return either(is_point & ~jnp.isnan(x), certain(x >= 0, x.dtype), tails) if law.collapses else tails
 
     lower, upper = for_each_call(of_one_call, in_axes, x, parameters)
     return jnp.broadcast_to(lower, x.shape).astype(x.dtype), jnp.broadcast_to(upper, x.shape).astype(x.dtype)
@@ -201,35 +205,20 @@ def _log_density(law: Law, in_axes: Batching, x: Any, parameters: Sequence[Any])
     return for_each_call(terms_of, in_axes, x, parameters)
 
 
-def link_of(graph: Graph, parameter: Var, name: str) -> JaxprEqn | None:
-    """The equation of that name which computes the parameter, if there is one."""
-    producer = graph.producer.get(parameter)
-    while (
-        producer
-        and producer.primitive.name in ("convert_element_type", "copy", "sow")
-        and _keeps_dtype(producer)
-    ):
-        producer = graph.producer.get(producer.invars[0])
-    return producer if producer and producer.primitive.name == name else None
-
-
-def _linked(derivation: Derivation, law: Law, parameters: list[Var]) -> tuple[Law, list[Var]]:
-    """The law in terms of a logit or a log rate, if the program computed its parameter from one."""
-    for (index, name), linked in law.links.items():
-        link = link_of(derivation.graph, parameters[index], name)
-        if link and derivation.cells[link.invars[0]].top():
-            return linked, [*parameters[:index], link.invars[0], *parameters[index + 1 :]]
-    return law, parameters
-
-
-def _keeps_dtype(cast: JaxprEqn) -> bool:
-    return cast.invars[0].aval.dtype == cast.outvars[0].aval.dtype
+def collapsed_at(derivation: Derivation, draw: JaxprEqn) -> Any:
+    """Where the draw is sure to be zero, so that it has a mass; None if it is nowhere."""
+    law, parameters, in_axes = law_of(draw), draw.invars[1:], draw.params["in_axes"]
+    if law.collapses is None or all(derivation.ranges[var].low > 0 for var in parameters):
+        return None
+    x, *values = (derivation.cells[var].value for var in (*draw.outvars, *parameters))
+    flags = lambda x, *p: jnp.asarray(law.collapses(*p))[(None,) * (x.ndim - np.ndim(p[0]))]
+    return for_each_call(flags, in_axes, x, values)
 
 
 def score(derivation: Derivation, draw: JaxprEqn) -> Score:
     """For a draw whose given elements are all settled."""
     y, in_axes = derivation.cells[draw.outvars[0]], draw.params["in_axes"]
-    law, parameters = _linked(derivation, law_of(draw), list(draw.invars[1:]))
+    law, parameters = law_of(draw), draw.invars[1:]
     values = [derivation.cells[var].value for var in parameters]
     with attributed_to(draw):
         x, jacobian, outside = y.value, y.terms, y.outside
@@ -237,6 +226,8 @@ def score(derivation: Derivation, draw: JaxprEqn) -> Score:
             x = _confined(law, in_axes, None, x, values, y.given)[0]
         if law.discrete and jacobian:  # mass takes no Jacobian, but a fault on the way back still counts
             jacobian = (jnp.where(jnp.isnan(collapsed(jacobian)), jnp.nan, 0.0),)
+        if (is_point := collapsed_at(derivation, draw)) is not None:
+            jacobian = plus((), *(jnp.where(is_point & ~jnp.isnan(term), 0, term) for term in jacobian))
         may_overflow = not (law.discrete or law.support.outside) and any(t.shape == x.shape for t in jacobian)
         if derivation.mode.track_stand_ins and not in_axes and not law.event_rank:
             flags = (derivation.cells[var].outside for var in parameters if var.aval.shape in ((), x.shape))
@@ -258,7 +249,7 @@ def spread_atoms(law: Law, x: Any, *parameters: Any) -> list[Atom]:
 
 def log_mass(derivation: Derivation, draw: JaxprEqn, x: Any) -> Any:
     """For each element of a value that is assumed for a hidden draw of whole numbers."""
-    law, parameters = _linked(derivation, law_of(draw), list(draw.invars[1:]))
+    law, parameters = law_of(draw), draw.invars[1:]
     values, in_axes = [derivation.cells[var].value for var in parameters], draw.params["in_axes"]
     with attributed_to(draw):
         x, flags = _confined(law, in_axes, None, x, values, None, not law.support.is_implicit)

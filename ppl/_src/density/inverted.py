@@ -16,7 +16,7 @@ from ppl._src.analysis.masks import NONE
 from ppl._src.analysis.plates import summed_over
 from ppl._src.density import lattice
 from ppl._src.density.diagnosis import require_density
-from ppl._src.density.draws import Score, at_atom, atoms_of, confine, has_infinity, score
+from ppl._src.density.draws import Score, at_atom, atoms_of, collapsed_at, confine, has_infinity, score
 from ppl._src.density.gradient_guard import guarded
 from ppl._src.density.model import Model, is_elementwise
 from ppl._src.errors import Refusal
@@ -207,7 +207,7 @@ class Density:
                 discrete = [masks.select(s.mask, law_of(d).discrete, False) for d, s in zip(draws, scores)]
                 sample = [value for value, _, _ in self._outputs]
                 checks = discrete, lattice.misses(derivation, self.draws, sample, self._eps)
-            if any(law_of(draw).atoms for draw in draws):
+            if any(law_of(d).atoms or collapsed_at(derivation, d) is not None for d in draws):
                 found = ((s.mask, _masses(derivation, draw)) for draw, s in zip(draws, scores))
                 masses = [False if flags is None else flags & mask for mask, flags in found]
             excused = self._is_impossible(derivation)
@@ -273,7 +273,7 @@ class Density:
 
 def _masses(derivation: Derivation, draw: JaxprEqn) -> Any:
     x = derivation.cells[draw.outvars[0]].value
-    return at_atom(x, atoms_of(derivation, draw))[0] if law_of(draw).atoms else None
+    return at_atom(x, atoms_of(derivation, draw))[0] if law_of(draw).atoms else collapsed_at(derivation, draw)
 
 
 def _admitted(var: Var, y: jax.Array, is_of_atoms: bool) -> tuple[jax.Array, Terms, Flags]:

@@ -7,58 +7,27 @@ as each later step magnifies it.
 
 from __future__ import annotations
 
-from collections.abc import Callable, Mapping, Sequence
+from collections.abc import Sequence
 from typing import Any
 
-import jax
 import jax.numpy as jnp
 from jax.extend.core import JaxprEqn, Var
 
-from ppl._src.analysis.narrow import bind_elementwise
-from ppl._src.density.cancellation import summands_of
+from ppl._src.density.cancellation import SIZES, size_after, summands_of
 from ppl._src.density.model import is_computed
 from ppl._src.inversion.derivation import Derivation
-from ppl._src.inversion.rules.elementwise import FORMULAS, formulas_for
+from ppl._src.inversion.rules.elementwise import formulas_for
 from ppl._src.ir.compat import vary_like
 from ppl._src.ir.markers import draw_p
 from ppl._src.ir.primitives import is_float
 from ppl._src.ir.program import Circuit, bind
 from ppl._src.laws.law import ULPS, law_of
 
-_SIZES: dict[str, Callable[..., Any]] = {
-    **dict.fromkeys(["add", "add_any", "sub"], jnp.add),
-    **dict.fromkeys(["neg", "convert_element_type", "copy"], lambda size: size),
-    "mul": jnp.multiply,
-}
-
 
 def made_of_atoms(program: Circuit, draws: Sequence[JaxprEqn]) -> set[Var]:
     """The discrete draws, and what is computed from them other than by drawing again."""
     found = [draw.outvars[0] for draw in draws if law_of(draw).discrete]
     return program.descendants(found, is_computed) if found else set()
-
-
-def size_after(equation: JaxprEqn, value_of: Callable[[Var], Any], sizes: Mapping[Var, Any]) -> Any:
-    """For an elementwise step: its result's rounding error, in units of the dtype's epsilon."""
-    name, (result,) = equation.primitive.name, equation.outvars
-    size_of = lambda var: sizes[var] if var in sizes else jnp.abs(value_of(var))
-    if name in _SIZES:
-        return _SIZES[name](*map(size_of, equation.invars)).astype(result.aval.dtype)
-    operands, size = [value_of(var) for var in equation.invars], jnp.abs(value_of(result))
-    if name == "div" and equation.invars[1] not in sizes:
-        return size_of(equation.invars[0]) / jnp.abs(operands[1])
-    for index, (var, formula) in enumerate(zip(equation.invars, formulas_for(equation))):
-        if formula and var in sizes and equation.primitive not in FORMULAS:  # a user's may lack a JVP
-            size += _magnified(equation, operands, index, sizes[var])
-    return size
-
-
-def _magnified(equation: JaxprEqn, operands: list[Any], index: int, size: Any) -> Any:
-    operands, size = jax.lax.stop_gradient((operands, size))
-    step = lambda x: bind_elementwise(equation, [*operands[:index], x, *operands[index + 1 :]])
-    x, size = jnp.broadcast_arrays(operands[index], size)
-    change = jnp.abs(jax.jvp(step, [x], [size])[1])
-    return jnp.where(jnp.isfinite(change), change, 0)
 
 
 def misses(derivation: Derivation, draws: Sequence[JaxprEqn], sample: Sequence[Any], eps: float) -> list[Any]:
@@ -89,7 +58,7 @@ def misses(derivation: Derivation, draws: Sequence[JaxprEqn], sample: Sequence[A
             sizes[result] = bind(
                 equation, [(size_of if is_float(v.aval) else value_of)(v) for v in equation.invars]
             )[0]
-        elif name in _SIZES or formulas_for(equation):
+        elif name in SIZES or formulas_for(equation):
             sizes[result] = size_after(equation, value_of, sizes)
 
     def missed(var: Var, y: Any) -> Any:

@@ -20,11 +20,12 @@ from ppl._src.density.measures.finding import (
 )
 from ppl._src.density.measures.measure import Fixed, Measure, Values
 from ppl._src.density.model import Model
-from ppl._src.density.pipeline import eliminate, likeliest, push_forward, require_independent_keys
+from ppl._src.density.pipeline import eliminate, in_logs, likeliest, push_forward, require_independent_keys
 from ppl._src.errors import Cause, Refusal
 from ppl._src.ir.editor import Replacement
 from ppl._src.ir.flatten import Builder
 from ppl._src.ir.graph import Graph
+from ppl._src.ir.indices import clipping
 from ppl._src.ir.primitives import IDENTITIES
 from ppl._src.ir.program import Circuit, Program, bind, run
 from ppl._src.ir.rewriting import History
@@ -53,9 +54,7 @@ class Arranged(Measure):
             back = self.layout.backward(index, masks.ALL)[1]
             found = ask(part, *(back(jnp.broadcast_to(array, self.aval.shape)) for array in arrays))
             answers.append([jnp.broadcast_to(jnp.asarray(x, self.real), part.aval.shape) for x in found])
-        equation = self.equation
-        if "fill_value" in equation.params:
-            equation = equation.replace(params=equation.params | {"fill_value": None})
+        equation = clipping(self.equation)
         filled = lambda data: [
             data[i] if i in data else self.steering[v] for i, v in enumerate(equation.invars)
         ]
@@ -125,6 +124,13 @@ class OutputLaw(Measure):
         half = jnp.full(self.aval.shape, -0.7, self.real)
         return self.quantile((half, jnp.log1p(-jnp.exp(half))), at).astype(self.aval.dtype)
 
+    @property
+    def is_discrete(self) -> bool:
+        """With hidden labels, atoms cannot be listed, so they are taken to be anywhere."""
+        return self.parts[0].is_discrete or (
+            self.has_atoms and (self.has_labels or bool(self.parts[0].parts))
+        )
+
     def atoms(self, y: Any, at: Values) -> list[Atom]:
         return self.parts[0].atoms(y, self._inner(at))
 
@@ -186,7 +192,7 @@ def output_laws(program: Program) -> tuple[list[OutputLaw], dict[Var, Any]]:
     history = History()
     program = normalise(program)
     require_independent_keys(program)
-    circuit = (whole := push_forward(Model.of_sampler(program), history)).circuit
+    circuit = (whole := in_logs(push_forward(Model.of_sampler(program), history))).circuit
     traced = {var: value for var, value in circuit.constants.items() if isinstance(value, jax.core.Tracer)}
     for draw in whole.draws():
         whole.plates.require_own(draw)

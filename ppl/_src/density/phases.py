@@ -23,6 +23,8 @@ from ppl._src.density.transforms import (
     folds,
     gates,
     idioms,
+    links,
+    margins,
     moves,
     order,
     rounding,
@@ -64,6 +66,7 @@ MOVES = Phase(
     [
         Rewrite(REARRANGING, moves.into_draw),
         Rewrite(READING, moves.picked),
+        Rewrite(["scatter", "dynamic_update_slice"], moves.overwritten),
         Rewrite(["select_n"], moves.for_each_case),
         Rewrite(ELEMENTWISE, moves.ahead_of_layout),
     ],
@@ -84,6 +87,17 @@ LOSSY_STEPS = Phase(
         Rewrite([*COMPARISONS, "lookup"], thresholds.thresholded),
         Rewrite(["select_n"], selects.chosen),
     ],
+)
+EARLY_LINKS = Phase("simplify: links", [Rewrite(["draw"], links.linked_if_transformed)])
+LINKS = Phase("simplify: links", [Rewrite(["draw"], links.linked)], revisits=False)
+EXACT_LOGS = Phase(
+    "simplify: logs of probabilities",
+    [Rewrite(["log", "log1p"], links.exact_log)],
+    revisits=False,
+    everywhere=True,
+)
+MARGINS = Phase(
+    "simplify: margins", [Rewrite(margins.QUANTILES, margins.through_logit)], backwards=True, revisits=False
 )
 LAST_MAPS = Phase("push forward: maps of atoms", [Rewrite(["draw"], atoms.mapped)])
 

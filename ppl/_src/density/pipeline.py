@@ -45,13 +45,13 @@ def derive(
 
     Without `integrates`, a hidden Gaussian that several elements share is refused.
     """
-    program, lifting = normalise(program, history), History()
-    model = lift(Model.of_sampler(program), lifting)
+    program, lifting = normalise(program, history), history.aside()
+    model = in_logs(lift(Model.of_sampler(program), lifting))
     density = Density(model, sample)  # its lineage checks the keys, which the other passes count on
     if not density.draws or not (density.refusal or hides_an_atom(model, density)):
         history.changes += lifting.changes
         return density
-    model = push_forward(Model.of_sampler(program), history)
+    model = in_logs(push_forward(Model.of_sampler(program), history))
     return eliminate(Density(model, sample), sample, history, integrates)
 
 
@@ -73,10 +73,20 @@ def likeliest(refusal: Refusal, history: History) -> Refusal:
 
 def lift(model: Model, history: History, folds: bool = True) -> Model:
     """Takes every draw out of its loops and branches. With `folds`, both preimages of `abs` are summed."""
-    sweep(model, _lifting("cond", _as_one_draw), history)
+    if folds:
+        sweep(model, phases.MARGINS, History())
+    sweep(model, _lifting("cond", functools.partial(_as_one_draw, history)), history)
     sweep(model, _lifting("scan", functools.partial(_out_of_loop, lift, history)), history)
     if folds:
+        sweep(model, phases.EARLY_LINKS, History())
         sweep(model, phases.BRANCHING, history)
+    return model
+
+
+def in_logs(model: Model) -> Model:
+    """Keeps probabilities in log space. It comes last, since the other rewrites know only the plain laws."""
+    for phase in (phases.LINKS, phases.EXACT_LOGS):
+        sweep(model, phase, History())
     return model
 
 
@@ -95,12 +105,13 @@ def push_forward(model: Model, history: History) -> Model:
         phases.COINS,
         phases.MOVES,
     ]
-    opening = _lifting("cond", _opened)
-    exhaust(model, [*first, phases.INTO_LOOPS, phases.LOSSY_STEPS, opening], history)
+    opening = _lifting("cond", functools.partial(_opened, history))
+    sweep(model, phases.MARGINS, History())
+    exhaust(model, [*first, phases.INTO_LOOPS, phases.EARLY_LINKS, phases.LOSSY_STEPS, opening], history)
     edits = model.edits
     sweep(model, _lifting("scan", functools.partial(_out_of_loop, push_forward, history)), history)
     if model.edits > edits:
-        exhaust(model, [*first, phases.LOSSY_STEPS], history)
+        exhaust(model, [*first, phases.EARLY_LINKS, phases.LOSSY_STEPS], history)
     exhaust(model, [phases.LAST_MAPS], history)
     return model
 
@@ -145,49 +156,69 @@ def _out_of_loop(
     return loops.lifted(model, scan, prepare(Model(loop.body), history)) if loop.length else None
 
 
-def _as_one_draw(model: Model, cond: JaxprEqn, loses_information: bool = False) -> Replacement:
+def _once(history: History, model: Model, cond: JaxprEqn, question: Any, answer: Callable[[], Any]) -> Any:
+    """A nested `cond` is met again in each attempt on those around it, which would take exponential time."""
+    repeats, used = tuple(map(cond.invars.index, cond.invars)), model.used(cond)
+    key = question, cond.params["branches"], repeats, tuple(var in used for var in cond.outvars)
+    if key not in history.known:
+        history.known[key] = answer()
+    return history.known[key]
+
+
+def _as_one_draw(
+    history: History, model: Model, cond: JaxprEqn, loses_information: bool = False
+) -> Replacement:
     found = branches.Branches(model, cond)
-    return found.replacement(_law_of(found, loses_information))
+    law = functools.partial(_law_of, history, found, loses_information)
+    return found.replacement(_once(history, model, cond, loses_information, law))
 
 
-def _law_of(found: branches.Branches, loses_information: bool) -> Law | None:
+def _law_of(history: History, found: branches.Branches, loses_information: bool) -> Law | None:
     if not found.samplers:
         return None
-    models = [lift(Model(sampler), History()) for sampler in found.samplers]
+    models = [lift(Model(sampler), history.aside()) for sampler in found.samplers]
     for model in models:
         model.lineage  # noqa: B018  (refuses a key that a branch uses twice)
+    histories = [history.aside() for _ in models]
     if loses_information:
-        models = [push_forward(Model(sampler), History()) for sampler in found.samplers]
+        models = list(map(push_forward, map(Model, found.samplers), histories))
 
-    def log_density(sampler: Program, y: Any, *parameters: Any) -> Any:
-        program = sampler.given(dict(zip(sampler.inputs[1:], parameters)))
-        density = (
-            density_of(program, [y]) if loses_information else Density(lift(Model(program), History()), [y])
-        )
+    def log_density(index: int, y: Any, *parameters: Any) -> Any:
+        given = dict(zip(found.samplers[index].inputs[1:], parameters))
+        density: Any = Density(in_logs(Model(models[index].circuit.given(given))), [y])
+        if loses_information:
+            density = eliminate(density, [y], History())
+        if density.refusal:
+            raise likeliest(density.refusal, histories[index])
         return density.total().astype(jnp.result_type(y.dtype, jnp.float32) if is_float(y) else float)
 
     types = [var.aval for var in (*found.samplers[0].outputs, *found.samplers[0].inputs[1:])]
     try:
         with numpy_promotion():
-            jaxprs = [trace(functools.partial(log_density, sampler), *types)[0] for sampler in found.samplers]
+            jaxprs = [trace(functools.partial(log_density, i), *types)[0] for i in range(len(models))]
     except Refusal as refusal:
         return found.law(models, refusal)
     return found.law(models, jaxprs)
 
 
-def _opened(model: Model, cond: JaxprEqn) -> Replacement:
+def _opened(history: History, model: Model, cond: JaxprEqn) -> Replacement:
     """Branches that are elementwise become a `select`, and any others one draw."""
     programs = branches.used_branches(model, cond)
-    if all(branches.is_elementwise(push_forward(Model(program), History())) for program in programs):
+    is_elementwise = lambda program: branches.is_elementwise(push_forward(Model(program), history.aside()))
+    if _once(history, model, cond, "elementwise", lambda: all(map(is_elementwise, programs))):
         return branches.as_select(model, cond, programs)
-    return _as_one_draw(model, cond, loses_information=True)
+    return _as_one_draw(history, model, cond, loses_information=True)
 
 
 def _as_one_draw_unless_lossy(model: Model, cond: JaxprEqn) -> Offer:
     found, history = branches.Branches(model, cond), History()
-    if (law := _law_of(found, False)) is None:
+    if (law := _law_of(history.aside(), found, False)) is None:
         return None
     for program in branches.used_branches(model, cond):
         push_forward(Model(program), history)
     is_lossy = any(change.phase != LIFT_LOOPS for change in history.changes)
-    return _opened(model, cond) if is_lossy or law.refusal or law.support.manifold else found.replacement(law)
+    return (
+        _opened(history.aside(), model, cond)
+        if is_lossy or law.refusal or law.support.manifold
+        else found.replacement(law)
+    )

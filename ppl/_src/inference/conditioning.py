@@ -10,6 +10,7 @@ from typing import Any, TypeVar
 import jax
 import jax.numpy as jnp
 import numpy as np
+from jax.extend.core import JaxprEqn
 
 from ppl._src.analysis.masks import ALL, NONE
 from ppl._src.density.integrate.discrete.marginal import Marginal
@@ -17,9 +18,10 @@ from ppl._src.density.inverted import Density
 from ppl._src.density.log_prob import staged_sampler
 from ppl._src.density.pipeline import density_of
 from ppl._src.errors import Refusal
+from ppl._src.inference.locality import own_draws
 from ppl._src.inference.noise import guess_noise
 from ppl._src.inference.simulator import Draw, Placer, Simulator
-from ppl._src.ir.markers import draw_p
+from ppl._src.ir.markers import Mark, draw_p
 from ppl._src.ir.stage import numpy_promotion
 from ppl._src.laws.law import WEIGHT
 from ppl._src.model.joint import factor_draw
@@ -109,10 +111,10 @@ class Conditioning:
         with numpy_promotion():
             if isinstance(density, Marginal):
                 density, labels = density.sampled(key)
-                by_mark = {draw.params["mark"]: (value, ALL) for draw, value in labels.items()}
+                by_mark = {_mark_of(draw): (value, ALL) for draw, value in labels.items()}
             cells = density.derivation.cells
         for draw in (draw for draw in density.draws if cells[draw.outvars[0]].given is not NONE):
-            by_mark[draw.params["mark"]] = cells[draw.outvars[0]].value, cells[draw.outvars[0]].given
+            by_mark[_mark_of(draw)] = cells[draw.outvars[0]].value, cells[draw.outvars[0]].given
         return {draw: by_mark[draw.mark] for draw in self.simulator.draws if draw.mark in by_mark}
 
     def undetermined(self, recovered: Mapping[Draw, Any]) -> set[str]:
@@ -120,6 +122,10 @@ class Conditioning:
         noise = (self.noise[name] for name, mask in self.given.items() if mask.any())
         hidden = frozenset(self.summed).union(*noise).difference(recovered)
         complete = {name for name, mask in self.given.items() if mask.all()}
+        # Where each element has noise of its own, a gap can be drawn without knowing the others'.
+        behind = lambda name: hidden & self.simulator.sources_besides(complete)[self.simulator.names[name]]
+        partial = [name for name in self.given if hidden and name not in complete]
+        complete |= {name for name in partial if behind(name) <= own_draws(self.simulator, name)}
         sources = self.simulator.sources_besides(complete) if hidden else None
         names = self.simulator.names.items()
         return {name for name, var in names if sources and hidden & sources[var]} - complete
@@ -133,6 +139,10 @@ class Conditioning:
             )
 
         return {name: amendment(name) for name in self.given}
+
+
+def _mark_of(draw: JaxprEqn) -> Mark:
+    return draw.params["mark"].restates or draw.params["mark"]
 
 
 def kept_where(draw: Draw, operands: Any, feed: tuple[Any, Any]) -> tuple[Any, Any]:
@@ -182,10 +192,9 @@ def first_accepted(
     for noise in _guesses(simulator, list(plans[0])):
         for name in (name for name, draws in noise.items() if not draws):
             raise Refusal(
-                f"{name!r} has no noise of its own: it follows from other given values, or from fewer random"
-                " numbers than it has elements",
+                f"{name!r} has no noise of its own that can be solved for: it may follow from other given"
+                " values, or from fewer random numbers than it has elements",
                 remedy="Add measurement noise with the data's shape, or leave this value unobserved.",
-                impossible=True,
             )
         for given in plans:
             try:

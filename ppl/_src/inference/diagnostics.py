@@ -61,7 +61,7 @@ def complaints(
         if non_finite := int(stats["non_finite"].sum()):
             messages[-1] += f" In {non_finite} of them the log density was not finite."
             messages[-1] += f" {FLOAT64_ADVICE}" if stats["lp"].dtype == np.float32 else ""
-    if (saturated := (stats["tree_depth"] >= settings.max_tree_depth).mean()) > 0.1:
+    if (saturated := stats["reached_max_treedepth"].mean()) > 0.1:
         messages.append(
             f"{saturated:.0%} of the transitions reached the greatest tree depth, so sampling is slow."
             f" Try{dense} centring and scaling the covariates, or a higher `max_tree_depth`."

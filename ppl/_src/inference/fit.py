@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from collections.abc import Callable, Iterable, Sequence
+from collections.abc import Callable, Iterable
 from typing import Any, NamedTuple
 
 import jax
@@ -10,16 +10,14 @@ import jax.numpy as jnp
 import numpy as np
 from jax.flatten_util import ravel_pytree
 
-from ppl._src.density.log_prob import log_prob
-from ppl._src.errors import NoDensityError
-from ppl._src.inference.naming import named_values
-from ppl._src.inference.observations import missing, named_arrays, require_shape
+from ppl._src.inference.covariates import applied
+from ppl._src.inference.failures import naming_failures
+from ppl._src.inference.likelihood import likelihood_of, refuse_gaps
+from ppl._src.inference.observations import missing
 from ppl._src.inference.optimise import Descent, as_parameters, decaying_adam, descend, lbfgs, skipped_steps
 from ppl._src.inference.running import as_key, compiled_quickly, require_count, warn
 from ppl._src.inference.starting import FLOAT64_ADVICE, starting_points
 from ppl._src.inference.target import Weights, simulator_of, target_of
-from ppl._src.ir.arguments import as_arguments
-from ppl._src.ir.data import element
 
 Function = Callable[..., Any]
 
@@ -110,77 +108,6 @@ def _minimised(loss: Function, start: Any, optimizer: Any, key: Any, steps: int,
     return descend(lambda x, *_: jax.value_and_grad(loss)(x), start, optimizer, key, steps, progress)
 
 
-def _refuse_gaps(name: str, gaps: np.ndarray) -> None:
-    if gaps.any():
-        raise ValueError(
-            f"{element(name, np.argwhere(gaps)[0])} is missing, and the density of the other data needs it."
-            " Maximising over it would bias the fit: use ppl.infer.nuts or vi, which integrate it out."
-        )
-
-
-def _is_array(leaf: Any) -> bool:
-    return isinstance(leaf, jax.Array | np.ndarray) and leaf.ndim > 0
-
-
-def _likelihood(model: Function, params: Any, args: Sequence[Any], observed: Any, by_row: bool) -> Any:
-    """`(params, data, arrays) -> log likelihood`, the data, and, if `by_row`, the array arguments."""
-    tree: Any
-    leaves, tree = jax.tree.flatten(as_arguments(tuple(args)))
-    arrays = {i: leaf for i, leaf in enumerate(leaves) if by_row and _is_array(leaf)}
-
-    def named(key: Any, params: Any, arrays: dict[int, Any]) -> dict[str, Any]:
-        arguments = tree.unflatten([arrays.get(i, leaf) for i, leaf in enumerate(leaves)])
-        values, factors = named_values(lambda key: model(key, params, *arguments), key)
-        if factors:
-            raise ValueError(f"With `params`, a model may have no factors, but it has {list(factors)}.")
-        return values
-
-    types = jax.eval_shape(named, jax.random.key(0), params, {i: x[0] for i, x in arrays.items()})
-    data = named_arrays(observed, types, "observed")
-    if not data:
-        raise ValueError("Expected `observed` to hold the data to fit.")
-    rows = next(iter(data.values())).shape[:1] if by_row else ()
-    for name, value in data.items():
-        require_shape(name, value, (*rows, *types[name].shape))
-        if by_row and missing(value).any():
-            raise ValueError(f"{element(name, np.argwhere(missing(value))[0])} is missing. Drop that row.")
-    if wrong := [array.shape for array in arrays.values() if array.shape[:1] != rows]:
-        raise ValueError(
-            f"With `batch_size`, each array argument needs a leading axis of {rows[0]} rows, but one has"
-            f" shape {wrong[0]}. Close over arrays that all rows share."
-        )
-    present = {name: np.flatnonzero(~missing(value)) for name, value in data.items() if missing(value).any()}
-    known = lambda values: {n: values[n].ravel()[present[n]] if n in present else values[n] for n in data}
-    sampler = lambda key, params, arrays: known(named(key, params, arrays))
-    sampler.__wrapped__ = model  # type: ignore[attr-defined]
-    try:
-        first_terms = _first_terms(sampler, known(data), params, arrays, by_row)
-    except NoDensityError:
-        if present:  # if the complete data have a density, the gaps are to blame
-            complete = lambda key: {n: x for n, x in named(key, params, arrays).items() if n in data}
-            jax.eval_shape(log_prob(complete), data)
-        for name in present:
-            _refuse_gaps(name, missing(data[name]))
-        raise
-    for name, terms in first_terms.items():
-        for flat in np.flatnonzero(~np.isfinite(terms))[:1]:
-            index = np.unravel_index(present[name][flat] if name in present else flat, data[name].shape)
-            cause = "outside the model's support" if terms.flat[flat] == -np.inf else "not of finite density"
-            raise ValueError(
-                f"The observed {element(name, index)} = {data[name][index]} is {cause} at `params`."
-            )
-    score = log_prob(sampler)
-    return lambda params, data, arrays: score(data, params, arrays), known(data), arrays
-
-
-def _first_terms(
-    sampler: Function, data: Any, params: Any, arrays: Any, by_row: bool
-) -> dict[str, np.ndarray]:
-    terms = lambda row: log_prob(sampler, reduce=False)(row[0], params, row[1])
-    whole = (lambda rows: jax.lax.map(terms, rows)) if by_row else terms
-    return jax.device_get(compiled_quickly(whole, (data, arrays))((data, arrays)))
-
-
 def fit(
     model: Function,
     key: Any,
@@ -225,10 +152,12 @@ def fit(
             )
         if centre and not prior:
             raise ValueError("`centre` only changes the prior's density, so it has no use with prior=False.")
-        target = target_of(model, simulator_of(model, args, "fit"), observed, centre, Weights(prior, False))
+        given = applied(model, args, observed, "fit")
+        target = target_of(given, simulator_of(given), observed, centre, Weights(prior, False))
         for name, value in target.observed.items():
-            _refuse_gaps(name, missing(value) & target.conditioning.given[name])
-        (start,), _, _ = starting_points(target, key, 1, init)
+            refuse_gaps(name, missing(value) & target.conditioning.given[name])
+        with naming_failures(program := target.simulator.program):
+            (start,), _, _ = starting_points(target, key, 1, init)
         loss, named = lambda x: -target.log_density(x), target.settled
     else:
         if centre or init is not None:
@@ -238,17 +167,21 @@ def fit(
         params = as_parameters(params)
         if batch_size is not None:
             require_count("batch_size", batch_size)
-        likelihood, data, arrays = _likelihood(model, params, args, observed, batch_size is not None)
+        likelihood, data, arrays, program = likelihood_of(
+            model, params, args, observed, batch_size is not None
+        )
         if batch_size is not None:
             optimizer = decaying_adam(3e-3, num_steps) if optimizer is None else optimizer
             step = _on_a_batch(likelihood, batch_size)
-            params, losses = descend(step, params, optimizer, key, num_steps, progress, (data, arrays))
+            with naming_failures(program):
+                params, losses = descend(step, params, optimizer, key, num_steps, progress, (data, arrays))
             warn(skipped_steps(losses, "Try a lower learning rate, or a model whose support is fixed."))
             return Fit(params, None, -float(np.nanmean(losses[-1 - num_steps // 20 :])), losses)
         start, named = ravel_pytree(params)
         loss = lambda x: -likelihood(named(x), data, arrays)
-    descent = _minimised(loss, np.asarray(start), optimizer, key, num_steps, progress)
-    optimum = _polished(loss, descent)
+    with naming_failures(program):
+        descent = _minimised(loss, np.asarray(start), optimizer, key, num_steps, progress)
+        optimum = _polished(loss, descent)
     warn(optimum.complaints)
     return Fit(*_with_errors(named, optimum), -optimum.value, descent.losses)
 

@@ -13,7 +13,7 @@ from typing import NamedTuple
 
 from jax.extend.core import JaxprEqn
 
-from ppl._src.inference.simulator import Draw, Simulator
+from ppl._src.inference.simulator import Analysis, Draw, Simulator
 from ppl._src.ir.primitives import Kind, OfKind, traits_of
 
 # Each output element is an element of one operand, so every operand may hold noise.
@@ -50,7 +50,7 @@ def _joined(guesses: Sequence[Guess]) -> Guess:
 
 
 @dataclasses.dataclass(frozen=True)
-class _Guessing:
+class _Guessing(Analysis[Guess]):
     given: Container[str]
     taken: Container[Draw]
     barred: Container[Draw]

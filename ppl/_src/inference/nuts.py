@@ -9,8 +9,10 @@ import jax
 import jax.numpy as jnp
 
 from ppl._src.inference.chains import CHAIN_METHODS, Settings, sample_chains
+from ppl._src.inference.covariates import applied
 from ppl._src.inference.diagnostics import complaints
 from ppl._src.inference.extra import optional
+from ppl._src.inference.failures import naming_failures
 from ppl._src.inference.results import Axes, as_result, posterior_groups
 from ppl._src.inference.running import as_key, require_count, warn
 from ppl._src.inference.starting import starting_points
@@ -78,16 +80,19 @@ def nuts(
         raise ValueError(f"Expected chain_method to be one of {CHAIN_METHODS}, but got {chain_method!r}.")
     for package in ("blackjax", "arviz", "tqdm"):
         optional(package)
-    simulator = simulator_of(model, args, "nuts")
-    axes, target = Axes(simulator, dims, coords), target_of(model, simulator, observed, centre)
+    given = applied(model, args, observed, "nuts")
+    simulator = simulator_of(given)
+    axes, target = Axes(simulator, dims, coords), target_of(given, simulator, observed, centre)
     mass = (target.size <= MAX_DENSE, True) if dense_mass is None else (dense_mass, False)
     settings = Settings(
         num_warmup, num_samples, target_accept, max_tree_depth, *mass, chain_method, init is None
     )
     starting, sampling, recording = jax.random.split(key, 3)
-    points = starting_points(target, starting, num_chains, init)
-    stats, gaps = sample_chains(target.log_density, sampling, points, settings, progress)
-    groups = posterior_groups(target, recording, stats.pop("position"), axes, log_likelihood)
+    with naming_failures(simulator.program):
+        points = starting_points(target, starting, num_chains, init)
+        stats, gaps = sample_chains(target.log_density, sampling, points, settings, progress)
+        groups = posterior_groups(target, recording, stats.pop("position"), axes, log_likelihood)
+    stats["reached_max_treedepth"] = stats["tree_depth"] >= max_tree_depth
     warn(complaints(groups["posterior"], stats, settings, gaps))
     return as_result(groups | {"sample_stats": Axes(simulator, None, None).dataset(stats)})
 
@@ -109,9 +114,10 @@ def log_density(
     downstream of the data, such as a prediction, are in `constrain`'s result only if it is given a key. The
     other arguments are those of `nuts`.
     """
-    simulator = simulator_of(model, args, "log_density")
-    target = target_of(model, simulator, observed, centre)
-    (position,), _, _ = starting_points(target, jax.random.key(0), 1, init)
+    given = applied(model, args, observed, "log_density")
+    target = target_of(given, simulator_of(given), observed, centre)
+    with naming_failures(target.simulator.program):
+        (position,), _, _ = starting_points(target, jax.random.key(0), 1, init)
 
     def checked(position: Any) -> jax.Array:
         position = jnp.asarray(position, target.dtype)

@@ -10,6 +10,7 @@ import numpy as np
 
 from ppl._src.inference.naming import OUTPUT, flat_names
 from ppl._src.ir.arguments import as_data, unlisted
+from ppl._src.ir.data import as_numbers
 from ppl._src.model.names import unknown_name
 
 
@@ -23,8 +24,8 @@ def _array(name: str, value: Any, what: str) -> np.ndarray:
     if isinstance(value, jax.core.Tracer):
         raise TypeError(f"The {what} value of {name!r} is traced. Call ppl.infer outside `jit` and `vmap`.")
     try:
-        value = value.to_numpy() if hasattr(value, "columns") else value
-        return np.asarray(unlisted(as_data(np.array(value, object) if isinstance(value, list) else value)))
+        array = as_numbers(list(value) if isinstance(value, tuple) else value)
+        return np.asarray(unlisted(as_data(np.asarray(array, object) if isinstance(array, list) else array)))
     except (TypeError, ValueError) as error:
         raise TypeError(f"For the {what} value of {name!r}: {error}") from None
 

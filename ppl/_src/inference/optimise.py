@@ -63,7 +63,8 @@ def descend(
     """Steps on `loss_and_gradient(params, key, data)`. One that is not finite is skipped, and shows NaN."""
     if not hasattr(optimizer, "update"):
         raise TypeError(f"Expected an optax optimizer, such as optax.adam(0.01), but got {optimizer!r:.80}")
-    apply = apply or optional("optax").apply_updates
+    optax = optional("optax")
+    apply, optimizer = apply or optax.apply_updates, optax.with_extra_args_support(optimizer)
 
     @jax.jit
     def advance(start: Any, length: Any, state: Any, data: Any) -> Any:
@@ -71,7 +72,7 @@ def descend(
             (params, memory), losses = carry
             value, gradient = loss_and_gradient(params, jax.random.fold_in(key, start + offset), data)
             finite = jnp.stack([jnp.isfinite(x).all() for x in jax.tree.leaves((value, gradient))]).all()
-            update, learned = optimizer.update(gradient, memory, params)
+            update, learned = optimizer.update(gradient, memory, params, value=value, grad=gradient)
             moved = jax.tree.map(
                 lambda a, b: jnp.where(finite, a, b), (apply(params, update), learned), carry[0]
             )

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import functools
 from collections.abc import Callable, Iterable, Mapping
 from typing import Any
 
@@ -9,42 +10,40 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 
-from ppl._src.errors import NoDensityError, Refusal, refusing_with
-from ppl._src.inference.conditioning import Conditioning, first_accepted, kept_where, partly
-from ppl._src.inference.observations import missing, named_arrays, require_name, require_shape
-from ppl._src.inference.results import DRAWS, Axes, as_result, group_of, groups_of, is_of_format_1
+from ppl._src.errors import NoDensityError, refusing_with
+from ppl._src.inference.checks import checking
+from ppl._src.inference.conditioning import Conditioning, first_accepted, kept_where
+from ppl._src.inference.covariates import Applied, applied, blanked
+from ppl._src.inference.failures import naming_failures
+from ppl._src.inference.forecast import Arrays, Forecast, Shape, continuing, fits_in, padding
+from ppl._src.inference.identity import stored_labels
+from ppl._src.inference.locality import own_draws
+from ppl._src.inference.observations import named_arrays, require_name, require_shape
+from ppl._src.inference.results import DRAWS, DROPS_ROWS, Axes, as_result, group_of, groups_of, is_of_format_1
 from ppl._src.inference.running import as_key, for_each_draw, require_count
 from ppl._src.inference.simulator import Draw, Simulator
-from ppl._src.inference.target import MISSING, simulator_of
+from ppl._src.inference.target import simulator_of
 from ppl._src.ir.source import location_of_definition
-from ppl._src.ir.stage import numpy_promotion
 from ppl._src.model.names import as_names, error_at
 
 PRIOR_SAMPLES = 1000
 
-Arrays = dict[str, np.ndarray]
-Shape = tuple[int, ...]
+
+def _noise(simulator: Simulator, observed: Iterable[str]) -> set[Draw]:
+    """The draws that serve one observation each, and show in no other name."""
+    found: set[Draw] = set()
+    for name in filter(simulator.names.__contains__, observed):
+        sources = simulator.sources_besides([name])
+        others = (var for other, var in (simulator.names | simulator.factors).items() if other != name)
+        found |= own_draws(simulator, name).difference(*map(sources.__getitem__, others))
+    return found
 
 
-def _fits_in(small: Shape, large: Shape) -> bool:
-    return len(small) == len(large) and all(a <= b for a, b in zip(small, large))
-
-
-def _padding(small: Shape, large: Shape) -> list[tuple[int, int]]:
-    return [(0, b - a) for a, b in zip(small, large)]
-
-
-def _extended(name: str, value: np.ndarray, shape: Shape) -> np.ndarray:
-    """The start of a series, with the rest marked as missing."""
-    if value.shape == shape or not _fits_in(value.shape, shape):
-        require_shape(name, value, shape)
-        return value
-    return np.pad(value.astype(float), _padding(value.shape, shape), constant_values=np.nan)
-
-
-def _kept(simulator: Simulator, stored: Arrays, redraw: list[str], may_grow: bool) -> dict[Draw, str]:
-    """The draws that the posterior holds, and their labels."""
-    labels, owners = simulator.labels, simulator.owners
+def _kept(simulator: Simulator, posterior: Any, redraw: list[str], may_grow: bool) -> dict[Draw, str]:
+    """The draws that the posterior holds and a prediction keeps, and their labels there."""
+    stored, owners = group_of(posterior, DRAWS), simulator.owners
+    labels = stored_labels(simulator, {label: getattr(posterior, DRAWS)[label].attrs for label in stored})
+    noise = set() if may_grow else _noise(simulator, group_of(posterior, "observed_data"))
     for label in stored.keys() - labels.values() - simulator.names.keys():
         owner, law, *_ = [*label.split("~"), ""]
         sources = simulator.sources[simulator.names[owner]] if owner in simulator.names else ()
@@ -56,9 +55,10 @@ def _kept(simulator: Simulator, stored: Arrays, redraw: list[str], may_grow: boo
     if stored and stored.keys().isdisjoint([*labels.values(), *simulator.names]):
         raise ValueError(f"The model has none of the posterior's draws, which are {list(stored)}.")
     kept = {draw: label for draw, label in labels.items() if label in stored and owners[draw] not in redraw}
+    kept = {draw: label for draw, label in kept.items() if draw not in noise}
     for draw, label in kept.items():
         shape = stored[label].shape[2:]
-        if shape != draw.shape and not (may_grow and _fits_in(shape, draw.shape) and _is_causal(draw, shape)):
+        if shape != draw.shape and not (may_grow and fits_in(shape, draw.shape) and _is_causal(draw, shape)):
             raise error_at(
                 f"The draw behind {owners[draw]!r} has shape {draw.shape}, but had shape {shape} in the fit.",
                 draw.location,
@@ -71,76 +71,6 @@ def _is_causal(draw: Draw, shape: Shape) -> bool:
     """Whether new elements can be drawn without regard to the kept ones: whole events only."""
     rank = draw.law.event_rank
     return not rank or shape[-rank:] == draw.shape[-rank:]
-
-
-class _Forecast:
-    """The observed values, completed by the posterior where the fit had to impute them."""
-
-    def __init__(self, simulator: Simulator, observed: Arrays, posterior: Any) -> None:
-        fitted, values = group_of(posterior, "observed_data"), group_of(posterior, "posterior")
-        self.data = {name: _extended(name, x, simulator.type_of(name).shape) for name, x in observed.items()}
-        self.known = {name: ~missing(value) for name, value in self.data.items()}
-        self.imputed: Arrays = {}
-        self.is_as_fitted = True
-        self._places: dict[str, np.ndarray] = {}
-        for name, value in self.data.items():
-            old = fitted.get(name)
-            corner = tuple(map(slice, () if old is None else old.shape))
-            if (
-                old is None
-                or not _fits_in(old.shape, value.shape)
-                or not np.array_equal(value[corner], old, True)
-            ):
-                self.is_as_fitted = False
-                continue
-            self.is_as_fitted &= bool(self.known[name].sum() == (~missing(old)).sum())
-            if name + MISSING in values:
-                self.imputed[name] = values[name + MISSING]
-                self._places[name] = np.ravel_multi_index(np.nonzero(missing(old)), value.shape)
-                self.known[name].flat[self._places[name]] = True
-
-    def values(self, imputed: Mapping[str, Any]) -> dict[str, Any]:
-        values: dict[str, Any] = {
-            name: np.nan_to_num(x, posinf=np.inf, neginf=-np.inf) for name, x in self.data.items()
-        }
-        for name, places in self._places.items():
-            flat = jnp.ravel(values[name])
-            values[name] = flat.at[places].set(imputed[name].astype(flat.dtype)).reshape(values[name].shape)
-        return values
-
-
-def _continuing(
-    conditioning: Conditioning, kept: Mapping[Draw, str], grown: list[Draw], is_as_fitted: bool
-) -> Callable[..., Any]:
-    """`(key, feeds, given values)` -> every name, and whether the given values are possible."""
-    simulator, latent = conditioning.simulator, conditioning.latent
-    for draw in latent:
-        if draw not in kept or (draw in grown and not is_as_fitted):
-            raise error_at(
-                f"The observed values depend on the draw behind {simulator.owners[draw]!r}, which has not"
-                " been inferred from them.",
-                draw.location,
-                remedy="Pass the `posterior` that was fitted to these values.",
-            )
-
-    def simulate(key: Any, feeds: dict[Draw, Any], given: dict[str, Any]) -> tuple[Any, Any]:
-        # The past does not read the padding of a latent series, so any possible value serves there.
-        padded = {draw: (feeds[draw][0], None) for draw in latent}
-        density = conditioning.density(padded, kept_where, given, weigh=False)
-        with numpy_promotion():
-            possible = jnp.isfinite(density.total())
-        noise = conditioning.recovered(density, key)
-        left_out = conditioning.undetermined(noise)
-        for name in left_out.intersection(given):
-            reason = f"the observed part of {name!r} does not reveal its noise, which the rest may depend on"
-            raise Refusal(reason, *(draw.location for draw in conditioning.noise[name]))
-        feeds = feeds | {draw: partly(draw, *found) for draw, found in noise.items()}
-        run = simulator.run(key, feeds, kept_where, conditioning.amendments(given))
-        return {
-            name: run.values[var] for name, var in simulator.names.items() if name not in left_out
-        }, possible
-
-    return simulate
 
 
 def predictive(
@@ -164,17 +94,15 @@ def predictive(
       key: a PRNG key.
       *args: the model's other arguments, which may be new covariates or a longer horizon.
       posterior: a result of `nuts` or `vi`. Its underlying draws are kept, and all others are made afresh.
+        So is one that serves a single observation and shows in no other name.
       observed: values to continue from. Each may be shorter than the model's, and the rest is forecast.
       redraw: names whose own draws are made afresh even so, such as the effects of new groups.
       num_samples: draws for each chain. By default 1000 from the prior, or one for each of the posterior's.
-      dims: names for the axes of each variable.
+      dims: names for the axes of each variable; by default the posterior's.
       coords: labels for the entries of each axis.
     """
-    key, simulator = (
-        as_key(key, "predictive"),
-        simulator_of(model, args, "predictive", not is_of_format_1(posterior)),
-    )
-    axes, stored = Axes(simulator, dims, coords), group_of(posterior, DRAWS)
+    key = as_key(key, "predictive")
+    given, stored = applied(model, args, observed, "predictive"), group_of(posterior, DRAWS)
     if posterior is not None and not stored:
         raise TypeError(
             f"Expected `posterior` to be an ArviZ result of ppl.infer.nuts or vi, with its group {DRAWS!r},"
@@ -184,50 +112,89 @@ def predictive(
     count = available if num_samples is None else num_samples
     require_count("num_samples", count)
     fresh = [name.replace("/", ".") for name in as_names(redraw)]
+    simulator = simulator_of(given, not is_of_format_1(posterior))
+    axes, rows = Axes(simulator, dims, coords, posterior), np.arange(count) * available // count
+    simulate = functools.partial(_simulated, key, (chains, count), rows, posterior, observed, fresh)
+    values = simulate(given, simulator)
+    if given.has_made_up_values or (
+        given.has_gaps and stored and DROPS_ROWS in getattr(posterior, DRAWS).attrs
+    ):
+        values = blanked(
+            values, simulate(given, simulator_of(given.filled, not is_of_format_1(posterior))), 2
+        )
+    dataset = axes.dataset({name: values[name] for name in simulator.names if name in values})
+    if posterior is None:
+        return as_result({"prior_predictive": dataset})
+    sampled = getattr(posterior, DRAWS)
+    dataset = dataset.assign_coords(chain=sampled.chain.values)
+    dataset = dataset.assign_coords(draw=sampled.draw.values[rows]) if count <= available else dataset
+    fitted = group_of(posterior, "observed_data")
+    if fitted and all(name in values and values[name].shape[2:] == x.shape for name, x in fitted.items()):
+        return checking(posterior, dataset, axes)
+    return as_result(groups_of(posterior) | {"posterior_predictive": dataset})
+
+
+def _simulated(
+    key: Any,
+    shape: Shape,
+    rows: np.ndarray,
+    posterior: Any,
+    observed: Any,
+    fresh: list[str],
+    model: Applied,
+    simulator: Simulator,
+) -> Arrays:
+    """Every name, by chain and draw. `rows` are the posterior's draws that are used."""
     for name in fresh:
         require_name(name, simulator.names)
-    forecast = _Forecast(simulator, named_arrays(observed, simulator.names, "observed"), posterior)
-    kept = _kept(simulator, stored, fresh, may_grow=bool(forecast.data))
+    stored = group_of(posterior, DRAWS)
+    forecast = Forecast(simulator, named_arrays(observed, simulator.names, "observed"), posterior)
+    kept = _kept(simulator, posterior, fresh, may_grow=bool(forecast.data))
     grown = [draw for draw, label in kept.items() if stored[label].shape[2:] != draw.shape]
     held = [name for name in simulator.names if name in stored and name not in (*fresh, *forecast.data)]
     held = [name for name in held if simulator.sources[simulator.names[name]]]  # else it was intervened on
     for name in held:
         require_shape(name, stored[name][0, 0], simulator.type_of(name).shape, "fitted")
-    rows = np.arange(count) * available // count
     arrays = jax.tree.map(lambda array: array[:, rows], (stored, forecast.imputed))
+
+    is_longer = bool(forecast.data) and forecast.is_as_fitted and forecast.is_longer
+    # The fit's own terms are summed over what it integrated out, and a forecast's are given its draws.
+    is_comparable = not held and not any(draw.is_label for draw in kept) and not forecast.has_imputed_counts
 
     def feeds_of(draws: Mapping[str, Any]) -> dict[Draw, Any]:
         feeds: dict[Draw, Any] = {}
         for draw, label in kept.items():
-            value, padding = draws[label], _padding(draws[label].shape, draw.shape)
+            value, widths = draws[label], padding(draws[label].shape, draw.shape)
             feeds[draw] = (value, None)
             if draw in grown:
-                feeds[draw] = jnp.pad(value, padding, "edge"), np.pad(np.ones(value.shape, bool), padding)
+                feeds[draw] = jnp.pad(value, widths, "edge"), np.pad(np.ones(value.shape, bool), widths)
         return feeds
 
-    def afresh(key: Any, row: Any) -> tuple[dict[str, Any], Any]:
+    def afresh(key: Any, row: Any) -> tuple[Any, ...]:
         amendments = {name: lambda made, name=name: row[0][name].astype(made.dtype) for name in held}
         run = simulator.run(key, feeds_of(row[0]), kept_where, amendments)
-        return {name: run.values[var] for name, var in simulator.names.items()}, True
+        return {name: run.values[var] for name, var in simulator.names.items()}, True, {}
 
-    def continued(conditioning: Conditioning) -> tuple[Arrays, np.ndarray]:
-        simulate = _continuing(conditioning, kept, grown, forecast.is_as_fitted)
+    def continued(conditioning: Conditioning) -> tuple[Arrays, np.ndarray, Arrays]:
+        simulate = continuing(conditioning, kept, grown, forecast.is_as_fitted, is_longer and is_comparable)
         given = lambda row: forecast.values(row[1]) | {name: row[0][name] for name in held}
         return for_each_draw(lambda key, row: simulate(key, feeds_of(row[0]), given(row)), key, shape, arrays)
 
-    shape = (chains, count)
-    with refusing_with(NoDensityError, location_of_definition(model)), jax.disable_jit(False):
+    with (
+        refusing_with(NoDensityError, location_of_definition(model)),
+        jax.disable_jit(False),
+        naming_failures(simulator.program),
+    ):
         if forecast.data:
             known = forecast.known | {name: np.ones(simulator.type_of(name).shape, bool) for name in held}
-            values, possible = first_accepted(simulator, [known], continued, sums_labels=False)
+            values, possible, terms = first_accepted(simulator, [known], continued, sums_labels=False)
         else:
-            values, possible = for_each_draw(afresh, key, shape, arrays)
+            values, possible, terms = for_each_draw(afresh, key, shape, arrays)
     if not possible.all():
         raise ValueError(
             f"The observed values of {list(forecast.data)} are outside the model's support in"
             f" {(~possible).sum()} of {possible.size} draws, so they cannot be continued."
         )
-    dataset = axes.dataset({name: values[name] for name in simulator.names if name in values})
-    if posterior is None:
-        return as_result({"prior_predictive": dataset})
-    return as_result(groups_of(posterior) | {"posterior_predictive": dataset})
+    if is_longer:
+        forecast.require_same_past(values, terms, rows, grown)
+    return values

@@ -8,7 +8,9 @@ from typing import Any
 
 import numpy as np
 
+from ppl._src.inference.covariates import blanked
 from ppl._src.inference.extra import optional
+from ppl._src.inference.identity import identities
 from ppl._src.inference.observations import missing, require_name
 from ppl._src.inference.running import for_each_draw
 from ppl._src.inference.simulator import Simulator
@@ -18,13 +20,17 @@ DRAWS = "underlying_draws"  # the group that `predictive` reads
 # Format 1 has no such attribute. Its draws are those of the model's loops as written, before normalising.
 _FORMAT_ATTRIBUTE, _FORMAT = "ppl_format", 2
 
+_SAMPLE_AXES = ("chain", "draw")
+DROPS_ROWS = "ppl_drops_rows"  # marks the draws of a fit whose missing covariates did not count
+
 Arrays = Mapping[str, np.ndarray]
 
 
 class Axes:
     """The user's names for axes and for their entries, checked before any long run."""
 
-    def __init__(self, simulator: Simulator, dims: Any, coords: Any) -> None:
+    def __init__(self, simulator: Simulator, dims: Any, coords: Any, fitted: Any = None) -> None:
+        """Those of a `fitted` result carry over, where they still fit."""
         self.coords = {axis: np.asarray(entries) for axis, entries in (coords or {}).items()}
         self.dims: dict[str, list[str]] = {}
         sizes = {axis: len(entries) for axis, entries in self.coords.items()}
@@ -37,9 +43,24 @@ class Axes:
                     f"{name!r} has shape {shape}, which does not fit its dims {axes}: {expected}."
                 )
             self.dims[name] = axes
+        for group in (getattr(fitted, n) for n in ("observed_data", "posterior") if hasattr(fitted, n)):
+            for name in (n for n in simulator.names if n in group.data_vars and n not in self.dims):
+                self._inherit(name, group[name], simulator.type_of(name).shape, sizes)
+        for name in simulator.names.keys() & {*_SAMPLE_AXES, *sizes}:
+            raise ValueError(
+                f"The model names a value {name!r}, which is also the name of an axis. Rename it."
+            )
+
+    def _inherit(self, name: str, array: Any, shape: tuple[int, ...], sizes: dict[str, int]) -> None:
+        axes = [axis for axis in array.dims if axis not in _SAMPLE_AXES]
+        if len(axes) == len(shape) and all(sizes.get(axis, size) == size for axis, size in zip(axes, shape)):
+            self.dims[name] = axes
+            sizes |= zip(axes, shape)
+            kept = (axis for axis in axes if array.sizes[axis] == sizes[axis])
+            self.coords = {axis: array[axis].values for axis in kept} | self.coords
 
     def dataset(self, arrays: Arrays, sampled: bool = True, flattened: Collection[str] = ()) -> Any:
-        leading = ["chain", "draw"] * sampled
+        leading = [*_SAMPLE_AXES] * sampled
         variables = {}
         coords: dict[str, np.ndarray] = {}
         for name, array in arrays.items():
@@ -53,9 +74,13 @@ class Axes:
         )
 
 
+def uses_data_trees() -> bool:
+    return int(optional("arviz").__version__.split(".")[0]) >= 1
+
+
 def as_result(groups: Mapping[str, Any]) -> Any:
     arviz, groups = optional("arviz"), {name: group for name, group in groups.items() if len(group)}
-    if int(arviz.__version__.split(".")[0]) >= 1:
+    if uses_data_trees():
         return optional("xarray").DataTree.from_dict(groups)
     with warnings.catch_warnings():
         warnings.filterwarnings("ignore", ".*not defined in the InferenceData scheme")
@@ -88,15 +113,24 @@ def posterior_groups(
         target.log_likelihood(position) if log_likelihood and target.observed else {},
     )
     record, pointwise = for_each_draw(describe, key, positions.shape[:2], positions)
+    if filled := target.filled:
+        others = for_each_draw(
+            lambda key, position: filled.record(position, key), key, positions.shape[:2], positions
+        ).values
+        record = record._replace(values=blanked(record.values, others, 2))
     order = [name + ending for name in target.simulator.names for ending in ("", MISSING)]
     posterior = axes.dataset({name: record.values[name] for name in order if name in record.values})
     incomplete = {name: missing(value) for name, value in target.observed.items() if missing(value).any()}
     for name, mask in incomplete.items():
         if name + MISSING in posterior:
             posterior.coords[f"{name}{MISSING}_dim_0"] = np.flatnonzero(mask)
+    draws = axes.dataset(record.draws).assign_attrs({DROPS_ROWS: 1} if filled else {})
+    for label, attributes in identities(target.simulator).items():
+        if label in draws:
+            draws[label].attrs = attributes
     return {
         "posterior": posterior,
         "log_likelihood": axes.dataset(pointwise, flattened=incomplete),
         "observed_data": axes.dataset(target.observed, sampled=False),
-        DRAWS: axes.dataset(record.draws),
+        DRAWS: draws,
     }

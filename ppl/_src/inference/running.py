@@ -90,7 +90,7 @@ class InferenceWarning(UserWarning):
     """The result may not be trustworthy."""
 
 
-def warn(messages: list[str]) -> None:
+def warn(messages: list[str], depth: int = 3) -> None:
     """Issues the warnings. Call it from the public function, so that they point at the user's line."""
     for message in messages:
-        warnings.warn(message, InferenceWarning, stacklevel=3)
+        warnings.warn(message, InferenceWarning, stacklevel=depth)

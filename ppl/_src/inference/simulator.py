@@ -2,12 +2,13 @@
 
 from __future__ import annotations
 
+import abc
 import collections
 import dataclasses
 import functools
 import math
 from collections.abc import Callable, Container, Mapping, Sequence
-from typing import Any, NamedTuple, Protocol, TypeVar
+from typing import Any, Generic, NamedTuple, TypeVar
 
 import jax
 from jax.extend.core import JaxprEqn, Var
@@ -23,7 +24,8 @@ from ppl._src.ir.markers import Mark, draw_p
 from ppl._src.ir.primitives import is_key
 from ppl._src.ir.program import Program, attributed_to, bind
 from ppl._src.ir.source import location_of
-from ppl._src.laws.law import Law
+from ppl._src.laws.continuous import UNIFORM
+from ppl._src.laws.law import Law, law_of
 from ppl._src.normalise.passes import normalise
 
 T = TypeVar("T")
@@ -36,6 +38,8 @@ class Draw:
     number: int
     equation: JaxprEqn  # its mark is no other draw's, so it can be found again in a derived program
     lengths: tuple[int, ...]
+    key_path: tuple[int, ...] = ()  # which child of the model's key it takes, at each split
+    is_angle: bool = False
 
     @property
     def mark(self) -> Mark:
@@ -77,24 +81,39 @@ class Run(NamedTuple):
     reports: dict[Draw, Any]
 
 
-class Analysis(Protocol[T]):
+class Analysis(abc.ABC, Generic[T]):
     """Facts that flow forward through a model."""
 
-    @property
-    def sees_names_in_loops(self) -> bool: ...
+    sees_names_in_loops = False  # a run can replace a loop's result, but not one step's value
+
+    @abc.abstractmethod
     def constant(self) -> T: ...
+
+    @abc.abstractmethod
     def drawn(self, draw: Draw, parameters: Sequence[T]) -> T: ...
+
+    @abc.abstractmethod
     def computed(self, equation: JaxprEqn, operands: Sequence[T], repeats: int) -> T: ...
-    def named(self, name: str, fact: T) -> T: ...
+
+    @abc.abstractmethod
     def carried(self, first: T, following: T) -> T: ...
+
+    def named(self, name: str, fact: T) -> T:
+        return fact
+
+    def entering(self, fact: T, is_scanned: bool) -> T:
+        """For a loop's operand, as its body sees it."""
+        return fact
+
+    def stacked(self, fact: T) -> T:
+        return fact
 
 
 @dataclasses.dataclass(frozen=True)
-class _Sources:
+class _Sources(Analysis[frozenset[Draw]]):
     """The draws that a value depends on, other than by way of the names in `stops`."""
 
     stops: Container[str]
-    sees_names_in_loops = False  # a run can replace a loop's result, but not one step's value
 
     def constant(self) -> frozenset[Draw]:
         return frozenset()
@@ -110,6 +129,28 @@ class _Sources:
 
     def carried(self, first: frozenset[Draw], following: frozenset[Draw]) -> frozenset[Draw]:
         return first | following
+
+
+def _key_path(graph: Graph, key: Var) -> tuple[int, ...]:
+    path: list[int] = []
+    while (step := graph.producer.get(key)) and step.invars and is_key(key.aval):
+        numbers = [graph.static(var) for var in step.invars[1:] if graph.is_static(var)]
+        path[:0] = [*step.params.get("start_indices", ()), *(int(n.flat[0]) for n in numbers if n.size)]
+        key = step.invars[0]
+    return tuple(path)
+
+
+def _is_angle(model: Model, draw: JaxprEqn) -> bool:
+    """Whether the draw is a uniform that the model stretches over one whole turn."""
+    (var,) = draw.outvars
+    while law_of(draw) is UNIFORM:
+        if math.isclose(model.ranges[var].high - model.ranges[var].low, 2 * math.pi, rel_tol=1e-6):
+            return True
+        step = model.only_reader(var, "mul", "add", "sub", "neg", "copy")
+        if step is None or sum(not model.graph.is_static(operand) for operand in step.invars) > 1:
+            break
+        (var,) = step.outvars
+    return False
 
 
 class Simulator:
@@ -129,12 +170,14 @@ class Simulator:
         self.sources = self.sources_besides(())
 
     def _indexed(self, program: Program, keys: set[Var], lengths: tuple[int, ...]) -> Program:
-        program = separate(Model(program, keys))
+        model = Model(program, keys)
+        program = separate(model)
         keyed = program.descendants(keys)
         for equation in program.equations:
             if equation.primitive is draw_p and equation.invars[0] in keyed:
                 params = equation.params | {"mark": dataclasses.replace(equation.params["mark"])}
-                self._draw_at[equation] = Draw(len(self.draws), equation.replace(params=params), lengths)
+                facts = lengths, _key_path(model.graph, equation.invars[0]), _is_angle(model, equation)
+                self._draw_at[equation] = Draw(len(self.draws), equation.replace(params=params), *facts)
                 self.draws.append(self._draw_at[equation])
             elif equation.primitive.name == "scan" and not keyed.isdisjoint(equation.invars):
                 loop, before = Loop.of(equation), len(self.draws)
@@ -214,6 +257,7 @@ class Simulator:
     ) -> list[T]:
         loop = self._loops[equation][0]
         consts, carry, xs = loop.split_inputs(operands)
+        consts, xs = [analysis.entering(f, False) for f in consts], [analysis.entering(f, True) for f in xs]
         stacks = ((loop.stacks.get(self._graph.origin(var, ["copy"])), own) for var, own in names.items())
         inner = {var: own for var, own in stacks if var and analysis.sees_names_in_loops}
         for _ in range(loop.num_carry + 1):  # a fact passes through each carry at most once
@@ -221,7 +265,7 @@ class Simulator:
                 analysis, loop.body, [*consts, *carry, *xs], inner, repeats * loop.length
             )
             carry = [analysis.carried(fact, seen[var]) for fact, var in zip(carry, loop.body.outputs)]
-        return [*carry, *(own[var] for var in loop.split_outputs(loop.body.outputs)[1])]
+        return [*carry, *(analysis.stacked(own[var]) for var in loop.split_outputs(loop.body.outputs)[1])]
 
     def run(
         self,

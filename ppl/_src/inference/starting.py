@@ -10,6 +10,7 @@ import jax.numpy as jnp
 import numpy as np
 
 from ppl._src.inference.extra import optional
+from ppl._src.inference.failures import is_the_models
 from ppl._src.inference.observations import missing, named_arrays, require_shape
 from ppl._src.inference.running import compiled_quickly, seeded
 from ppl._src.inference.target import Target
@@ -39,7 +40,12 @@ def starting_points(target: Target, key: Any, count: int, init: Any = None) -> t
 
 
 def _value(evaluate: Callable[..., Any], position: np.ndarray) -> float:
-    value, gradient = map(np.asarray, evaluate(position))
+    try:
+        value, gradient = map(np.asarray, evaluate(position))
+    except Exception as error:
+        if not is_the_models(error):
+            raise
+        return -np.inf  # if no start is left, the diagnosis meets the error again
     return float(value) if np.isfinite(gradient).all() else -np.inf
 
 

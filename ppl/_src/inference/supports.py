@@ -19,7 +19,7 @@ from ppl._src.laws.continuous import abs_power
 from ppl._src.laws.law import FromReals
 from ppl._src.laws.multivariate import BALL, DIRICHLET
 from ppl._src.laws.objects.description import Type
-from ppl._src.laws.objects.from_reals import onto_interval, onto_simplex
+from ppl._src.laws.objects.from_reals import onto_circle, onto_interval, onto_simplex
 
 
 def onto(interval: Interval, x: Type) -> FromReals:
@@ -66,7 +66,11 @@ def from_reals(draw: Draw) -> FromReals:
         reason = f"no map is known from the real line onto the support of `{law.name}`"
         raise Refusal(reason, draw.location, remedy="Build the value from plain draws.")
     if ends := support.ends:
-        between = lambda parameters: onto_interval(ends(*parameters)[0], ends(*parameters)[1], x)
+
+        def between(parameters: Sequence[Any]) -> FromReals:
+            low, high = ends(*parameters)
+            return onto_circle(low, high - low, x) if draw.is_angle else onto_interval(low, high, x)
+
         return FromReals(x.shape, lambda u, *p: between(p)(u), lambda u, *p: between(p).log_jacobian(u))
     return _with_parameters(onto(support.bounds(*[REALS] * len(equation.invars[1:])), x))
 

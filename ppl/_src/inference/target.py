@@ -19,13 +19,15 @@ from ppl._src.density.inverted import Density
 from ppl._src.errors import Location, NoDensityError, Refusal, refusing_with
 from ppl._src.inference import supports
 from ppl._src.inference.conditioning import Conditioning, first_accepted, kept_where, partly
+from ppl._src.inference.covariates import Applied, blanked
 from ppl._src.inference.flat import FLAT
 from ppl._src.inference.observations import missing, named_arrays, require_name, require_shape, trailing
+from ppl._src.inference.running import compiled_quickly
 from ppl._src.inference.simulator import Draw, Simulator
-from ppl._src.ir.arguments import as_arguments
+from ppl._src.ir.caching import warn_about_indices
 from ppl._src.ir.graph import Graph
 from ppl._src.ir.source import location_of, location_of_definition
-from ppl._src.ir.stage import numpy_promotion, require_callable
+from ppl._src.ir.stage import numpy_promotion
 from ppl._src.laws.law import Atom, FromReals
 from ppl._src.laws.objects.description import Type
 from ppl._src.model.names import as_names, error_at
@@ -33,6 +35,7 @@ from ppl._src.simplify.passes import simplified
 
 MISSING = "_missing"  # ends the name of an observed value's missing elements
 _MAX_PLANS = 9  # for missing values; each costs a derivation
+_TRIAL_POSITIONS = 12  # at which missing covariates are shown not to count
 
 
 class Weights(NamedTuple):
@@ -72,6 +75,7 @@ class Target:
     ) -> None:
         self.conditioning, self.simulator = conditioning, conditioning.simulator
         self.observed, self._weights = observed, weights
+        self.filled: Target | None = None  # the same, with the covariates of dropped rows filled in
         self.latent = self._latent()
         self.centred = [name for name in conditioning.given if name not in observed]
         self._gaps = {name: missing(value) & conditioning.given[name] for name, value in observed.items()}
@@ -90,7 +94,7 @@ class Target:
             self._require_still_atoms(mixed.locations[0])
 
     def log_density(self, position: Any) -> jax.Array:
-        return self._scored(position)[0]
+        return (self.filled or self)._scored(position)[0]
 
     def _require_still_atoms(self, where: Location | None) -> None:
         """Refuses observations that may lie on an atom which the position moves.
@@ -225,7 +229,8 @@ class Target:
         latent, given, _ = self._parts(position)
         summed = conditioning.summed
         density = conditioning.density(latent, self._place, given, weigh=bool(summed))
-        key, for_labels = jax.random.split(key) if summed else (key, None)
+        has_labels = bool(summed) or isinstance(density, Marginal)
+        key, for_labels = jax.random.split(key) if has_labels else (key, None)
         noise = conditioning.recovered(density, for_labels)
         if not noise.keys() >= set(summed):  # a prediction needs the labels that the data share
             noise = conditioning.recovered(
@@ -264,6 +269,9 @@ class Target:
         wanted = {name for name, var in simulator.names.items() if sources[var] <= placed}
         values = self.record(position, jax.random.key(0)).values
         found = {name: value for name, value in values.items() if name in wanted}
+        if self.filled:
+            others = self.filled.settled(position)
+            found = blanked(found, {name: others[name] for name in found})
         filled = self._parts(position)[1]
         return found | {name + MISSING: filled[name][gaps] for name, gaps in self._gaps.items() if gaps.any()}
 
@@ -279,17 +287,11 @@ def _plans(observed: Mapping[str, np.ndarray]) -> list[dict[str, np.ndarray]]:
     return [dict(zip(observed, plan)) for plan in plans]
 
 
-def simulator_of(
-    model: Callable[..., Any], args: Sequence[Any], caller: str, normalises: bool = True
-) -> Simulator:
-    require_callable(model, f"infer.{caller}")
-    if any(isinstance(leaf, jax.core.Tracer) for leaf in jax.tree.leaves(args)):
-        raise TypeError(
-            f"An argument of the model is traced. Call ppl.infer.{caller} outside `jit` and `vmap`."
-        )
-    arguments = as_arguments(tuple(args))
+def simulator_of(model: Callable[[Any], Any], normalises: bool = True) -> Simulator:
     with refusing_with(NoDensityError, location_of_definition(model)):
-        return Simulator(lambda key: model(key, *arguments), normalises)
+        simulator = Simulator(model, normalises)
+    warn_about_indices(model, jax.eval_shape(jax.random.key, 0))
+    return simulator
 
 
 def _is_one_draw(simulator: Simulator, name: str) -> bool:
@@ -297,12 +299,29 @@ def _is_one_draw(simulator: Simulator, name: str) -> bool:
 
 
 def target_of(
-    model: Callable[..., Any],
+    model: Applied,
     simulator: Simulator,
     observed: Any,
     centre: Any = (),
     weights: Weights = Weights(),  # noqa: B008
     as_they_are: bool = False,
+) -> Target:
+    options = observed, as_names(centre), weights, as_they_are
+    target = _accepted(model, simulator, *options)
+    if model.has_gaps:
+        filled = _accepted(model, simulator_of(model.filled), *options)
+        radii = np.geomspace(0.03, 3, _TRIAL_POSITIONS)[:, None]
+        positions = (radii * np.random.default_rng(0).uniform(-1, 1, (len(radii), target.size))).astype(
+            target.dtype
+        )
+        scores = (compiled_quickly(each.log_density, each.position_type) for each in (target, filled))
+        plain, other = (np.array(list(map(score, positions))) for score in scores)
+        target.filled = filled if model.drops_rows(plain, other, target.observed) else None
+    return target
+
+
+def _accepted(
+    model: Applied, simulator: Simulator, observed: Any, centre: Any, weights: Weights, as_they_are: bool
 ) -> Target:
     data = named_arrays(observed, simulator.names, "observed")
     for name, value in data.items():

@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from collections.abc import Callable, Iterable, Mapping, Sequence
+from collections.abc import Callable, Iterable, Mapping
 from typing import Any, NamedTuple
 
 import jax
@@ -10,7 +10,9 @@ import jax.numpy as jnp
 import numpy as np
 
 from ppl._src.density.log_prob import log_prob
+from ppl._src.inference.covariates import Applied, applied
 from ppl._src.inference.extra import optional
+from ppl._src.inference.failures import naming_failures
 from ppl._src.inference.naming import named_values
 from ppl._src.inference.observations import require_name
 from ppl._src.inference.optimise import as_parameters, decaying_adam, descend, lbfgs, skipped_steps
@@ -19,7 +21,6 @@ from ppl._src.inference.running import as_key, for_each_draw, require_count, see
 from ppl._src.inference.simulator import Simulator
 from ppl._src.inference.starting import FLOAT64_ADVICE, starting_points
 from ppl._src.inference.target import Target, simulator_of, target_of
-from ppl._src.ir.arguments import as_arguments
 from ppl._src.model.names import error_at
 from ppl._src.special.logarithms import LOG_ROOT_2_PI
 
@@ -92,11 +93,9 @@ def _first_fit(target: Target, key: Any, init: Any) -> tuple[np.ndarray, np.ndar
     return mean, np.exp(log_scale)
 
 
-def _program(
-    model: Function, simulator: Simulator, args: Sequence[Any], observed: Any, guide: Function, params: Any
-) -> _Family:
-    params, arguments = as_parameters(params), as_arguments(tuple(args))
-    staged = simulator_of(lambda key, *args: guide(key, params, *args), args, "vi")
+def _program(model: Applied, simulator: Simulator, observed: Any, guide: Applied, params: Any) -> _Family:
+    params = as_parameters(params)
+    staged = simulator_of(lambda key: guide(key, params))
     for name in staged.names:
         require_name(name, simulator.names)
         if (shape := staged.type_of(name).shape) != (expected := simulator.type_of(name).shape):
@@ -112,7 +111,7 @@ def _program(
             f"The guide must make every unknown that the data depend on, but it leaves out {left}. Name each"
             " latent draw in the model and in the guide, and fill in missing values that others depend on."
         )
-    sampler = lambda key, params: named_values(lambda key: guide(key, params, *arguments), key)[0]
+    sampler = lambda key, params: named_values(lambda key: guide(key, params), key)[0]
     sampler.__wrapped__ = guide  # type: ignore[attr-defined]
     density = log_prob(sampler)
     joined = lambda values: jnp.concatenate([values[name].ravel() for name in target.windows]).astype(
@@ -185,18 +184,20 @@ def vi(
         require_count(name, count)
     for package in ("optax", "arviz", "tqdm"):
         optional(package)
-    simulator = simulator_of(model, args, "vi")
+    given = applied(model, args, observed, "vi")
+    simulator = simulator_of(given)
     axes, (starting, training, sampling, recording) = Axes(simulator, dims, coords), jax.random.split(key, 4)
     if callable(guide):
         if params is None or centre or init is not None:
             raise ValueError(
                 "A guide that is a program needs `params`, and takes neither `centre` nor `init`."
             )
-        family = _program(model, simulator, args, observed, guide, params)
+        family = _program(given, simulator, observed, Applied(guide, args, 2), params)
     elif guide in GAUSSIANS and params is None:
-        family = _gaussian(
-            target_of(model, simulator, observed, centre), starting, guide == "full_rank", init
-        )
+        with naming_failures(simulator.program):
+            family = _gaussian(
+                target_of(given, simulator, observed, centre), starting, guide == "full_rank", init
+            )
     else:
         raise ValueError(
             f"Expected guide to be a function with `params`, or one of {GAUSSIANS}, but got {guide!r}."
@@ -207,9 +208,10 @@ def vi(
         return jax.tree.map(lambda array: array.mean(0), each)
 
     optimizer = decaying_adam(0.05, num_steps) if optimizer is None else optimizer
-    params, losses = descend(
-        averaged, family.start, optimizer, training, num_steps, progress, apply=family.apply
-    )
+    with naming_failures(simulator.program):
+        params, losses = descend(
+            averaged, family.start, optimizer, training, num_steps, progress, apply=family.apply
+        )
     cause = "The guide may reach outside the model's support."
     cause += f" {FLOAT64_ADVICE}" if family.target.dtype == np.float32 else ""
     warn(skipped_steps(losses, cause) + _still_rising(-losses))

@@ -16,9 +16,10 @@ from ppl._src.errors import Refusal
 from ppl._src.inversion.rules.formula import log_abs
 from ppl._src.ir.compat import is_jaxpr, opened
 from ppl._src.ir.flatten import flatten
+from ppl._src.ir.matching import vocabulary
 from ppl._src.ir.primitives import CUSTOM_CALLS, ELEMENTWISE, IDENTITIES, body_of
 from ppl._src.ir.program import Program, trace
-from ppl._src.ir.source import is_users, location_of
+from ppl._src.ir.source import JAX_FOLDER, frames, is_users, is_users_file, location_of
 
 MAX_DENSE_SIZE = 2048  # elements; the Jacobian has the square of this many
 
@@ -55,6 +56,15 @@ def _misleading(equations: Iterable[JaxprEqn]) -> Any:
             yield from _misleading(_bodies(equation))
 
 
+def _require_plain(equations: Iterable[JaxprEqn]) -> None:
+    """Refuses the user's own rules and `stop_gradient`s. A library's are trusted."""
+    for equation in equations:
+        caller = next((frame.file for frame in frames(equation) if not frame.file.startswith(JAX_FOLDER)), "")
+        if next(_misleading([equation]), None) is equation and is_users_file(caller):
+            reason = f"`{equation.primitive.name}` hides the Jacobian from autodiff"
+            raise Refusal(reason, location_of(equation), remedy="Supply the log-Jacobian yourself.")
+
+
 def is_elementwise(program: Program) -> bool:
     """Whether element i of the one output depends on element i of the one input, and on no other."""
     if len(program.inputs) != 1 or [var.aval.shape for var in program.outputs] != [
@@ -78,4 +88,12 @@ def log_abs_determinant(function: Callable[[Any], Any], x: Any) -> jax.Array:
             f"a dense Jacobian must be square with at most {MAX_DENSE_SIZE} inputs, and this has {flat.size}"
         )
         raise Refusal(reason, remedy="Supply the log-Jacobian yourself, or `vmap` the function over a batch.")
-    return jnp.linalg.slogdet(jax.jacfwd(lambda v: ravel_pytree(program(*unravel(v)))[0])(flat))[1]
+    run: Any = program
+    jacobian: Any = jax.jacfwd
+    if "custom_vjp_call" in vocabulary(
+        program.equations
+    ):  # a library's solver, whose loop has no derivative but its own
+        _require_plain(flatten(trace(function, x)[0]).pruned().equations)
+        run = lambda *xs: function(jax.tree.unflatten(jax.tree.structure(x), xs))
+        jacobian = jax.jacrev
+    return jnp.linalg.slogdet(jacobian(lambda v: ravel_pytree(run(*unravel(v)))[0])(flat))[1]

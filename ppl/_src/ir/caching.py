@@ -6,7 +6,7 @@ import functools
 import types
 import weakref
 from collections.abc import Callable, Hashable, Iterable
-from typing import Any
+from typing import Any, NamedTuple
 
 import jax
 
@@ -14,7 +14,8 @@ from ppl._src.ir.arguments import TRACEABLE
 from ppl._src.ir.compat import opened
 from ppl._src.ir.data import is_pandas
 from ppl._src.ir.fingerprint import fingerprint
-from ppl._src.ir.program import trace
+from ppl._src.ir.indices import reading_program, warn_if_out_of_range
+from ppl._src.ir.program import Program, trace
 
 Function = Callable[..., Any]
 
@@ -76,6 +77,12 @@ class _Borrowed:
         return 0
 
 
+class _Entry(NamedTuple):
+    compiled: Function
+    reads: Program | None
+    watchers: list[Any]  # of the functions among the arguments
+
+
 def derived_once(users_code: Function) -> Callable[[Function], Function]:
     """`jax.jit` that traces arrays and floats, and takes ints, bools and other objects as they are.
 
@@ -85,19 +92,20 @@ def derived_once(users_code: Function) -> Callable[[Function], Function]:
     """
 
     def decorate(function: Function) -> Function:
-        kept: dict[Hashable, tuple[Function, list[Any]]] = {}
+        kept: dict[Hashable, _Entry] = {}
 
-        def compiled_for(key: Hashable, leaves: list[Any]) -> Function:
-            run = lambda borrowed, *arrays: borrowed.function(*arrays)
-            run.__name__ = function.__name__
-            passed = (leaf for leaf in leaves if type(leaf) is types.FunctionType)
-            kept[key] = entry = kept.pop(key, None) or (
-                jax.jit(run, static_argnums=0),
-                [weakref.ref(leaf, lambda _: kept.pop(key, None)) for leaf in passed],
-            )
+        def entry_for(key: Hashable, closed: Any, leaves: list[Any]) -> _Entry:
+            if (entry := kept.pop(key, None)) is None:
+                run = lambda borrowed, *arrays: borrowed.function(*arrays)
+                run.__name__ = function.__name__
+                passed = (leaf for leaf in leaves if type(leaf) is types.FunctionType)
+                watchers = [weakref.ref(leaf, lambda _: kept.pop(key, None)) for leaf in passed]
+                entry = _Entry(jax.jit(run, static_argnums=0), reading_program(closed), watchers)
+            if not any(isinstance(value, jax.core.Tracer) for value in opened(closed)[1]):
+                kept[key] = entry
             if len(kept) > MAX_KEPT:
                 kept.pop(next(iter(kept)), None)
-            return entry[0]
+            return entry
 
         @functools.wraps(function)
         def call(*args: Any) -> Any:
@@ -108,15 +116,17 @@ def derived_once(users_code: Function) -> Callable[[Function], Function]:
                 given = dict(zip(arrays, values))
                 return target(*jax.tree.unflatten(structure, (given.get(i, x) for i, x in enumerate(leaves))))
 
-            borrowed = _Borrowed(functools.partial(on_arrays, function))
+            borrowed, values = _Borrowed(functools.partial(on_arrays, function)), list(arrays.values())
             with jax.disable_jit(False):  # the rules count on every value being an array
+                closed, shapes = _attempted(functools.partial(on_arrays, users_code), values)
+                if closed is None:
+                    return jax.jit(borrowed.function)(*values)
+                key = structure, *arrays, fingerprint(closed), jax.tree.structure(shapes), _edition
+                entry = entry_for(key, closed, leaves)
+                if entry.reads:
+                    warn_if_out_of_range(entry.reads.given(dict(zip(entry.reads.inputs, values))))
                 try:
-                    key = _key_of(functools.partial(on_arrays, users_code), arrays.values())
-                    if key is None:
-                        return jax.jit(borrowed.function)(*arrays.values())
-                    return compiled_for((structure, *arrays, key, _edition), leaves)(
-                        borrowed, *arrays.values()
-                    )
+                    return entry.compiled(borrowed, *values)
                 finally:
                     borrowed.function = None
 
@@ -125,12 +135,15 @@ def derived_once(users_code: Function) -> Callable[[Function], Function]:
     return decorate
 
 
-def _key_of(users_code: Function, arrays: Iterable[Any]) -> Hashable | None:
-    """None for code that closes over a tracer, or fails: the derivation knows what to make of that."""
+def _attempted(users_code: Function, arrays: Iterable[Any]) -> tuple[Any, Any]:
+    """If the code fails, the derivation will know what to make of that."""
     try:
-        closed, shapes = trace(users_code, *arrays)
+        return trace(users_code, *arrays)
     except Exception:
-        return None
-    if any(isinstance(value, jax.core.Tracer) for value in opened(closed)[1]):
-        return None
-    return fingerprint(closed), jax.tree.structure(shapes)
+        return None, None
+
+
+def warn_about_indices(users_code: Function, *examples: Any) -> None:
+    closed, _ = _attempted(users_code, examples)
+    if reads := closed and reading_program(closed):
+        warn_if_out_of_range(reads)

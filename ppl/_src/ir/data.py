@@ -45,6 +45,9 @@ class Reading:
 _reading: contextvars.ContextVar[Reading | None] = contextvars.ContextVar("reading", default=None)
 
 
+_warned: dict[Any, Any] = {}  # Python's record, by which each warning is shown once
+
+
 @contextlib.contextmanager
 def reading_gaps(reading: Reading) -> Iterator[None]:
     token = _reading.set(reading)
@@ -69,6 +72,7 @@ def as_numbers(value: Any, name: str | None = None) -> Any:
 
     `name` is that of an argument. Programs compute with those, so they must be exact; a sample has none.
     """
+    array: Any
     array, is_text = _masked(value)
     if array.dtype.kind not in "biufc" and not jax.dtypes.issubdtype(array.dtype, np.number):
         return value if array.dtype == object or is_pandas(value, "Series") else np.asarray(value)
@@ -161,7 +165,7 @@ def _held(array: np.ndarray, missing: np.ndarray, name: str | None) -> np.ndarra
 def warn_at(location: Any, message: str) -> None:
     """Issues a `DataWarning` as from that line of the user's code."""
     file, line = (location.file, location.line) if location else ("<unknown>", 0)
-    warnings.warn_explicit(message, DataWarning, file, line)
+    warnings.warn_explicit(message, DataWarning, file, line, registry=_warned)
 
 
 def require_same_order(tree: Any) -> None:

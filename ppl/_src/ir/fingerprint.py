@@ -20,7 +20,7 @@ from ppl._src.ir.source import JAX_FOLDER, definition_of, is_users
 _of_equations: weakref.WeakKeyDictionary[Any, Hashable] = weakref.WeakKeyDictionary()
 
 
-def fingerprint(value: Any) -> Hashable:
+def fingerprint(value: Any) -> Any:
     """For a jaxpr, or a parameter of one. What cannot be read, such as a tracer, equals nothing else."""
     if is_jaxpr(value):
         jaxpr, constants = opened(value)

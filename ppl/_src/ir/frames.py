@@ -81,7 +81,8 @@ class Column(pandas.Series):
 
 
 # `jit`, `vmap` and `scan` take a column for its array.
-jax.tree_util.register_pytree_node(Column, lambda column: ([numbers_of(column)], None), lambda _, xs: xs[0])
+_only: Any = lambda _, arrays: arrays[0]
+jax.tree_util.register_pytree_node(Column, lambda column: ([numbers_of(column)], None), _only)
 
 
 class Codes(np.ndarray):
@@ -106,7 +107,8 @@ class Codes(np.ndarray):
     var = property(lambda self: self.series.var)  # type: ignore[assignment]
 
     def astype(self, dtype: Any, *args: Any, **kwargs: Any) -> Any:
-        return (self.series if isinstance(dtype, str) else super()).astype(dtype, *args, **kwargs)
+        own: Any = self.series if isinstance(dtype, str) else np.asarray(self)
+        return own.astype(dtype, *args, **kwargs)
 
     def _compared(self, other: Any) -> Any:
         has_names = self.source is not None and self.source.dtype == "category"

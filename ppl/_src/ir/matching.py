@@ -1,7 +1,8 @@
 """Whether some equations are, operation for operation, a given jaxpr.
 
 The comparison is exact in wiring, shapes, dtypes, constants and plain parameters. It overlooks only
-what cannot change a value: weak types, shardings and `shard_map`'s variance marks.
+what cannot change a value: weak types, shardings, a promise that an index is in range, and
+`shard_map`'s variance marks.
 """
 
 from __future__ import annotations
@@ -14,6 +15,7 @@ from typing import Any, TypeAlias
 
 import numpy as np
 from jax.extend.core import JaxprEqn, Literal, Var, jaxprs_in_params
+from jax.lax import GatherScatterMode
 
 from ppl._src.ir.compat import is_jaxpr, opened
 
@@ -38,7 +40,7 @@ def _plain(value: Any) -> Any:
     if isinstance(value, numbers.Number | str | np.dtype | np.generic):
         return value if value == value else "nan"
     if isinstance(value, enum.Enum):
-        return value
+        return GatherScatterMode.CLIP if value is GatherScatterMode.PROMISE_IN_BOUNDS else value
     if isinstance(value, dict):
         return {name: _plain(item) for name, item in value.items() if name not in _COSMETIC_PARAMS}
     # Newer JAX has one primitive for many operations, and an object that says which and holds its parameters.

@@ -35,6 +35,7 @@ class Phase(Generic[E]):
     rewrites: Sequence[Rewrite[E]]
     backwards: bool = False
     revisits: bool = True  # else the equations that its rewrites make are not offered to them
+    everywhere: bool = False  # equations that read no varying value are offered too
 
 
 class Change(NamedTuple):
@@ -51,6 +52,11 @@ class History:
 
     changes: list[Change] = dataclasses.field(default_factory=list)
     declines: list[Refusal] = dataclasses.field(default_factory=list)
+    known: dict[Any, Any] = dataclasses.field(default_factory=dict)  # what is worth working out only once
+
+    def aside(self) -> History:
+        """A history for work that is not to be reported."""
+        return History(known=self.known)
 
 
 def sweep(editor: E, phase: Phase[E], history: History) -> list[Refusal]:
@@ -69,7 +75,9 @@ def sweep(editor: E, phase: Phase[E], history: History) -> list[Refusal]:
     enqueue(list(editor.rank))
     while queue:
         equation = heapq.heappop(queue)[-1]
-        if equation not in editor.rank or editor.varying.isdisjoint(equation.invars):
+        if equation not in editor.rank or (
+            not phase.everywhere and editor.varying.isdisjoint(equation.invars)
+        ):
             continue
         for rewrite in phase.rewrites:
             offer = rewrite.offer(editor, equation) if equation.primitive.name in rewrite.primitives else None

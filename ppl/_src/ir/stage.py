@@ -11,6 +11,7 @@ import jax
 from ppl._src.errors import Refusal
 from ppl._src.ir import compat, source
 from ppl._src.ir.flatten import flatten
+from ppl._src.ir.indices import with_clipping
 from ppl._src.ir.program import Program, trace
 
 _NEEDS_A_CONCRETE_VALUE = (
@@ -51,7 +52,7 @@ def program_of(function: Callable[..., Any], *examples: Any) -> tuple[Program, A
     """The pruned program of `function(*examples)`, and its output's shapes."""
     with jax.disable_jit(False):  # library calls are recognised by their `jit`s
         jaxpr, shapes = trace_users(function, *examples)
-        return flatten(jaxpr).pruned(), shapes
+        return flatten(with_clipping(jaxpr)).pruned(), shapes
 
 
 def stage(f: Callable[..., Any]) -> Callable[..., tuple[compat.ClosedJaxpr, tuple[Any, Any]]]:

@@ -46,6 +46,11 @@ def _student(x: Any, df: Any) -> tuple[Any, ...]:
     return jnp.where(is_normal, -0.5 * jnp.square(x), shape), jnp.where(is_normal, -LOG_ROOT_2_PI, constant)
 
 
+def _gamma(x: Any, a: Any) -> tuple[Any, ...]:
+    shape, constant = log_gamma_density(x, jnp.where(a == 0, 1, a))
+    return jnp.where(a == 0, jnp.where(x > 0, -jnp.inf, 0), shape), constant
+
+
 def _fisher(x: Any, m: Any, n: Any) -> Any:
     log_x = jnp.log(jnp.where(x == 0, 1, x))
     log_odds = log_x + jnp.log(m / n)
@@ -69,6 +74,7 @@ def abs_power(x: Any, p: Any) -> Any:
     """|x| ** p, with finite slopes at zero and where it overflows."""
     power = lax.stop_gradient(jnp.abs(x) ** p)
     is_edge = (x == 0) | (power == math.inf)
+    power += jnp.square(jnp.where((x == 0) & (p == 2), x, 0))  # the one power with a finite curvature there
     return jnp.where(is_edge, power, jnp.abs(jnp.where(is_edge, 1, x)) ** p)
 
 
@@ -98,7 +104,14 @@ TWO_SIDED_MAXWELL = Law(
 )
 
 EXPONENTIAL = Law("exponential", lambda x: -x, positive(), log_tails=elementary.EXPONENTIAL)
-GAMMA = Law("gamma", log_gamma_density, positive(lambda a: a > 1), _not_positive, log_tails=special.GAMMA)
+GAMMA = Law(
+    "gamma",
+    _gamma,
+    positive(lambda a: a > 1),
+    lambda a: a < 0,
+    log_tails=special.GAMMA,
+    collapses=lambda a: a == 0,
+)
 CHI_SQUARE = Law(
     "chisquare",
     lambda x, df: (*log_gamma_density(x / 2, df / 2), -LOG_2),

@@ -13,81 +13,114 @@ from jax import nn
 
 from ppl._src.analysis.ranges import Interval
 from ppl._src.laws.cdfs import steps
-from ppl._src.laws.cdfs.steps import LogOdds, at_label, from_logit, from_probability
-from ppl._src.laws.law import Law, Support, counts, nearest_integer, safe_log, weighted
+from ppl._src.laws.cdfs.steps import LogOdds, at_label, from_logs, from_probability
+from ppl._src.laws.law import Law, Link, Support, Via, counts, nearest_integer, safe_log, weighted
 from ppl._src.special import saddle
-from ppl._src.special.logarithms import log_sigmoid
+from ppl._src.special.logarithms import Pair
 
 
 def _not_probability(p: Any) -> Any:
     return (p < 0) | (p > 1)
 
 
-_FLAG = dataclasses.replace(counts(0, lambda p: 1, lambda p: 1), fills=jnp.dtype(bool))
-_TRIALS = counts(0, lambda n, p: jnp.floor(n), lambda n, p: float(np.floor(n.high)))
+_FLAG = dataclasses.replace(counts(0, lambda *p: 1, lambda *p: 1), fills=jnp.dtype(bool))
+_TRIALS = counts(0, lambda n, *p: jnp.floor(n), lambda n, *p: float(np.floor(n.high)))
 
 
-def _bernoulli(log_mass: Callable[..., Any], odds: LogOdds, **more: Any) -> Law:
+def bernoulli(odds: LogOdds, **more: Any) -> Law:
+    log_mass = lambda x, *p: jnp.where(x == 1, *odds(*p))
     return Law("bernoulli", log_mass, _FLAG, log_tails=steps.bernoulli(odds), **more)
 
 
-def _binomial(odds: LogOdds, **more: Any) -> Law:
-    def log_mass(x: Any, n: Any, parameter: Any) -> Any:
-        n, (success, failure) = jnp.floor(n), odds(parameter)
-        mixed = saddle.log_binomial_mass(jnp.maximum(x, 1), jnp.maximum(n - x, 1), success, failure)
-        return jnp.where((x == 0) | (x == n), weighted(n, jnp.where(x == 0, failure, success)), mixed)
+def binomial(odds: LogOdds, invalid: Callable[..., Any] = lambda n, *p: n < 0, **more: Any) -> Law:
+    def log_mass(x: Any, n: Any, *p: Any) -> Any:
+        return log_binomial(x, jnp.floor(n) - x, *odds(*p))
 
-    return Law("binomial", log_mass, _TRIALS, log_tails=steps.binomial(odds), **more)
+    return Law("binomial", log_mass, _TRIALS, invalid, log_tails=steps.binomial(odds), **more)
 
 
-def _geometric(odds: LogOdds, **more: Any) -> Law:
-    log_mass = lambda x, parameter: (odds(parameter)[0], weighted(x - 1, odds(parameter)[1]))
-    return Law("geometric", log_mass, counts(1), log_tails=steps.geometric(odds), **more)
+def log_binomial(successes: Any, failures: Any, success: Any, failure: Any) -> Any:
+    """The binomial log mass, from the logs of the two chances."""
+    is_pure, is_certain = (successes == 0) | (failures == 0), (success == -jnp.inf) | (failure == -jnp.inf)
+    logs = (jnp.where(is_pure | is_certain, -1, log) for log in (success, failure))
+    mixed = saddle.log_binomial_mass(jnp.maximum(successes, 1), jnp.maximum(failures, 1), *logs)
+    pure = weighted(successes + failures, jnp.where(successes == 0, failure, success))
+    return jnp.where(is_pure, pure, jnp.where(is_certain, -jnp.inf, mixed))
+
+
+def geometric(odds: LogOdds, first: int = 1, **more: Any) -> Law:
+    """The law of the trials up to a success; or, counted from 0, of the failures before it."""
+    log_mass = lambda x, *p: (odds(*p)[0], weighted(x - first, odds(*p)[1]))
+    return Law("geometric", log_mass, counts(first), log_tails=steps.geometric(odds, first), **more)
+
+
+def negative_binomial(odds: LogOdds, name: str = "negative binomial", **more: Any) -> Law:
+    """The law of the successes before a number of failures, which is the first parameter."""
+
+    def log_mass(x: Any, failures: Any, *p: Any) -> Any:
+        success, failure = odds(*p)
+        count, is_edge = (
+            jnp.maximum(x, 1),
+            (x == 0) | (failures == 0) | (jnp.minimum(success, failure) == -jnp.inf),
+        )
+        logs = (jnp.where(is_edge, -1, log) for log in (success, failure))
+        inside = saddle.log_beta_kernel(
+            *jnp.broadcast_arrays(*logs, count, jnp.where(is_edge, 1, failures))
+        ) - jnp.log(count)
+        return jnp.where(x == 0, weighted(failures, failure), jnp.where(is_edge, -jnp.inf, inside))
+
+    return Law(name, log_mass, counts(0), log_tails=steps.negative_binomial(odds), **more)
+
+
+def _from_odds(c: Any) -> Pair:
+    share = jnp.where(c > 1, -jnp.log1p(1 / jnp.where(c > 1, c, 1)), safe_log(c) - jnp.log1p(c))
+    return share, -jnp.log1p(c)
 
 
 def _poisson(deviance: Callable[..., Any], **more: Any) -> Law:
     return Law("poisson", lambda x, rate: saddle.log_poisson_peak(x) - deviance(x, rate), counts(0), **more)
 
 
-# A saturated sigmoid or an exponential that underflows loses what the link's own operand still holds.
-BERNOULLI = _bernoulli(
-    lambda x, p: jnp.where(x == 1, *from_probability(p)),
-    from_probability,
-    links={(0, "logistic"): _bernoulli(lambda x, t: log_sigmoid(jnp.where(x == 1, t, -t)), from_logit)},
+def geometric_of_probability(first: int) -> Law:
+    linked = geometric(from_logs, first, invalid=lambda success, _: success == -jnp.inf)
+    invalid = lambda p: _not_probability(p) | (p == 0)
+    return geometric(from_probability, first, invalid=invalid, links=[Link(Via.LOGS, linked)])
+
+
+BERNOULLI = bernoulli(from_probability, links=[Link(Via.CLIPPED_LOGS, bernoulli(from_logs))])
+BINOMIAL = binomial(
+    from_probability, lambda n, p: (n < 0) | _not_probability(p), links=[Link(Via.LOGS, binomial(from_logs))]
 )
-BINOMIAL = _binomial(
-    from_probability,
-    invalid=lambda n, p: (n < 0) | _not_probability(p),
-    links={(1, "logistic"): _binomial(from_logit, invalid=lambda n, t: n < 0)},
-)
-GEOMETRIC = _geometric(
-    from_probability,
-    invalid=lambda p: _not_probability(p) | (p == 0),
-    links={(0, "logistic"): _geometric(from_logit)},
-)
+GEOMETRIC = geometric_of_probability(1)
+# A Poisson whose rate is c times a Gamma(a); the parameters are a and c.
+GAMMA_POISSON = negative_binomial(_from_odds, "gamma-Poisson", invalid=lambda a, c: (a < 0) | (c < 0))
+POISSON_OF_LOG = _poisson(saddle.poisson_deviance_of_log, log_tails=steps.POISSON_OF_LOG)
 POISSON = _poisson(
     saddle.poisson_deviance,
     invalid=lambda rate: rate < 0,
     log_tails=steps.POISSON,
-    links={(0, "exp"): _poisson(saddle.poisson_deviance_of_log, log_tails=steps.POISSON_OF_LOG)},
+    links=[Link(Via.EXPONENT, POISSON_OF_LOG)],
 )
+
+
+def categorical_of_weights(axis: int, size: int) -> Law:
+    labels_last = lambda p: jnp.moveaxis(safe_log(p), axis, -1)
+    return Law(
+        "categorical",
+        lambda x, p: (at_label(labels_last(p), x), -jnp.log(p.sum(axis))),
+        counts(0, lambda p: size - 1, lambda p: size - 1),
+        lambda p: (p < 0).any(axis),
+        log_tails=steps.labels(labels_last),
+    )
 
 
 def categorical(axis: int, size: int) -> Law:
     labels_last = lambda array: jnp.moveaxis(array, axis, -1)
-    labels = counts(0, lambda logits: size - 1, lambda logits: size - 1)
-    # The program's own `log` would put NaN in the gradient wherever a weight is zero.
-    of_weights = Law(
-        "categorical",
-        lambda x, p: (at_label(labels_last(safe_log(p)), x), -jnp.log(p.sum(axis))),
-        labels,
-        lambda p: (p < 0).any(axis),
-        log_tails=steps.labels(lambda p: labels_last(safe_log(p))),
-    )
     log_mass = lambda x, logits: at_label(labels_last(nn.log_softmax(logits, axis)), x)
-    return Law(
-        "categorical", log_mass, labels, links={(0, "log"): of_weights}, log_tails=steps.labels(labels_last)
-    )
+    # The program's own `log` would put NaN in the gradient wherever a weight is zero.
+    of_weights = categorical_of_weights(axis, size)
+    plain = Law("categorical", log_mass, of_weights.support, log_tails=steps.labels(labels_last))
+    return dataclasses.replace(plain, links=[Link(Via.STABLE, plain), Link(Via.ANTILOG, of_weights)])
 
 
 def uniform_integers(dtype: Any) -> Law:

@@ -5,7 +5,7 @@ from __future__ import annotations
 import dataclasses
 import enum
 import math
-from collections.abc import Callable, Mapping
+from collections.abc import Callable, Sequence
 from typing import Any, NamedTuple
 
 import jax.numpy as jnp
@@ -78,6 +78,30 @@ class LogTails:
     both: Callable[..., Any] | None = None
 
 
+class Via(enum.Enum):
+    """What a parameter may have been computed from, in a form that rounding has not spoilt."""
+
+    LOGS = enum.auto()  # the logs of a probability and of its complement; NaN if it is none
+    CLIPPED_LOGS = enum.auto()  # the same, of a value that is first clipped to [0, 1]
+    LOG = enum.auto()  # the log of weights that hold such probabilities
+    STABLE = enum.auto()  # the parameter itself, if it is that log
+    EXPONENT = enum.auto()  # the operand of the `exp` that made it
+    ANTILOG = enum.auto()  # the operand of the `log` that made it
+    RECIPROCAL = enum.auto()  # b / a, if it is a / b
+
+
+class Link(NamedTuple):
+    """The same law in other terms: of the parameters that are `kept`, and then of what one was made from.
+
+    By default that one is the last, and all the others are kept.
+    """
+
+    via: Via
+    law: Law
+    position: int = -1
+    kept: Sequence[int] | None = None
+
+
 class Reference(enum.Enum):
     """What a law's density is with respect to."""
 
@@ -99,12 +123,12 @@ class Law:
     support: Support = dataclasses.field(default_factory=Support)
     invalid: Callable[..., Any] | None = None  # (*p) -> the events whose parameters define no law
     event_rank: int = 0  # the elements on this many trailing axes are not independent
-    # By (parameter, primitive that computes it): the same law in terms of that primitive's operand.
-    links: Mapping[tuple[int, str], Law] = dataclasses.field(default_factory=dict)
+    links: Sequence[Link] = ()  # the first that applies is used
     takes_floats: bool = True  # else x and the parameters keep their own dtypes
     log_tails: LogTails | None = None
     # (x, *p) -> the `Atom`s that x may be one of, for a law that has atoms but lies on no lattice.
     atoms: Callable[..., list[Atom]] | None = None
+    collapses: Callable[..., Any] | None = None  # (*p) -> where all the mass is at zero
     holds_a_flag: bool = False  # its density includes the mass of a flag, so all its elements must be scored
     refusal: Refusal | None = None  # why it cannot be scored as it stands
     depth: int = 0  # of the derived laws within it

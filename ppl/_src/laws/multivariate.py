@@ -2,18 +2,25 @@
 
 from __future__ import annotations
 
+import dataclasses
 import math
 from typing import Any
 
 import jax.numpy as jnp
+from jax import lax, nn
 from jax.scipy.linalg import solve_triangular
 from jax.scipy.special import gammaln
 
 from ppl._src.analysis.ranges import UNIT, Interval
 from ppl._src.laws.continuous import abs_power
-from ppl._src.laws.law import Law, Support, nearest_integer
-from ppl._src.special.logarithms import LOG_ROOT_2_PI, times_log
-from ppl._src.special.saddle import log_poisson_peak, poisson_deviance
+from ppl._src.laws.law import Law, Link, Support, Via, nearest_integer
+from ppl._src.special.logarithms import LOG_ROOT_2_PI, log1p
+from ppl._src.special.saddle import (
+    exp_excess,
+    log_gamma_density,
+    log_poisson_peak,
+    poisson_deviance,
+)
 
 
 def _multivariate_normal(x: Any, mean: Any, covariance: Any) -> tuple[Any, ...]:
@@ -35,7 +42,13 @@ def off_simplex(x: Any) -> Any:
 
 
 def _dirichlet(x: Any, alpha: Any) -> tuple[Any, ...]:
-    return times_log(alpha - 1, x).sum(-1), gammaln(alpha.sum(-1)) - gammaln(alpha).sum(-1)
+    """As the density of independent gammas given their total, since theirs does not cancel."""
+    total = alpha.sum(-1)
+    scale = lax.stop_gradient(jnp.maximum(total, 1))
+    shapes, peaks = log_gamma_density(scale[..., None] * x, alpha)
+    across = scale * (x - lax.stop_gradient(x)).sum(-1)  # the slope off the simplex is that of the powers
+    constant = peaks.sum(-1) + (x.shape[-1] - 1) * jnp.log(scale) - sum(log_gamma_density(scale, total))
+    return shapes.sum(-1) + across, constant
 
 
 def _multinomial(x: Any, n: Any, p: Any) -> tuple[Any, ...]:
@@ -45,6 +58,17 @@ def _multinomial(x: Any, n: Any, p: Any) -> tuple[Any, ...]:
         jnp.broadcast_to(p / p.sum(-1, keepdims=True), x.shape) * jnp.broadcast_to(n, x.shape[:-1])[..., None]
     )
     return (log_poisson_peak(x) - poisson_deviance(x, rates)).sum(-1), -log_poisson_peak(n)
+
+
+def log_multinomial(x: Any, n: Any, logs: Any) -> Any:
+    """The same from the logs of the chances. Each count is taken as a share, lest a large log be rounded."""
+    n = jnp.floor(n)
+    count, total = jnp.maximum(x, 1), jnp.maximum(n, 1)[..., None]
+    is_empty = logs == -jnp.inf
+    share = jnp.where(2 * x > total, log1p(jnp.maximum((x - total) / total, -0.5)), jnp.log(count / total))
+    excess = count * exp_excess(jnp.where(is_empty, 0, logs) - share)
+    deviances = jnp.where(x == 0, n[..., None] * jnp.exp(logs), jnp.where(is_empty, jnp.inf, excess))
+    return (log_poisson_peak(x) - deviances).sum(-1) - log_poisson_peak(n)
 
 
 def _ball(x: Any, p: Any) -> Any:
@@ -65,7 +89,7 @@ DIRICHLET = Law(
     lambda alpha: (alpha <= 0).any(-1),
     event_rank=1,
 )
-MULTINOMIAL = Law(
+_MULTINOMIAL = Law(
     "multinomial",
     _multinomial,
     Support(
@@ -77,6 +101,12 @@ MULTINOMIAL = Law(
     lambda n, p: (n < 0) | (p < 0).any(-1),
     event_rank=1,
 )
+_OF_LOGS = dataclasses.replace(
+    _MULTINOMIAL,
+    log_density=lambda x, n, logs: log_multinomial(x, n, nn.log_softmax(logs)),
+    invalid=lambda n, _: n < 0,
+)
+MULTINOMIAL = dataclasses.replace(_MULTINOMIAL, links=[Link(Via.LOG, _OF_LOGS)])
 BALL = Law(
     "ball",
     _ball,

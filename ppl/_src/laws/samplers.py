@@ -188,7 +188,10 @@ def _choice_guesses(shape: Shape, dtype: Any, parameters: Sequence[Shape]) -> It
 
 
 def _register_choice(arity: int, holds_items: bool, contents: Function, arguments: Function) -> None:
-    law = lambda o: urn("choice", contents, o["replace"], len(o["shape"]), None if holds_items else o["size"])
+    def law(options: Options) -> Law:
+        labels = None if holds_items else options["size"]
+        return urn("choice", contents, options["replace"], len(options["shape"]), labels, arity > holds_items)
+
     call = lambda key, *arrays, size, **options: random.choice(key, **arguments(*arrays), **options)
     _register(random.choice, arity, law, _choice_guesses, call)
 

@@ -13,7 +13,8 @@ from jax import lax, nn
 
 from ppl._src.analysis.ranges import Interval
 from ppl._src.laws.cdfs import steps
-from ppl._src.laws.law import Law, Support, safe_log
+from ppl._src.laws.law import Law, Link, Support, Via, safe_log
+from ppl._src.laws.logspace import finite_peak, log_sum
 
 Contents = Callable[..., tuple[Any, Any]]  # a law's parameters -> (items, their weights or None)
 
@@ -62,27 +63,37 @@ def _with_replacement(x: Any, items: Any, weights: Any) -> Any:
     return safe_log(mass) - jnp.log(jnp.where((weights < 0).any(), jnp.nan, weights.sum()))
 
 
-def _without_replacement(x: Any, items: Any, weights: Any) -> Any:
-    """The log mass of picks without replacement.
+def _with_log_weights(x: Any, items: Any, logs: Any) -> Any:
+    if items.size <= _FEW:
+        return log_sum(jnp.where(x[..., None] == items, logs, -jnp.inf), -1) - log_sum(logs)
+    slots = _slots(items, items)
+    peaks = finite_peak(jnp.full_like(logs, -jnp.inf).at[slots].max(lax.stop_gradient(logs)))
+    masses = safe_log(jnp.zeros_like(logs).at[slots].add(jnp.exp(logs - peaks[slots]))) + peaks
+    return masses[_slots(x, items)] - log_sum(logs)
 
-    With weights, each pick competes with the later picks and with whatever is never picked.
-    """
+
+def _without_replacement(x: Any, items: Any, weights: Any) -> Any:
     if weights is None:
         ways = math.lgamma(items.size + 1) - math.lgamma(items.size - x.size + 1)
         return jnp.log(_copies_left(x, items).astype(float)).sum() - ways
-    places = jnp.argsort(items)[_slots(x.ravel(), items)]
-    rivals = lax.cumsum(weights[places], reverse=True) + weights.at[places].set(0).sum()
-    log_mass = (safe_log(weights[places]) - jnp.log(rivals)).sum()
+    log_mass = _ranking(jnp.argsort(items)[_slots(x.ravel(), items)], safe_log(weights))
     return jnp.where((_copies(items, items) > 1).any() | (weights < 0).any(), jnp.nan, log_mass)
 
 
 def _ranking(x: Any, logits: Any) -> Any:
-    """`_without_replacement` for labels, with the weights as logits."""
+    """The log mass of labels picked without replacement: each competes with all that are still left.
+
+    Once only labels of no weight are left, JAX takes them in order.
+    """
     places = x.ravel()
     floor = jnp.finfo(logits.dtype).min / 4  # an infinity here would put NaN in the gradient
     logs = jnp.maximum(logits, floor)
     never = nn.logsumexp(logs.at[places].set(floor))
-    return (logits[places] - jnp.logaddexp(lax.cumlogsumexp(logs[places], reverse=True), never)).sum()
+    rivals = jnp.logaddexp(lax.cumlogsumexp(logs[places], reverse=True), never)
+    is_empty = logits == -jnp.inf
+    turn = jnp.cumsum(is_empty)[places] + (~is_empty).sum() - 1
+    in_order = jnp.where(turn == jnp.arange(places.size), jnp.where(is_empty.all(), jnp.nan, 0), -jnp.inf)
+    return jnp.where(is_empty[places], in_order, logs[places] - rivals).sum()
 
 
 def ranking(rank: int, size: int) -> Law:
@@ -120,10 +131,18 @@ def in_lanes(law: Law, lanes: Sequence[tuple[int, int]], rank: int) -> Law:
     )
 
 
-def urn(name: str, contents: Contents, replace: bool, rank: int, labels: int | None = None) -> Law:
+def urn(
+    name: str,
+    contents: Contents,
+    replace: bool,
+    rank: int,
+    labels: int | None = None,
+    is_weighted: bool = False,
+) -> Law:
     """The law of picks from an urn.
 
-    The items are the first parameter, or else 0, 1, 2 and so on, to a count of `labels`.
+    The items are the first parameter, or else 0, 1, 2 and so on, to a count of `labels`. If it
+    `is_weighted`, the weights are the last.
     """
     items_of = lambda *p: contents(*p)[0]
     log_mass = _with_replacement if replace else _without_replacement
@@ -138,7 +157,7 @@ def urn(name: str, contents: Contents, replace: bool, rank: int, labels: int | N
         lambda x, *p: _nearest(x, items_of(*p)),
         holds_items=labels is None,
     )
-    return Law(
+    law = Law(
         name,
         lambda x, *p: log_mass(x, *contents(*p)),
         support,
@@ -147,3 +166,10 @@ def urn(name: str, contents: Contents, replace: bool, rank: int, labels: int | N
         takes_floats=False,
         log_tails=steps.listed(contents) if replace or not rank else None,
     )
+    if not (replace and is_weighted):
+        return law
+    weights_of = lambda *p: contents(*p[:-1], jnp.exp(p[-1] - p[-1].max()))
+    of_logs = dataclasses.replace(
+        law, log_density=lambda x, *p: _with_log_weights(x, *contents(*p)), log_tails=steps.listed(weights_of)
+    )
+    return dataclasses.replace(law, links=[Link(Via.LOG, of_logs)])

@@ -70,3 +70,18 @@ def from_one_tail(log_tail: Any, is_lower: Any) -> Pair:
 def from_smaller(lower: Any, upper: Any) -> Pair:
     """The log CDF and log survival, from forms that each keep their digits only while the smaller."""
     return from_one_tail(jnp.where(lower < upper, lower, upper), lower < upper)
+
+
+def probability_logs(p: Any) -> Pair:
+    """The logs of p and 1 - p. Each is -inf, with no slope, where that is not positive."""
+    log = jnp.where(p <= 0, -math.inf, jnp.log(jnp.where(p <= 0, 1, p)))
+    return log, jnp.where(p >= 1, -math.inf, log1p(-jnp.where(p >= 1, 0, p)))
+
+
+def exponential_logs(log_hazard: Any) -> Pair:
+    """The logs of exp(-h) and 1 - exp(-h), from that of h."""
+    hazard, is_tiny = bounded_exp(log_hazard), log_hazard < -10
+    tiny = jnp.where(is_tiny, hazard, 0)
+    return -hazard, jnp.where(
+        is_tiny, log_hazard - tiny * (0.5 - tiny / 24), log_complement(-jnp.where(is_tiny, 1, hazard))
+    )

@@ -15,7 +15,7 @@ import jax.numpy as jnp
 from jax.scipy.special import gammaln
 
 from ppl._src.special.elementary import polynomial
-from ppl._src.special.logarithms import LOG_ROOT_2_PI, bounded_exp, times_log
+from ppl._src.special.logarithms import LOG_ROOT_2_PI, bounded_exp, log1p, times_log
 
 LARGE = 10  # from here on, Stirling's series reaches float64's precision
 _STIRLING = (1 / 12, -1 / 360, 1 / 1260, -1 / 1680, 1 / 1188, -691 / 360360, 1 / 156)
@@ -29,6 +29,12 @@ def _stirling_remainder(x: Any) -> Any:
 def _log_peak(a: Any) -> Any:
     """a log a - a - gammaln(a), for a large a."""
     return jnp.log(a) / 2 - LOG_ROOT_2_PI - _stirling_remainder(a)
+
+
+def log_gamma_peak(a: Any) -> Any:
+    """`_log_peak` for any a > 0."""
+    small, large = jnp.where(a >= LARGE, 1, a), jnp.where(a >= LARGE, a, LARGE)
+    return jnp.where(a >= LARGE, _log_peak(large), small * (jnp.log(small) - 1) - gammaln(small))
 
 
 def log_beta(a: Any, b: Any) -> Any:
@@ -195,3 +201,10 @@ def log_binomial_mass(successes: Any, failures: Any, log_p: Any, log_q: Any) -> 
     """The binomial log mass, for at least one success and one failure."""
     peak = log_poisson_peak(successes) + (log_poisson_peak(failures) - log_poisson_peak(successes + failures))
     return peak - _two_deviances(log_p, log_q, successes, failures)
+
+
+def deviance(observed: Any, expected: Any, excess: Any) -> Any:
+    """o log(o / e) - (o - e) for positive o and e. Near 0 it takes its digits from the `excess` e - o."""
+    is_near = jnp.abs(excess) < observed / 4
+    near = observed * exp_excess(log1p(jnp.where(is_near, excess, 0) / observed))
+    return jnp.where(is_near, near, excess - observed * _log_quotient(expected, observed, excess))

@@ -7,22 +7,22 @@ draw both feeds the loop and reads it, and the result is a `Circuit` that can be
 
 from __future__ import annotations
 
+import dataclasses
 from collections.abc import Sequence
 
+import jax
 from jax.extend.core import JaxprEqn, Var
 
-from ppl._src.density.draws import link_of
 from ppl._src.density.model import Model
+from ppl._src.density.transforms.links import link_steps
 from ppl._src.errors import Refusal
 from ppl._src.ir.editor import Replacement
 from ppl._src.ir.flatten import Builder
-from ppl._src.ir.graph import Graph
 from ppl._src.ir.loops import Loop, stacked_type
 from ppl._src.ir.markers import draw_p
 from ppl._src.ir.primitives import is_key
-from ppl._src.ir.program import Program, bind
+from ppl._src.ir.program import Program
 from ppl._src.ir.source import location_of
-from ppl._src.laws.law import law_of
 
 
 def lifted(model: Model, scan: JaxprEqn, body: Model) -> Replacement:
@@ -48,8 +48,6 @@ def lifted(model: Model, scan: JaxprEqn, body: Model) -> Replacement:
     parameters = list(dict.fromkeys(var for draw in draws for var in draw.invars[1:]))
     fixed = [var for var in parameters if var not in changing]
     outside = dict(zip(fixed, loop.outside(builder, fixed))) | {var: loop.outer[var] for var in loop.xs}
-    # A link such as `exp` is applied after the loop, where scoring can see it.
-    links = {link.outvars[0]: link for draw in draws for link in _links(body.graph, draw)}
     computed = [var for var in parameters if var not in outside]
     outside |= {var: Var(stacked_type(var.aval, loop.length)) for var in computed}
     for draw, key in zip(draws, keys):
@@ -58,18 +56,27 @@ def lifted(model: Model, scan: JaxprEqn, body: Model) -> Replacement:
         operands = [key, *(outside[var] for var in draw.invars[1:])]
         builder.append(draw.replace(invars=operands, outvars=[noise[draw.outvars[0]]], params=params))
 
-    loop, stacks = loop.stacking([links[var].invars[0] if var in links else var for var in computed])
+    # The steps that a link looks into are made after the loop, where it can see them.
+    later = {step for draw in draws for step in link_steps(body.graph, draw)}
+    steps = tuple(e for e in circuit.equations if e in later and not changing.isdisjoint(e.invars))
+    tail = Program((), steps, tuple(computed), {}).pruned()
+    made = {var for step in tail.equations for var in step.outvars}
+    read = (*(var for step in tail.equations for var in step.invars), *computed)
+    leaves = [var for var in dict.fromkeys(read) if var not in made]
+    same = [var for var in leaves if var not in changing]
+    known = dict(zip(same, loop.outside(builder, same))) | {var: loop.outer[var] for var in loop.xs}
+    stacked = [var for var in leaves if var not in known]
+    loop, stacks = loop.stacking(stacked)
     loop.emit(builder, {*model.used(scan), *stacks} - key_results, keeps_loop=False)
-    for var, value in zip(computed, stacks):
-        if var in links:
-            (value,) = builder.call(lambda x, link=links[var]: bind(link, [x]), [value], where)
+    values = list(map((known | dict(zip(stacked, stacks))).__getitem__, leaves))
+    if tail.equations:
+        mapped = [0 if var in changing else None for var in leaves]
+        values = builder.call(
+            jax.vmap(dataclasses.replace(tail, inputs=tuple(leaves)), mapped), values, where
+        )
+    for var, value in zip(computed, values):
         builder.alias(outside[var], value, where)
     return Replacement.of(builder)
-
-
-def _links(graph: Graph, draw: JaxprEqn) -> list[JaxprEqn]:
-    found = (link_of(graph, draw.invars[1 + index], name) for index, name in law_of(draw).links)
-    return [link for link in found if link is not None and link.outvars[0] in draw.invars]
 
 
 def _emit_keys(

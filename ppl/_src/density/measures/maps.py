@@ -17,7 +17,7 @@ from jax.extend.core import JaxprEqn, Var
 from ppl._src.analysis.narrow import bind_elementwise
 from ppl._src.analysis.ranges import Interval, Ranges
 from ppl._src.analysis.slopes import SMOOTH_PRIMITIVES, slope_bounds
-from ppl._src.density.lattice import size_after
+from ppl._src.density.cancellation import size_after
 from ppl._src.density.measures.measure import Size, Values
 from ppl._src.errors import Cause, Refusal
 from ppl._src.inversion.derivation import Derivation, Mode

@@ -27,6 +27,9 @@ from ppl._src.laws.quantiles import searched
 Values = Mapping[Any, Any]  # of the parameters, and of their `Size`s
 
 
+_FLAT = math.log(0.03)  # of a cell's mass over the tail beyond it, below which one point gives its density
+
+
 class Size(NamedTuple):
     """Stands for how large the numbers were that a variable was added up from."""
 
@@ -75,22 +78,39 @@ class Measure(abc.ABC):
         terms = jnp.where(is_limit, self.log_tails(y, at)[side], self.scored(y, at))
         return jnp.where(impossible & ~jnp.isnan(terms), -jnp.inf, terms)
 
-    def mass_between(self, first: Any, last: Any, start: Pair, stop: Pair, at: Values) -> Any:
+    def mass_between(
+        self,
+        first: Any,
+        last: Any,
+        start: Pair,
+        stop: Pair,
+        at: Values,
+        wider: Any = 0,
+        is_coarse: Any = False,
+    ) -> Any:
         """The log mass between two points, from the log CDF and log survival at each.
 
-        Where those would cancel, the density is integrated instead.
+        Where those would cancel, the density is integrated instead. The true gap is `wider` than the points
+        show. If it `is_coarse`, the tails could not tell its ends apart, and the density must be flat.
         """
-        mass = log_between(start, stop)
-        if self.has_atoms:
+        mass, smaller, width = log_between(start, stop), jnp.minimum(stop[0], start[1]), last - first + wider
+        if self.is_discrete:
             return mass
-        is_narrow = mass - jnp.minimum(stop[0], start[1]) < math.log(jnp.finfo(self.real).eps) / 3
-        is_narrow &= jnp.isfinite(last - first) & (last > first)
+        is_narrow = mass - smaller < math.log(jnp.finfo(self.real).eps) / 3
+        is_narrow = (is_narrow | is_coarse) & jnp.isfinite(width) & (width > 0)
+        for atom in self.atoms(jnp.where(is_narrow, first, ODD_FRACTION), at) if self.has_atoms else ():
+            is_narrow &= ~(atom.present & (atom.place >= first) & (atom.place <= last))
         first, last = jnp.where(is_narrow, first, ODD_FRACTION), jnp.where(is_narrow, last, 1)
-        nodes = (
-            first + (last - first) * (1 + side / math.sqrt(3)) / 2 for side in (-1, 1)
-        )  # of Gauss's rule
-        integral = log_add(*(self.scored(x, at) for x in nodes)) + jnp.log((last - first) / 2)
+        # The nodes of Gauss's rule.
+        nodes = (first + (last - first) * (1 + side / math.sqrt(3)) / 2 for side in (-1, 1))
+        integral = log_add(*(self.scored(x, at) for x in nodes)) + jnp.log(jnp.where(is_narrow, width, 1) / 2)
+        if is_coarse is not False:
+            integral = jnp.where(is_coarse & (integral - smaller > _FLAT), jnp.nan, integral)
         return jnp.where(is_narrow, integral, mass)
+
+    @property
+    def is_discrete(self) -> bool:
+        return self.bounds.is_integer
 
     def ends(self, at: Values) -> Pair:
         """Bounds on the support, which may fall short of it by a few rounding errors."""

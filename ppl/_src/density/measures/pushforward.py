@@ -35,6 +35,8 @@ from ppl._src.laws.law import Atom, Law, law_of
 from ppl._src.laws.logspace import Pair, certain, either
 from ppl._src.laws.quantiles import searched
 
+_RESOLVED = 1000  # roundings of the draw, in a step that keeps three digits
+
 
 @dataclasses.dataclass(frozen=True, eq=False)
 class Pushforward(Measure):
@@ -61,6 +63,10 @@ class Pushforward(Measure):
     @property
     def has_atoms(self) -> bool:
         return self.base.discrete or self.base.atoms is not None
+
+    @property
+    def is_discrete(self) -> bool:
+        return self.base.discrete
 
     @property
     def holds_a_flag(self) -> bool:
@@ -193,9 +199,13 @@ class Pushforward(Measure):
         )
 
     def log_tails(self, y: Any, at: Values, strict: bool = False) -> Pair:
+        return self.log_tails_past(y, None, at, strict)[0]
+
+    def log_tails_past(self, y: Any, rest: Any, at: Values, strict: bool) -> tuple[Pair, Any]:
+        """The tails at `y + rest`, a sum that would round; and whether it rounds at the draw as well."""
         y = jnp.asarray(y, self.real)
         if self.map.is_identity:
-            return self._base_log_tails(y, at, strict)
+            return self._base_log_tails(y, at, strict), rest is not None and rest != 0
         image, back = (
             self.map.image_of(self._base_ends(at), self.only_own(at)),
             self.map.inverse(y, self.only_own(at)),
@@ -206,6 +216,11 @@ class Pushforward(Measure):
         if self.has_atoms:
             is_atom, source = self._found(y, at)
             x, outside = jnp.where(is_atom, source, x), outside & ~is_atom
+        is_coarse: Any = False
+        if rest is not None:
+            step = jnp.where(image.increasing, rest, -rest) * jnp.exp(jnp.where(rest == 0, 0, back.ildj))
+            is_coarse = (rest != 0) & (jnp.abs(step) < _RESOLVED * jnp.finfo(self.real).eps * jnp.abs(x))
+            x += step
         rising = self._base_log_tails(x, at, strict)
         falling = (self._base_log_tails(x, at, not strict) if self.has_atoms else rising)[::-1]
         if isinstance(image.increasing, bool):
@@ -217,7 +232,7 @@ class Pushforward(Measure):
         if self.has_atoms:
             is_below = jnp.where(is_atom, not strict, self.map(self._base_ends(at)[0], self.only_own(at)) < y)
             found = either(image.is_point & ~jnp.isnan(y), certain(is_below, self.real), found)
-        return either(image.fault, (jnp.nan, jnp.nan), found)
+        return either(image.fault, (jnp.nan, jnp.nan), found), is_coarse
 
     def quantile(self, wanted: Pair, at: Values) -> Any:
         if self.map.is_identity:

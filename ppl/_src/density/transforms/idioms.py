@@ -105,18 +105,16 @@ def coin(model: Model, comparison: JaxprEqn) -> Offer:
     """`uniform < p` is `bernoulli(p)`, whose values can be summed out."""
     (smaller, larger, _), (result,) = ordered(comparison), comparison.outvars
     makers = (model.graph.producer.get(var) for var in (smaller, larger) if model.only_reader(var))
-    draws = [e for e in makers if e and model.is_draw(e, continuous.UNIFORM) and not e.params["in_axes"]]
+    draws = [e for e in makers if e and model.is_draw(e, continuous.UNIFORM)]
+    draws = [e for e in draws if not e.params["in_axes"] or not any(v.aval.shape for v in e.invars[1:])]
     if not (draws := [draw for draw in draws if draw.outvars[0].aval.shape == result.aval.shape]):
         return None
     draw = min(draws, key=model.rank.__getitem__)
     (u,), (key, *ends), builder, where = draw.outvars, draw.invars, Builder(), comparison.source_info
-    chance, ranges = larger if smaller is u else smaller, model.ranges
-    is_inside = ranges[chance].within(ranges[ends[0]].high, ranges[ends[1]].low)
+    chance = larger if smaller is u else smaller
     if [model.value_of(end) for end in ends] != [0, 1]:
         share = lambda x, low, high: jnp.where(high > low, (x - low) / (high - low), jnp.nan)
         (chance,) = builder.call(share, [chance, *ends], where)
-    if not is_inside:
-        (chance,) = builder.call(lambda p: jnp.where(p < 0, 0, jnp.where(p > 1, 1, p)), [chance], where)
     sampler = lambda key, p: [random.bernoulli(key.ravel()[0], p.astype(u.aval.dtype), u.aval.shape)]
     below = emit_draw(builder, BERNOULLI, [key], [chance], result.aval, where, sampler)
     return model.define(

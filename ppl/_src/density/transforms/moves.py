@@ -15,19 +15,21 @@ import numpy as np
 from jax import lax
 from jax.extend.core import JaxprEqn, Var
 
-from ppl._src.analysis.layout import layout_of
+from ppl._src.analysis.layout import layout_of, moved_operands
 from ppl._src.analysis.masks import ALL
 from ppl._src.analysis.narrow import bind_elementwise
 from ppl._src.density.draws import for_each_call
 from ppl._src.density.measures.finding import (
+    is_private,
     pushforward,
 )
 from ppl._src.density.measures.pushforward import Pushforward
 from ppl._src.density.model import Model
 from ppl._src.ir.flatten import Builder
+from ppl._src.ir.indices import clipping, fills
 from ppl._src.ir.markers import custom_inverse_p, draw_p
 from ppl._src.ir.matching import vocabulary
-from ppl._src.ir.primitives import COMPARISONS, IDENTITIES, REARRANGING
+from ppl._src.ir.primitives import COMPARISONS, IDENTITIES, REARRANGING, indices_of
 from ppl._src.ir.program import attributed_to, bind
 from ppl._src.ir.rewriting import Offer
 from ppl._src.laws.derived import subkey, unsampled
@@ -208,6 +210,8 @@ def picked(model: Model, equation: JaxprEqn) -> Offer:
     (source, *indices), (result,) = equation.invars, equation.outvars
     if not model.only_reader(source) or not _picks_apart(model, equation):
         return None
+    if fills(equation) and source in model.varying:
+        return _with_fill_apart(model, equation)
     joined, parts, axis = model.graph.maker(source, _JOINING, ()), [source], 0
     if joined:
         parts, axis = joined.invars, joined.params.get("axis", joined.params.get("dimension"))
@@ -234,7 +238,7 @@ def picked(model: Model, equation: JaxprEqn) -> Offer:
         def pick(array: Any) -> Any:
             array = jnp.expand_dims(array, axis) if array.ndim < source.aval.ndim else array
             return bind(
-                _unfilled(equation), [jnp.broadcast_to(array, source.aval.shape), *values[: len(indices)]]
+                clipping(equation), [jnp.broadcast_to(array, source.aval.shape), *values[: len(indices)]]
             )[0]
 
         cases = []
@@ -250,6 +254,23 @@ def picked(model: Model, equation: JaxprEqn) -> Offer:
     return model.rewrite(equation, chosen, [*indices, *(var for own in operands for var in own)])
 
 
+def _with_fill_apart(model: Model, equation: JaxprEqn) -> Offer:
+    """A read that gives a fill value out of range is a clipped read, and a choice between the two."""
+    fill, params = equation.params["fill_value"], equation.params
+    if fill is None or model.graph.is_static(equation.invars[1]):
+        return None
+
+    def chosen(source: Any, indices: Any) -> list[Any]:
+        marks = equation.replace(params=params | {"fill_value": 0})
+        is_inside = bind(marks, [lax.full_like(source, 1), indices])[0] != 0
+        (read,) = bind(clipping(equation), [source, indices])
+        if fill != fill:
+            return [read + jnp.where(is_inside, 0, jnp.nan).astype(read.dtype)]
+        return [lax.select(is_inside, read, lax.full_like(read, fill))]
+
+    return model.rewrite(equation, chosen, equation.invars)
+
+
 def _picked_whole(model: Model, equation: JaxprEqn, parts: Sequence[Var], axis: int) -> Offer:
     """Rewrites as a `select` an index that picks one of the parts in its entirety."""
     (source, *indices), shape = equation.invars, equation.outvars[0].aval.shape
@@ -260,7 +281,7 @@ def _picked_whole(model: Model, equation: JaxprEqn, parts: Sequence[Var], axis: 
 
     def chosen(*values: Any) -> Any:
         numbers = lax.broadcasted_iota(jnp.int32, source.aval.shape, axis)
-        (which,), own = bind(_unfilled(equation), [numbers, *values[: len(indices)]]), values[len(indices) :]
+        (which,), own = bind(clipping(equation), [numbers, *values[: len(indices)]]), values[len(indices) :]
         own = tuple(x if x.shape == own[0].shape else x.reshape(own[0].shape) for x in own)
         return lax.select_n(which.reshape(own[0].shape), *own).reshape(shape)
 
@@ -269,15 +290,6 @@ def _picked_whole(model: Model, equation: JaxprEqn, parts: Sequence[Var], axis: 
 
 def _behind(model: Model, variables: Sequence[Var]) -> set[Var]:
     return {var for equation in model.graph.ancestry(variables) for var in equation.outvars}
-
-
-def _unfilled(equation: JaxprEqn) -> JaxprEqn:
-    """The indexing equation without its fill value, so that it takes data of any dtype."""
-    return (
-        equation.replace(params=equation.params | {"fill_value": None})
-        if "fill_value" in equation.params
-        else equation
-    )
 
 
 def into_loop(model: Model, equation: JaxprEqn) -> Offer:
@@ -322,3 +334,25 @@ def into_loop(model: Model, equation: JaxprEqn) -> Offer:
 
 def _keys_for_steps(key: Any, length: int) -> Any:
     return jax.random.split(key.ravel()[0], length)
+
+
+def overwritten(model: Model, equation: JaxprEqn) -> Offer:
+    """`noise.at[label].set(value)` is a choice, for each element, between its noise and the value."""
+    noise, indices = equation.invars[0], indices_of(equation)
+    if (
+        model.varying.isdisjoint(indices)
+        or not moved_operands(equation)
+        or not is_private(model, noise, equation)
+    ):
+        return None
+    place = moved_operands(equation)[-1]
+
+    def chosen(source: Any, *rest: Any) -> list[Any]:
+        blank, operands = lax.full_like(source, 0), [source, *rest]
+        written = lambda update: bind(equation, [blank, *operands[1:place], update, *operands[place + 1 :]])[
+            0
+        ]
+        is_written = written(lax.full_like(operands[place], 1)) != 0
+        return [lax.select(is_written, written(operands[place]), source)]
+
+    return model.rewrite(equation, chosen, equation.invars)

@@ -5,6 +5,7 @@ The operand must be a monotone function of a draw that nothing else reads, with 
 
 from __future__ import annotations
 
+import dataclasses
 import functools
 from collections.abc import Callable
 from typing import Any
@@ -21,18 +22,18 @@ from ppl._src.density.measures.finding import (
     pushforward,
 )
 from ppl._src.density.model import Cone, Model
-from ppl._src.density.transforms.stairs import Stairs
+from ppl._src.density.transforms.stairs import EXACT_HALVES, Stairs
 from ppl._src.ir.primitives import is_float
 from ppl._src.ir.rewriting import Offer
 
-# The function, and for each k the top of the cell of k and whether that belongs to it.
+# The function; and for each k, how far above k the top of its cell lies, and whether that belongs to it.
 _CELLS: dict[Any, tuple[Callable[..., Any], Callable[..., tuple[Any, Any]]]] = {
-    "floor": (jnp.floor, lambda k: (k + 1, False)),
-    "ceil": (jnp.ceil, lambda k: (k, True)),
-    "trunc": (jnp.trunc, lambda k: (jnp.where(k < 0, k, k + 1), k < 0)),
-    "sign": (jnp.sign, lambda k: (jnp.zeros_like(k), k >= 0)),
-    lax.RoundingMethod.TO_NEAREST_EVEN: (jnp.round, lambda k: (k + 0.5, k % 2 == 0)),
-    lax.RoundingMethod.AWAY_FROM_ZERO: (lax.round, lambda k: (k + 0.5, k < 0)),
+    "floor": (jnp.floor, lambda k: (1.0, False)),
+    "ceil": (jnp.ceil, lambda k: (0.0, True)),
+    "trunc": (jnp.trunc, lambda k: (jnp.where(k < 0, 0, jnp.ones_like(k)), k < 0)),
+    "sign": (jnp.sign, lambda k: (-k, k >= 0)),
+    lax.RoundingMethod.TO_NEAREST_EVEN: (jnp.round, lambda k: (0.5, k % 2 == 0)),
+    lax.RoundingMethod.AWAY_FROM_ZERO: (lax.round, lambda k: (0.5, k < 0)),
 }
 
 
@@ -45,7 +46,8 @@ def rounded_by(model: Model, equation: JaxprEqn, kind: Any, operand: Var, cone: 
     part, (result,) = pushforward(model, operand, cone), equation.outvars
     if part is None or (part.bounds.is_integer and kind != "sign"):
         return None
-    step, edge = _CELLS[kind]
+    step, above = _CELLS[kind]
+    edge: Callable[..., Any] = lambda k: (k + above(k)[0], above(k)[1])
     # A static bound may itself have been rounded, so the cell beyond it is kept.
     low, high = np.floor(part.bounds.low), np.ceil(part.bounds.high)
     if kind == "floor" and not part.has_atoms and low < high:
@@ -62,6 +64,8 @@ def rounded_by(model: Model, equation: JaxprEqn, kind: Any, operand: Var, cone: 
         low = max(low, 0) if limits.min == 0 else low
     name = f"{part.name} through {kind if isinstance(kind, str) else 'round'}"
     measure = Stairs(name, result.aval, Interval(float(low), float(high), True), [part], step, edge)
+    if part.real == jnp.float32 and max(-low, high) > EXACT_HALVES and not part.base.discrete:
+        measure = dataclasses.replace(measure, offset=lambda k: above(k)[0])
     return as_draw(model, equation, measure, cone, [part])
 
 

@@ -17,6 +17,8 @@ from ppl._src.density.measures.measure import Measure, Values
 from ppl._src.laws.law import Atom
 from ppl._src.laws.logspace import Pair, either
 
+EXACT_HALVES = 2**22  # up to here, float32 holds the edges of every integer's cell
+
 
 @dataclasses.dataclass(frozen=True, eq=False)
 class Stairs(Measure):
@@ -24,13 +26,15 @@ class Stairs(Measure):
 
     `step(x, *known)` is Y. `edge(k, *known)` is the k-th edge, and whether it belongs to the k-th cell.
 
-    With `top`, the measure is that of `top - Y`.
+    With `top`, the measure is that of `top - Y`. If the k-th edge is `k + offset(k)`, what rounding takes
+    from that sum is given back.
     """
 
     step: Callable[..., Any]
     edge: Callable[..., tuple[Any, Any]]
     known: Sequence[Var] = ()
     top: int | None = None
+    offset: Callable[[Any], Any] | None = None
 
     @property
     def own_parameters(self) -> Sequence[Var]:
@@ -64,11 +68,31 @@ class Stairs(Measure):
             lower, upper = self._up_to(*self.edge(jnp.asarray(low, self.real), *self._known(at)), at)
             return jnp.where(k == low, lower, jnp.where(k == high, upper, -jnp.inf))
         (first, _), (last, _) = edges = [self._edge(k - 1, at), self._edge(k, at)]
-        start, stop = (self._up_to(*edge, at) for edge in edges)
-        return part.mass_between(first, last, start, stop, at)
+        if self.offset is None:
+            start, stop = (self._up_to(*edge, at) for edge in edges)
+            return part.mass_between(first, last, start, stop, at)
+        rests = self._rest(k, first, -1), self._rest(k, last, 0)
+        (start, is_coarse), (stop, also) = (self._past(*edge, rest, at) for edge, rest in zip(edges, rests))
+        return part.mass_between(first, last, start, stop, at, rests[1] - rests[0], is_coarse | also)
+
+    def _rest(self, k: Any, edge: Any, shift: int) -> Any:
+        """How far the true edge of the cell `k + shift` lies beyond the rounded one."""
+        assert self.offset
+        rest = lax.optimization_barrier(k - edge) + (self.offset(k + shift) + shift)
+        return jnp.where((jnp.abs(k) > EXACT_HALVES) & (jnp.abs(rest) <= 2), rest, 0)
+
+    def _past(self, edge: Any, closed: Any, rest: Any, at: Values) -> tuple[Pair, Any]:
+        part: Any = self.parts[0]
+        if isinstance(closed, bool) or not part.has_atoms:
+            return part.log_tails_past(edge, rest, at, closed is False)
+        (one, is_coarse), (other, _) = (part.log_tails_past(edge, rest, at, side) for side in (False, True))
+        return either(closed, one, other), is_coarse
 
     def log_tails(self, y: Any, at: Values, strict: bool = False) -> Pair:
         k = jnp.ceil(y) - 1 if strict else jnp.floor(y)
+        if self.offset is not None:
+            edge, closed = self._edge(k, at)
+            return self._past(edge, closed, self._rest(k, edge, 0), at)[0]
         if self.top is None:
             return self._up_to(*self._edge(k, at), at)
         return self._up_to(*self._edge(self.top - k - 1, at), at)[::-1]

@@ -10,6 +10,7 @@ from jax.scipy.special import erf
 
 from ppl._src.laws.cdfs.building import Function, on_positives, piecewise, symmetric
 from ppl._src.laws.law import ODD_FRACTION, LogTails, safe_log
+from ppl._src.special.curves import log_cauchy_beyond
 from ppl._src.special.logarithms import (
     LOG_2,
     Pair,
@@ -23,17 +24,6 @@ from ppl._src.special.logarithms import (
 from ppl._src.special.normal import log_normal_beyond, normal_distance
 
 _FAR = 20  # beyond this, the square of exp(-x) is lost to rounding
-
-
-def _cauchy_beyond(t: Any) -> Any:
-    """log P(X > t) for a standard Cauchy X.
-
-    Far out, the tail is split as 1 / t times a ratio near 1, so that its slope does not underflow.
-    """
-    large, small = jnp.where(t > 1, t, 1), jnp.where(t > 1, 1, t)
-    r = jnp.maximum(1 / large, 1e-9)
-    far = jnp.log(jnp.arctan(r) / r / math.pi) - jnp.log(large)
-    return jnp.where(t > 1, far, jnp.log(0.5 - jnp.arctan(small) / math.pi))
 
 
 def _cauchy_distance(log_tail: Any) -> Any:
@@ -88,7 +78,7 @@ def _between(inside: Any, inverse: Any = None) -> LogTails:
 
 
 NORMAL = symmetric(log_normal_beyond, normal_distance)
-CAUCHY = symmetric(_cauchy_beyond, _cauchy_distance)
+CAUCHY = symmetric(log_cauchy_beyond, _cauchy_distance)
 LAPLACE = symmetric(lambda t: -t - LOG_2, lambda log_tail: -log_tail - LOG_2)
 LOGISTIC = LogTails(log_sigmoid, lambda x: log_sigmoid(-x), lambda lower, upper: lower - upper)
 GUMBEL = piecewise(_gumbel, inverse=_gumbel_quantile)
@@ -98,4 +88,4 @@ EXPONENTIAL = LogTails(
 UNIFORM = _between(_uniform, _uniform_quantile)
 TRIANGULAR = _between(_triangular)
 HALF_NORMAL = _folded(lambda t: erf(t / math.sqrt(2)), log_normal_beyond)
-HALF_CAUCHY = _folded(lambda t: jnp.arctan(t) * (2 / math.pi), _cauchy_beyond)
+HALF_CAUCHY = _folded(lambda t: jnp.arctan(t) * (2 / math.pi), log_cauchy_beyond)

@@ -11,18 +11,23 @@ from jax import lax
 from ppl._src.laws.cdfs.building import INF, Function, piecewise
 from ppl._src.laws.law import LogTails, safe_log, weighted
 from ppl._src.special.incomplete import beta_tails, gamma_tails
-from ppl._src.special.logarithms import Pair, bounded_exp, from_one_tail, from_smaller, log1p, log_sigmoid
+from ppl._src.special.logarithms import (
+    Pair,
+    bounded_exp,
+    from_one_tail,
+    from_smaller,
+    probability_logs,
+)
 
-LogOdds = Callable[[Any], Pair]  # a parameter -> the logs of success's and failure's chances
+LogOdds = Callable[..., Pair]  # parameters -> the logs of success's and failure's chances
 
 
 def from_probability(p: Any) -> Pair:
-    p = jnp.where(p < 0, 0, jnp.where(p > 1, 1, p))  # as `uniform < p` treats it
-    return safe_log(p), jnp.where(p == 1, -INF, log1p(-jnp.where(p == 1, 0, p)))
+    return probability_logs(jnp.where(p < 0, 0, jnp.where(p > 1, 1, p)))  # as `uniform < p` treats it
 
 
-def from_logit(logit: Any) -> Pair:
-    return log_sigmoid(logit), log_sigmoid(-logit)
+def from_logs(success: Any, failure: Any) -> Pair:
+    return success, failure
 
 
 def _unless_nan(x: Any, lower: Any, upper: Any) -> Pair:
@@ -42,29 +47,29 @@ def of_counts(at_count: Callable[..., Pair], first: int, last: Function = lambda
 
 
 def bernoulli(odds: LogOdds) -> LogTails:
-    return of_counts(lambda k, parameter: odds(parameter)[::-1], 0, lambda parameter: 1)
+    return of_counts(lambda k, *p: odds(*p)[::-1], 0, lambda *p: 1)
 
 
 def binomial(odds: LogOdds) -> LogTails:
-    def at_count(k: Any, n: Any, parameter: Any) -> Pair:
-        return beta_tails(k + 1, jnp.maximum(jnp.floor(n) - k, 1), *odds(parameter))[::-1]
+    def at_count(k: Any, n: Any, *p: Any) -> Pair:
+        return beta_tails(k + 1, jnp.maximum(jnp.floor(n) - k, 1), *odds(*p))[::-1]
 
-    return of_counts(at_count, 0, lambda n, parameter: jnp.floor(n))
+    return of_counts(at_count, 0, lambda n, *p: jnp.floor(n))
 
 
 def negative_binomial(odds: LogOdds) -> LogTails:
     """The `LogTails` of the successes before a number of failures, which is the first parameter."""
-    return of_counts(lambda k, failures, parameter: beta_tails(k + 1, failures, *odds(parameter))[::-1], 0)
+    return of_counts(lambda k, failures, *p: beta_tails(k + 1, failures, *odds(*p))[::-1], 0)
 
 
-def geometric(odds: LogOdds) -> LogTails:
-    def at_count(k: Any, parameter: Any) -> Pair:
-        success, failure = odds(parameter)
+def geometric(odds: LogOdds, first: int) -> LogTails:
+    def at_count(k: Any, *p: Any) -> Pair:
+        (success, failure), k = odds(*p), k + (1 - first)
         lower, upper = from_one_tail(weighted(k, failure), False)
         rare = success + jnp.log(k) < -40  # where `failure` may have underflowed
         return jnp.where(rare, success + jnp.log(k), lower), upper
 
-    return of_counts(at_count, 1)
+    return of_counts(at_count, first)
 
 
 POISSON = of_counts(lambda k, rate: gamma_tails(k + 1, rate, safe_log(rate))[::-1], 0)

@@ -1,4 +1,4 @@
-"""The log CDF and log survival of a distribution object, built from those of the samplers' laws."""
+"""The distribution function and density of a distribution object, built from the samplers' laws."""
 
 from __future__ import annotations
 
@@ -11,7 +11,7 @@ import jax
 import jax.numpy as jnp
 
 from ppl._src.laws.cdfs.building import INF, Function, piecewise
-from ppl._src.laws.law import ODD_FRACTION, LogTails
+from ppl._src.laws.law import ODD_FRACTION, Law, Link, LogTails
 from ppl._src.laws.logspace import log_sum
 from ppl._src.special.logarithms import Pair, from_smaller
 
@@ -22,6 +22,19 @@ class Cumulative:
 
     log_tails: LogTails
     parameters: tuple[Any, ...] = ()
+    log_density: Function | None = None  # (x, *p), for an x in the support, if the library has this law
+    links: Sequence[Link] = ()
+
+    @classmethod
+    def of(cls, law: Law, *parameters: Any) -> Cumulative:
+        assert law.log_tails
+        return cls(law.log_tails, parameters, lambda *args: sum(law.addends(*args)), law.links)
+
+    def scored(self, x: Any) -> Any:
+        assert self.log_density
+        arrays = [x, *self.parameters]
+        dtype = jnp.promote_types(jnp.result_type(1.0, *arrays), jnp.float32)
+        return self.log_density(*(jnp.asarray(array).astype(dtype) for array in arrays))
 
     def mapped(
         self,
@@ -31,8 +44,12 @@ class Cumulative:
         rising: bool = True,
         ends: Callable[..., Pair] = lambda *own: (-INF, INF),
         point: Function = lambda *own: ODD_FRACTION,
+        ildj: Function | None = None,
     ) -> Cumulative:
-        """The law of `outward(x, *own)`, which lies within `ends`. A falling map needs a continuous law."""
+        """The law of `outward(x, *own)`, which lies within `ends`. A falling map needs a continuous law.
+
+        With `ildj(y, *own)` it keeps its density.
+        """
         log_tails, count, order = self.log_tails, len(own), 1 if rising else -1
 
         def inside(y: Any, *p: Any) -> Pair:
@@ -50,15 +67,23 @@ class Cumulative:
         found = piecewise(
             inside, beyond, lambda *p: point(*p[:count]), outward and log_tails.inverse and inverse
         )
-        return Cumulative(found, (*own, *self.parameters))
+        base: Any = self.log_density
+        log_density = lambda y, *p: base(inward(y, *p[:count]), *p[count:]) + ildj(y, *p[:count])  # type: ignore[misc]
+        return Cumulative(found, (*own, *self.parameters), base and ildj and log_density)
 
     def located(self, loc: Any, scale: Any) -> Cumulative:
         return self.mapped(
-            lambda y, loc, scale: (y - loc) / scale, lambda x, loc, scale: loc + scale * x, loc, scale
+            lambda y, loc, scale: (y - loc) / scale,
+            lambda x, loc, scale: loc + scale * x,
+            loc,
+            scale,
+            ildj=lambda y, loc, scale: -jnp.log(scale),
         )
 
     def rated(self, rate: Any) -> Cumulative:
-        return self.mapped(lambda y, rate: y * rate, lambda x, rate: x / rate, rate)
+        return self.mapped(
+            lambda y, rate: y * rate, lambda x, rate: x / rate, rate, ildj=lambda y, rate: jnp.log(rate)
+        )
 
     def negated(self) -> Cumulative:
         return self.mapped(jnp.negative, jnp.negative, rising=False)
@@ -68,15 +93,28 @@ class Cumulative:
 
     def given(self, convert: Function, *parameters: Any) -> Cumulative:
         """The same law, whose own parameters are `convert(*parameters)`."""
-        log_tails = self.log_tails
-        return Cumulative(_each(log_tails, lambda f, args, p: f(*args, *convert(*p))), parameters)
+        log_tails, base = self.log_tails, self.log_density
+        log_density = base and (lambda x, *p: base(x, *convert(*p)))
+        return Cumulative(
+            _each(log_tails, lambda f, args, p: f(*args, *convert(*p))), parameters, log_density
+        )
 
     def unless(self, invalid: Any) -> Cumulative:
         """The same law, but NaN where the flags are set."""
         if invalid is False:
             return self
         log_tails = _each(self.log_tails, lambda f, args, p: f(*args, *p[1:]) + jnp.where(p[0], jnp.nan, 0))
-        return Cumulative(log_tails, (invalid, *self.parameters))
+        links = [link._replace(kept=range(1, len(self.parameters))) for link in self.links]
+        return Cumulative(log_tails, (invalid, *self.parameters), links=links)
+
+    def as_links(self, place_of: Callable[[Any], int]) -> list[Link]:
+        """The links of a law whose parameters hold each of these arrays at `place_of(array)`."""
+        if not self.links or not isinstance(self.parameters[-1], jax.core.Tracer):
+            return []
+        *others, last = self.parameters
+        kept = lambda link: others if link.kept is None else [others[index] for index in link.kept]
+        places = lambda link: [place_of(jnp.asarray(array)) for array in kept(link)]
+        return [link._replace(position=place_of(last), kept=places(link)) for link in self.links]
 
     def as_tails(self, place_of: Callable[[Any], int]) -> LogTails:
         """The `LogTails` for a law whose parameters hold each of these arrays at `place_of(array)`."""

@@ -43,7 +43,10 @@ def integers(low: Any = -INF, high: Any = INF, point: Callable[[Type], Any] | No
     return Domain(SampleKind.DISCRETE, low, high, point=point, snap=nearest_integer)
 
 
-REALS, POSITIVE, UNIT, CIRCLE = interval(), interval(0), interval(0, 1), interval(-math.pi, math.pi)
+REALS, POSITIVE, UNIT = interval(), interval(0), interval(0, 1)
+CIRCLE = dataclasses.replace(
+    interval(-math.pi, math.pi), from_reals=functools.partial(maps.onto_circle, -math.pi, 2 * math.pi)
+)
 COUNTS, BITS = integers(0), integers(0, 1)
 
 
@@ -220,9 +223,10 @@ def on_domain(domain: Domain, log_prob: Function, x: Type, invalid: Any = False)
 def of_family(d: Any, name: str, domain: Domain, log_prob: Function, x: Type, given: Any) -> Description:
     """Describes an object of its library's class `name`, whose parameters are in the dict `given`."""
     invalid = invalid_parameters(d, name, given)
-    return dataclasses.replace(
-        on_domain(domain, log_prob, x, invalid), cumulative=cumulative_of(d, name, invalid)
-    )
+    if (own := cumulative_of(d, name)) is None:
+        return on_domain(domain, log_prob, x, invalid)
+    description = on_domain(domain, own.scored if own.log_density else log_prob, x, invalid)
+    return dataclasses.replace(description, cumulative=own.unless(invalid))
 
 
 def on_unknown_domain(log_prob: Function, sample: Function, x: Type) -> Description:

@@ -58,8 +58,16 @@ def _law(name: str, description: Description, x: Any, parameters: Operands) -> L
     )
     log_density = of_sample(description.log_density)
     log_tails = description.cumulative.as_tails(parameters.place_of) if description.cumulative else None
+    links = description.cumulative.as_links(parameters.place_of) if description.cumulative else ()
     return Law(
-        name, log_density, support, event_rank=description.event_rank, takes_floats=False, log_tails=log_tails
+        name,
+        log_density,
+        support,
+        None,
+        description.event_rank,
+        links,
+        takes_floats=False,
+        log_tails=log_tails,
     )
 
 

@@ -82,6 +82,8 @@ def _declared_domain(d: Any) -> Domain | None:
     match name:
         case None:
             return None
+        case "Circular":
+            return domains.CIRCLE
         case "Boolean":
             return domains.BITS
         case "IntegerInterval" if known_class(d, ("CategoricalLogits", "CategoricalProbs")):

@@ -43,6 +43,23 @@ def onto_interval(low: Any, high: Any, x: Type) -> FromReals:
     return FromReals(x.shape, lambda u: both(u)[0], lambda u: both(u)[1].sum())
 
 
+def onto_circle(start: Any, period: Any, x: Type) -> FromReals:
+    """Winds the line round an interval, so that a sampler can pass from one end to the other.
+
+    The points that land on one value share its density, by weights that add up to 1.
+    """
+
+    def forward(u: Any) -> Any:
+        return (start + period * jnp.mod(u / (2 * math.pi) + 0.5, 1)).astype(x.dtype)
+
+    def log_jacobian(u: Any) -> Any:
+        # The log of sigmoid(u + pi) - sigmoid(u - pi).
+        weight = jax.nn.log_sigmoid(math.pi + u) + jax.nn.log_sigmoid(math.pi - u)
+        return (weight + math.log(-math.expm1(-2 * math.pi)) + jnp.log(period / (2 * math.pi))).sum()
+
+    return FromReals(x.shape, forward, log_jacobian)
+
+
 def _log_chances(u: Any) -> Any:
     return jax.nn.log_softmax(jnp.pad(u, [(0, 0)] * (u.ndim - 1) + [(0, 1)]))
 

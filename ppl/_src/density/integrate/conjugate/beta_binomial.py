@@ -17,7 +17,12 @@ import jax.numpy as jnp
 from jax.extend.core import JaxprEqn, Var
 
 from ppl._src.density.integrate.conjugate.editing import Edit, Member
-from ppl._src.density.integrate.conjugate.pooling import group_sums, log_multisets, pooled_law
+from ppl._src.density.integrate.conjugate.pooling import (
+    dirichlet_posterior,
+    group_sums,
+    of_groups,
+    pooled_law,
+)
 from ppl._src.density.integrate.conjugate.powers import is_unit_uniform, number
 from ppl._src.density.model import Model
 from ppl._src.density.trails import (
@@ -27,25 +32,27 @@ from ppl._src.density.trails import (
     only_moves,
 )
 from ppl._src.ir.rewriting import Offer
-from ppl._src.laws.continuous import BETA, log_beta
-from ppl._src.laws.discrete import BERNOULLI, BINOMIAL
+from ppl._src.laws.continuous import BETA
+from ppl._src.laws.discrete import BERNOULLI, BINOMIAL, log_binomial
 from ppl._src.laws.law import Law, counts, law_of
 
 
-def _log_choices(successes: Any, failures: Any) -> Any:
-    return -log_beta(successes + 1, failures + 1) - jnp.log1p(successes + failures)
+def _posterior(successes: Any, failures: Any, a: Any, b: Any) -> tuple[Any, Any, Any]:
+    pair = lambda *two: jnp.stack(jnp.broadcast_arrays(*two), -1)
+    logs, ratio = dirichlet_posterior(pair(a, b), pair(successes, failures))
+    return logs[..., 0], logs[..., 1], ratio
 
 
 def _log_mass(successes: Any, failures: Any, a: Any, b: Any) -> Any:
-    return (
-        log_multisets(a, successes) + log_multisets(b, failures) - log_multisets(a + b, successes + failures)
-    )
+    *logs, ratio = _posterior(successes, failures, a, b)
+    return log_binomial(successes, failures, *logs) + ratio
 
 
 def _shared(y: Any, a: Any, b: Any, groups: Any, n: Any, is_flipped: Any) -> Any:
     rest = jnp.floor(n) - y
-    hits, misses = (group_sums(jnp.where(is_flipped, *pair), groups, a) for pair in ((rest, y), (y, rest)))
-    return _log_choices(y, rest).sum() + (_log_mass(hits, misses, a, b) - _log_choices(hits, misses)).sum()
+    hits, misses = (jnp.where(is_flipped, *pair) for pair in ((rest, y), (y, rest)))
+    *logs, ratio = _posterior(group_sums(hits, groups, a), group_sums(misses, groups, a), a, b)
+    return log_binomial(hits, misses, *(of_groups(log, groups) for log in logs)).sum() + ratio.sum()
 
 
 BETA_BINOMIAL = Law(

@@ -18,11 +18,15 @@ import jax.numpy as jnp
 import numpy as np
 from jax import lax
 from jax.extend.core import JaxprEqn, Var
-from jax.scipy.special import gammaln
 
 from ppl._src.analysis.axes import axis_after
 from ppl._src.density.integrate.conjugate.editing import Edit, Member
-from ppl._src.density.integrate.conjugate.pooling import group_sums, log_multisets, log_rising, pooled_law
+from ppl._src.density.integrate.conjugate.pooling import (
+    dirichlet_posterior,
+    group_sums,
+    of_groups,
+    pooled_law,
+)
 from ppl._src.density.model import Model
 from ppl._src.density.trails import (
     Trail,
@@ -34,7 +38,7 @@ from ppl._src.ir.primitives import is_float
 from ppl._src.ir.rewriting import Offer
 from ppl._src.laws.discrete import categorical
 from ppl._src.laws.law import Law, counts, law_of
-from ppl._src.laws.multivariate import DIRICHLET, MULTINOMIAL
+from ppl._src.laws.multivariate import DIRICHLET, MULTINOMIAL, log_multinomial
 
 
 class _Vectors(NamedTuple):
@@ -42,22 +46,26 @@ class _Vectors(NamedTuple):
     is_log: bool = False
 
 
-def _log_sequence(tallies: Any, alpha: Any) -> Any:
-    return log_rising(alpha, tallies).sum() - log_rising(alpha.sum(-1), tallies.sum(-1)).sum()
-
-
 def _shared_labels(y: Any, alpha: Any, firsts: Any) -> Any:
-    return _log_sequence(group_sums(jnp.ones_like(y), firsts + y.astype(firsts.dtype), alpha), alpha)
+    tallies = group_sums(jnp.ones_like(y), firsts + y.astype(firsts.dtype), alpha)
+    logs, ratio = dirichlet_posterior(alpha, tallies)
+    return (tallies * logs).sum() + ratio.sum()
 
 
 def _shared_counts(y: Any, alpha: Any, firsts: Any, n: Any) -> Any:
-    tallies = group_sums(y, firsts[..., None] + jnp.arange(y.shape[-1], dtype=firsts.dtype), alpha)
-    return gammaln(y.sum(-1) + 1).sum() - gammaln(y + 1).sum() + _log_sequence(tallies, alpha)
+    places = firsts[..., None] + jnp.arange(y.shape[-1], dtype=firsts.dtype)
+    logs, ratio = dirichlet_posterior(alpha, group_sums(y, places, alpha))
+    return log_multinomial(y, y.sum(-1), of_groups(logs, places)).sum() + ratio.sum()
+
+
+def _log_mass(y: Any, n: Any, alpha: Any) -> Any:
+    logs, ratio = dirichlet_posterior(alpha, y)
+    return log_multinomial(y, n, logs) + ratio
 
 
 DIRICHLET_MULTINOMIAL = Law(
     "Dirichlet-multinomial",
-    lambda y, n, alpha: log_multisets(alpha, y).sum(-1) - log_multisets(alpha.sum(-1), jnp.floor(n)),
+    _log_mass,
     MULTINOMIAL.support,
     lambda n, alpha: (n < 0) | (alpha <= 0).any(-1),
     event_rank=1,
@@ -119,7 +127,7 @@ def _reads_as_chances(trail: Trail, draw: JaxprEqn) -> bool:
         return axis == -1 and not trail.form.is_log
     if law.event_rank or not law.discrete or is_float(draw.outvars[0].aval) or len(draw.invars) != 2:
         return False
-    if law.name == "categorical" and (of_weights := law.links.get((0, "log"))) and of_weights.invalid:
+    if law.name == "categorical" and law.links and (of_weights := law.links[-1].law).invalid:
         # Two weights along this axis make a single event only if it is the axis of the law's categories.
         weights = np.ones((1,) * trail.end.aval.ndim + (2,) + (1,) * (-axis - 1))
         return trail.form.is_log and of_weights.invalid(weights).size == 1

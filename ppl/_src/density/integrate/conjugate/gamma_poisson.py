@@ -17,13 +17,12 @@ from typing import Any
 
 import jax.numpy as jnp
 from jax.extend.core import JaxprEqn
-from jax.scipy.special import gammaln
 
 from ppl._src.density.integrate.conjugate.editing import Edit, Member
 from ppl._src.density.integrate.conjugate.pooling import (
+    gamma_posterior,
     group_sums,
-    log_gamma_mixture,
-    log_multisets,
+    of_groups,
     pooled_law,
 )
 from ppl._src.density.integrate.conjugate.powers import Power, as_gamma, concentration, powers, set_to_one
@@ -34,30 +33,16 @@ from ppl._src.density.trails import (
     is_private,
 )
 from ppl._src.ir.rewriting import Offer
-from ppl._src.laws.cdfs import steps
-from ppl._src.laws.discrete import POISSON
-from ppl._src.laws.law import Law, counts, safe_log, weighted
-from ppl._src.special.logarithms import times_log
-
-
-def _log_share(c: Any) -> Any:
-    """log(c / (1 + c))."""
-    return jnp.where(c > 1, -jnp.log1p(1 / jnp.where(c > 1, c, 1)), safe_log(c) - jnp.log1p(c))
+from ppl._src.laws.discrete import GAMMA_POISSON, POISSON
+from ppl._src.laws.law import counts
 
 
 def _shared(y: Any, a: Any, groups: Any, c: Any) -> Any:
     c = jnp.broadcast_to(c, y.shape)
-    own = (times_log(y, c) - gammaln(y + 1)).sum()
-    return own + log_gamma_mixture(a, group_sums(y, groups, a), jnp.log1p(group_sums(c, groups, a)))
+    mean, ratio = gamma_posterior(a, group_sums(y, groups, a), group_sums(c, groups, a))
+    return POISSON.log_density(y, c * of_groups(mean, groups)).sum() + ratio.sum()
 
 
-NEGATIVE_BINOMIAL = Law(
-    "gamma-Poisson",
-    lambda y, a, c: (log_multisets(a, y) + weighted(y, _log_share(c)), -a * jnp.log1p(c)),
-    counts(0),
-    lambda a, c: (a <= 0) | (c < 0),
-    log_tails=steps.negative_binomial(lambda c: (_log_share(c), -jnp.log1p(c))),
-)
 _SHARED = pooled_law(
     "Poisson with a shared gamma", _shared, counts(0), lambda a, _, c: (a <= 0).any() | (c < 0).any()
 )
@@ -79,7 +64,7 @@ def gamma_poisson(model: Model, draw: JaxprEqn) -> Offer:
     a = concentration(edit, hidden)
     if is_private(arrivals):
         parameters = [edit.aligned(draw, 1, edit.moved(trail, a)), edit.aligned(draw, 1)]
-        values = [edit.draw(NEGATIVE_BINOMIAL, [hidden.draw, draw], parameters, draw.outvars[0].aval)]
+        values = [edit.draw(GAMMA_POISSON, [hidden.draw, draw], parameters, draw.outvars[0].aval)]
     else:
         parts = [
             Member(d, d.outvars[0].aval, [edit.aligned(d, 1, edit.numbers(t)), edit.aligned(d, 1)])

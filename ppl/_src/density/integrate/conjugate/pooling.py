@@ -1,6 +1,9 @@
 """Laws of an array whose elements fall into groups, each of which shared one hidden value.
 
 Such a law's parameters are the hidden draw's own, then each element's group, then any others of the elements.
+
+The gamma functions in a conjugate law's usual form cancel when counts or shapes are large. So each is
+scored as p(y) = p(y | t) p(t) / p(t | y) at the posterior mean t, where all three are near their peaks.
 """
 
 from __future__ import annotations
@@ -11,22 +14,10 @@ from collections.abc import Callable
 from typing import Any
 
 import jax.numpy as jnp
-from jax.scipy.special import gammaln
 
 from ppl._src.ir.primitives import is_float
-from ppl._src.laws.continuous import log_beta
 from ppl._src.laws.law import Law, Support
-
-
-def log_multisets(a: Any, count: Any) -> Any:
-    """log(Gamma(a + count) / (Gamma(a) count!)), with no cancellation when either is large."""
-    a, count = jnp.broadcast_arrays(a, count)
-    return -log_beta(a, count + 1) - jnp.log(a + count)
-
-
-def log_rising(a: Any, count: Any) -> Any:
-    """log(Gamma(a + count) / Gamma(a))."""
-    return log_multisets(a, count) + gammaln(count + 1)
+from ppl._src.special.saddle import deviance, log_gamma_peak
 
 
 def group_sums(values: Any, groups: Any, like: Any) -> Any:
@@ -38,9 +29,28 @@ def group_sums(values: Any, groups: Any, like: Any) -> Any:
     return sums.reshape(like.shape)
 
 
-def log_gamma_mixture(a: Any, powers: Any, log_one_plus_rates: Any) -> Any:
-    """log E[g**powers * exp(-g * rates)] for g ~ Gamma(a), summed over the groups."""
-    return (log_rising(a, powers) - (a + powers) * log_one_plus_rates).sum()
+def gamma_posterior(a: Any, shapes: Any, rates: Any) -> tuple[Any, Any]:
+    """For a Gamma(a) to which the data add these shapes and rates: its mean t, and log p(t) / p(t | y)."""
+    mean, excess = (a + shapes) / (1 + rates), shapes / (1 + rates) - a * (rates / (1 + rates))
+    return mean, log_gamma_peak(a) - log_gamma_peak(a + shapes) - deviance(a, mean, excess)
+
+
+def dirichlet_posterior(alpha: Any, tallies: Any) -> tuple[Any, Any]:
+    """The same for a Dirichlet, along the last axis. The mean comes as logs."""
+    alpha, tallies = jnp.broadcast_arrays(alpha, tallies)
+    prior, count = alpha.sum(-1, keepdims=True), tallies.sum(-1, keepdims=True)
+    total, parts = prior + count, alpha + tallies
+    mean, excess = parts / total, tallies * (prior / total) - alpha * (count / total)
+    terms = log_gamma_peak(alpha) - log_gamma_peak(parts) - deviance(alpha, prior * mean, excess)
+    ratio = terms.sum(-1) + (log_gamma_peak(total) - log_gamma_peak(prior))[..., 0]
+    is_most = mean > 0.6
+    others = jnp.where(is_most, 0, parts).sum(-1, keepdims=True)
+    return jnp.where(is_most, -jnp.log1p(others / parts), jnp.log(mean)), ratio
+
+
+def of_groups(values: Any, groups: Any) -> Any:
+    """Each element's group's value."""
+    return values.reshape(()) if values.size == 1 else values.ravel().at[groups].get(mode="clip")
 
 
 def pooled_law(

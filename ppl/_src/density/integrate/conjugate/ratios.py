@@ -14,10 +14,14 @@ from typing import Any
 
 import jax.numpy as jnp
 from jax.extend.core import JaxprEqn, Var
-from jax.scipy.special import gammaln
 
 from ppl._src.density.integrate.conjugate.editing import Edit, Member
-from ppl._src.density.integrate.conjugate.pooling import group_sums, log_gamma_mixture, pooled_law
+from ppl._src.density.integrate.conjugate.pooling import (
+    gamma_posterior,
+    group_sums,
+    of_groups,
+    pooled_law,
+)
 from ppl._src.density.integrate.conjugate.powers import (
     Power,
     as_gamma,
@@ -33,13 +37,14 @@ from ppl._src.density.trails import (
 from ppl._src.ir.rewriting import Offer
 from ppl._src.laws.continuous import FISHER
 from ppl._src.laws.law import positive
-from ppl._src.special.logarithms import times_log
+from ppl._src.special.saddle import log_gamma_density
 
 
 def _shared(x: Any, a: Any, groups: Any, b: Any) -> Any:
     b = jnp.broadcast_to(b, x.shape)
-    own = (times_log(b - 1, x) - gammaln(b)).sum()
-    return own + log_gamma_mixture(a, group_sums(b, groups, a), jnp.log1p(group_sums(x, groups, a)))
+    mean, ratio = gamma_posterior(a, group_sums(b, groups, a), group_sums(x, groups, a))
+    rates = of_groups(mean, groups)
+    return (sum(log_gamma_density(x * rates, b)) + jnp.log(rates)).sum() + ratio.sum()
 
 
 _SHARED = pooled_law(

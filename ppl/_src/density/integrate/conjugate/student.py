@@ -16,10 +16,11 @@ from typing import Any
 
 import jax.numpy as jnp
 from jax.extend.core import JaxprEqn, Var
+from jax.scipy.special import gammaln
 
 from ppl._src.analysis.linearity import is_affine_at
 from ppl._src.density.integrate.conjugate.editing import Edit, Member
-from ppl._src.density.integrate.conjugate.pooling import group_sums, log_gamma_mixture, pooled_law
+from ppl._src.density.integrate.conjugate.pooling import group_sums, pooled_law
 from ppl._src.density.integrate.conjugate.powers import Power, as_gamma, concentration, meetings, set_to_one
 from ppl._src.density.model import Model
 from ppl._src.density.trails import (
@@ -36,6 +37,7 @@ from ppl._src.laws.continuous import NORMAL, STUDENT
 from ppl._src.laws.law import Support, law_of, safe_log
 from ppl._src.laws.multivariate import MULTIVARIATE_NORMAL
 from ppl._src.special.logarithms import LOG_ROOT_2_PI
+from ppl._src.special.saddle import log_beta
 
 
 def _shared(x: Any, a: Any, groups: Any) -> Any:
@@ -46,7 +48,9 @@ def _shared(x: Any, a: Any, groups: Any) -> Any:
     small = group_sums(jnp.square(jnp.where(huge, 0, x)), groups, a) / 2
     logs = jnp.logaddexp(jnp.log1p(small), safe_log(large) + 2 * math.log(unit))
     halves = group_sums(jnp.full_like(x, 0.5), groups, a)
-    return log_gamma_mixture(a, halves, logs) - x.size * LOG_ROOT_2_PI
+    some = jnp.maximum(halves, 0.5)
+    rising = jnp.where(halves > 0, gammaln(some) - log_beta(*jnp.broadcast_arrays(a, some)), 0)
+    return (rising - (a + halves) * logs).sum() - x.size * LOG_ROOT_2_PI
 
 
 _SHARED = pooled_law("multivariate t", _shared, Support(), lambda a, _: (a <= 0).any())

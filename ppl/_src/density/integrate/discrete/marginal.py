@@ -13,6 +13,7 @@ import jax.numpy as jnp
 import numpy as np
 from jax.extend.core import JaxprEqn, Var
 
+from ppl._src.analysis.masks import NONE
 from ppl._src.analysis.owners import module_for
 from ppl._src.analysis.plates import Plates
 from ppl._src.density.integrate.discrete.elimination import Elimination
@@ -21,6 +22,8 @@ from ppl._src.density.integrate.discrete.tables import tabulated
 from ppl._src.density.inverted import Density
 from ppl._src.density.joint import Factor, Joint
 from ppl._src.density.label import MAX_STATES, too_many_states
+from ppl._src.density.model import Model
+from ppl._src.density.transforms.gates import singular_step
 from ppl._src.errors import Refusal
 from ppl._src.inversion.terms import any_of
 from ppl._src.ir.markers import draw_p
@@ -63,6 +66,8 @@ class Marginal:
             density = hidden.assuming(assumed, self._sample)
             if density.refusal:
                 raise density.refusal
+            if refusal := self._singular(density):
+                raise refusal
             shares = density.output_shares() if by_output else density.shares()
             shares += [(var, term, None) for var, term in hidden.priors(density.derivation, assumed)]
             own = dict(zip(density.program.outputs, self._outputs))
@@ -84,6 +89,14 @@ class Marginal:
             if tied is None or tied.count > MAX_STATES:
                 raise too_many_states(elimination.left)
             labels = [tied if label is least else label for label in found.labels]
+
+    def _singular(self, density: Density) -> Refusal | None:
+        derivation, labels = density.derivation, [label.var for label in self.hidden.labels]
+        inverted = {var for step in derivation.steps for var in step.equation.outvars}
+        model = Model(self.hidden.circuit, [*self.hidden.circuit.inputs])
+        for label in self.hidden.labels:
+            model.ranges.narrow(label.var, label.span)
+        return singular_step(model, labels, inverted, lambda var: derivation.cells[var].given is not NONE)
 
     def total(self) -> jax.Array:
         _, elimination, fault = self._summed

@@ -22,11 +22,13 @@ from ppl._src.analysis.narrow import run_narrow
 from ppl._src.analysis.owners import Marking, module_for
 from ppl._src.density.joint import Factor, Joint
 from ppl._src.density.label import MAX_STATES, Label, MarkovChain, too_many_states
-from ppl._src.errors import Refusal
+from ppl._src.errors import Cause, Refusal
 from ppl._src.inversion.terms import overwritten
 from ppl._src.ir.program import Program
 from ppl._src.ir.source import location_of
 from ppl._src.special.quotient import quotient
+
+MAX_TERMS = 2**28  # a gigabyte of float32, and several for a gradient
 
 
 def _owners(
@@ -98,6 +100,14 @@ def tabulated(
         for index, logs in zip(indices, _evaluated(part, labels, own)):
             owners = {label: found[label][index] for label in own}
             factors[index] = Factor(logs, owners, program.outputs[index].aval.shape, plates[index])
+    if (size := sum(factor.logs.size for factor in factors.values())) > MAX_TERMS:
+        raise Refusal(
+            f"summing out the hidden labels takes a term for each of their values and each observation,"
+            f" {size:,} in all, and the limit is {MAX_TERMS:,}",
+            *(location_of(label.equation) for label in labels[:3]),
+            remedy="Score the rows in batches, with `jax.lax.map`; or give the labels fewer values.",
+            cause=Cause.TOO_LARGE,
+        )
     clashes = [flag for _, _, flags in separated for flag in flags]
     return Joint(labels, chains, [factors[index] for index in range(pairs)], clashes)
 
