@@ -6,7 +6,7 @@ import dataclasses
 import heapq
 import itertools
 from collections.abc import Callable, Container, Sequence
-from typing import Generic, NamedTuple, TypeVar
+from typing import Any, Generic, NamedTuple, TypeVar
 
 from jax.extend.core import JaxprEqn
 
