@@ -84,6 +84,10 @@ def operations() -> Iterator[str]:
     yield f"- Through the draws that they are made of: {code(composite)}."
     yield from ["", "The [errors](#accuracy) of their laws, for float32 / float64:", ""]
     yield from ["| law | log density | log P(X ≤ x) | log P(X > x) |", "|---|---|---|---|", *law_rows()]
+    yield from ["", "## Derived laws", "", "The [errors](#accuracy) of whole programs' log densities:", ""]
+    yield from ["| law | float32 / float64 |", "|---|---|"]
+    for row in (row for row in WORST if row.startswith("derived ")):
+        yield f"| {row.removeprefix('derived ')} | {errors(row, 'density')[0]} |"
     yield from ["", "## Accuracy", "", *METHOD.splitlines()]
 
 

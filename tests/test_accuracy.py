@@ -23,7 +23,7 @@ def test_every_rule_and_law_has_a_recorded_row_within_the_limit():
     assert [name for name, row in record.items() if np.max(list(row.values())) > LIMIT] == []
 
 
-@pytest.mark.parametrize("name", [name for name in CASES if name.startswith("law")] + list(rules.CASES)[::4])
+@pytest.mark.parametrize("name", [name for name in CASES if name not in rules.CASES] + list(rules.CASES)[::4])
 def test_a_sample_of_the_sweep(name):
     """In float32, which cancels first. tests/inversion/test_formulas.py tries every rule in both types."""
     rows, errors = sweep.errors(CASES[name], "float32", sample=4)

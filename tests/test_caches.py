@@ -1,4 +1,4 @@
-"""A derived function derives once, and nothing that the user has let go of stays alive."""
+"""A derived function derives once, never goes stale, and nothing that the user has let go of stays alive."""
 
 import gc
 import weakref
@@ -6,11 +6,14 @@ import weakref
 import jax
 import jax.numpy as jnp
 import numpy as np
+import pandas as pd
 import pytest
 from jax import lax, random
 from numpyro import distributions as dist
+from scipy import stats
 
 import ppl
+from ppl._src.density import pipeline
 
 SIZE = 37  # no other test's arrays have this length
 
@@ -73,13 +76,55 @@ def test_a_derived_function_does_not_keep_its_arguments():
     assert np.isfinite(density(Y, jnp.exp, 2.0))
 
 
-def test_a_second_call_with_the_same_shapes_does_not_derive_again():
-    def sampler(key, link, scale):
-        traces.append(None)
-        return link(scale * random.normal(key, jnp.shape(scale)))
+@pytest.fixture
+def derivations(monkeypatch):
+    seen, derive = [], pipeline.derive
+    monkeypatch.setattr(pipeline, "derive", lambda *args: seen.append(None) or derive(*args))
+    return seen
 
-    density, link, traces = ppl.log_prob(sampler), lambda x: x + 1, []
+
+def test_a_second_call_with_the_same_shapes_does_not_derive_again(derivations):
+    sampler = lambda key, link, scale: link(scale * random.normal(key, jnp.shape(scale)))
+    density, link = ppl.log_prob(sampler), lambda x: x + 1
     for value in (1.0, 2.0, 3.0):
-        expected = -0.5 * (1 - 1 / value) ** 2 - np.log(value * np.sqrt(2 * np.pi))
-        assert density(value, link, value) == pytest.approx(expected)
-    assert len(traces) == 1
+        assert density(value, link, value) == pytest.approx(stats.norm.logpdf(value, 1, value))
+    assert len(derivations) == 1
+
+
+class Settings:
+    scale = 1.0
+
+
+def closed_over(holder, place):
+    return lambda: holder[place], lambda value: holder.__setitem__(place, value)
+
+
+@pytest.mark.parametrize(
+    "make",
+    [
+        lambda: closed_over({"scale": 1.0}, "scale"),
+        lambda: closed_over([1.0] * 5000, 4000),
+        lambda: closed_over(np.ones(10**6), 777_777),
+        lambda: closed_over(pd.Series([1.0, 1.0]), 1),
+        lambda: (lambda: Settings.scale, lambda value: setattr(Settings, "scale", value)),
+    ],
+)
+def test_a_derived_function_sees_each_change_to_what_its_program_reads(make, derivations):
+    read, write = make()
+    density, inverse = ppl.log_prob(lambda k: read() * random.normal(k)), ppl.inverse(lambda x: read() * x)
+    for value in (1.0, 3.0, 1.0):
+        write(value)
+        assert density(0.5) == pytest.approx(stats.norm.logpdf(0.5, 0, value))
+        assert inverse(0.5) == pytest.approx(0.5 / value)
+    assert len(derivations) == 2
+
+
+def test_a_change_in_place_to_a_large_table_or_to_a_rule_is_seen():
+    table, rule = np.zeros(10**6), {"scale": 2.0}
+    density = ppl.log_prob(lambda key: jnp.sum(table) + random.normal(key))
+    f = ppl.custom_inverse(lambda x: 2 * x)
+    f.def_inverse_unary(lambda y: y / rule["scale"])
+    inverse = ppl.inverse(f)
+    assert (density(0.0), inverse(8.0)) == pytest.approx((stats.norm.logpdf(0), 4))
+    table[-1], rule["scale"] = 2, 4.0
+    assert (density(0.0), inverse(8.0)) == pytest.approx((stats.norm.logpdf(2), 2))

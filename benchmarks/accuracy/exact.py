@@ -73,3 +73,41 @@ def mills_ratio(t):
 
 def normal_tails(x):
     return symmetric(x, lambda t: log_normal(t) + mp.log(mills_ratio(t)))
+
+
+def log_cell(tails, low, high):
+    """The mass between two points, from whichever tails are smaller."""
+    (lower, upper), (next_lower, next_upper) = tails(low), tails(high)
+    large, small = (next_lower, lower) if lower < upper else (upper, next_upper)
+    return large + complement(small - large)
+
+
+def log_choose(n, x):
+    return mp.loggamma(n + 1) - mp.loggamma(x + 1) - mp.loggamma(n - x + 1)
+
+
+def gamma_poissons(counts, exposures, a):
+    """Poissons whose rates are their exposures times one Gamma(a)."""
+    own = sum(x * mp.log(c) - mp.loggamma(x + 1) for x, c in zip(counts, exposures))
+    return own + mp.loggamma(a + sum(counts)) - mp.loggamma(a) - (a + sum(counts)) * mp.log1p(sum(exposures))
+
+
+def beta_binomials(counts, trials, a, b):
+    """Binomials that share one Beta(a, b)."""
+    pooled = log_beta(a + sum(counts), b + sum(trials) - sum(counts)) - log_beta(a, b)
+    return pooled + sum(log_choose(n, x) for x, n in zip(counts, trials))
+
+
+def students(values, df):
+    """A spherical multivariate t."""
+    half, square = mp.mpf(len(values)) / 2, sum(x * x for x in values)
+    constant = mp.loggamma(df / 2 + half) - mp.loggamma(df / 2) - half * mp.log(df * mp.pi)
+    return constant - (df / 2 + half) * mp.log1p(square / df)
+
+
+def normal_effect(values, spread, noise):
+    """Normals of scale `noise`, plus one of scale `spread` that they share."""
+    n, mean = len(values), sum(values) / len(values)
+    scale = mp.sqrt(noise**2 + n * spread**2)
+    within = sum(log_normal((x - mean) / noise) for x in values) - (n - 1) * mp.log(noise)
+    return within - n * (mean / scale) ** 2 / 2 - mp.log(scale)

@@ -20,6 +20,7 @@ from benchmarks.accuracy.exact import (
 )
 from benchmarks.accuracy.sweep import Case, between, crossed, positives, reals
 from ppl._src.laws import continuous, discrete, multivariate, urns
+from ppl._src.special.curves import logistic_logs
 
 SHAPES = (1e-6, 0.03, 0.5, 1, 2.5, 9.5, 10.5, 170, 1e4, 1e7)
 PAIRS = [(1e-4, 1e-2), (0.03, 40), (0.5, 0.5), (1, 1), (2.5, 9.5), (1e6, 0.3), (9, 3e4), (12, 30), (1e6, 2e5)]
@@ -100,28 +101,28 @@ def binomial(x, n, odds):
     return lgamma(n + 1) - lgamma(x + 1) - lgamma(n - x + 1) - x * log1p(1 / odds) - (n - x) * log1p(odds)
 
 
-def with_odds(law, odds, parameters):
+def with_odds(laws, odds, parameters):
     """The three laws of coin flips, for a parameter that gives the odds of success."""
     chance = lambda t: 1 / (1 + 1 / float(odds(mp.mpf(t))))
     moments = lambda n, t: (n * chance(t), (n * chance(t) * (1 - chance(t))) ** 0.5)
     trials = [(n, t) for n in (3, 40, 1e7) for t in parameters]
     return {
         "bernoulli": scalar(
-            law(discrete.BERNOULLI),
+            laws[0],
             lambda x, t: binomial(x, 1, odds(t)),
             lambda x, t: (0, -mp.inf) if x else from_lower(-log1p(odds(t))),
             crossed(lambda _: [0, 1], *each(parameters)),
             whole=(0,),
         ),
         "binomial": scalar(
-            law(discrete.BINOMIAL),
+            laws[1],
             lambda x, n, t: binomial(x, n, odds(t)),
             lambda x, n, t: (0, -mp.inf) if x == n else beta_tails(x + 1, n - x, odds(t))[::-1],
             counted(moments, trials, lambda x, n, t: 0 <= x <= n),
             whole=(0, 1),
         ),
         "geometric": scalar(
-            law(discrete.GEOMETRIC),
+            laws[2],
             lambda x, t: -log1p(1 / odds(t)) - (x - 1) * log1p(odds(t)),
             lambda x, t: from_upper(-x * log1p(odds(t))),
             crossed(lambda _: [1, 2, 50, 1e7], *each(parameters)),
@@ -140,11 +141,6 @@ def poisson(law, rate, parameters):
         ),
         whole=(0,),
     )
-
-
-def linked(law):
-    (found,) = law.links.values()
-    return found
 
 
 def labelled(law, weight, vectors):
@@ -190,6 +186,8 @@ def _randint(x, low, high):
     )
 
 
+OF_CHANCES = discrete.BERNOULLI, discrete.BINOMIAL, discrete.GEOMETRIC
+OF_LOGITS = [law(logistic_logs) for law in (discrete.bernoulli, discrete.binomial, discrete.geometric)]
 WEIGHTS = [(0.2, 0.5, 0.3), (1e-30, 1, 1e-12), (1e20, 3, 1e-9)]
 INTERVALS = [(0, 1), (-3, 1e-3), (1e4, 1e4 + 1), (-1e30, 1e30)]
 TRUNCATIONS = [(-1, 2), (0, 1e-6), (5, 5.3), (40, 1e3), (-1e4, -9999)]
@@ -311,14 +309,14 @@ CASES = {
             each((1e-4, 0.3, 2, 1e5)),
         ),
     ),
-    **with_odds(lambda law: law, lambda p: p / (1 - p), (1e-30, 1e-6, 0.02, 0.3, 0.5, 1 - 2**-20)),
-    **{f"{name}, of a logit": case for name, case in with_odds(linked, exp, (-600, -14, 0.7, 60)).items()},
+    **with_odds(OF_CHANCES, lambda p: p / (1 - p), (1e-30, 1e-6, 0.02, 0.3, 0.5, 1 - 2**-20)),
+    **{f"{name}, of a logit": case for name, case in with_odds(OF_LOGITS, exp, (-600, -14, 0.7, 60)).items()},
     "poisson": poisson(discrete.POISSON, lambda rate: rate, (1e-30, *SHAPES, 1e30)),
-    "poisson, of a log": poisson(linked(discrete.POISSON), exp, (-900, -9, -0.3, 2, 7, 16, 80)),
+    "poisson, of a log": poisson(discrete.POISSON_OF_LOG, exp, (-900, -9, -0.3, 2, 7, 16, 80)),
     "categorical": labelled(
         discrete.categorical(-1, 3), exp, [(0.3, -1, 2), (-900, 0, -40), (1e6, 1e6, -1e30)]
     ),
-    "categorical, of weights": labelled(linked(discrete.categorical(-1, 3)), lambda w: w, WEIGHTS),
+    "categorical, of weights": labelled(discrete.categorical_of_weights(-1, 3), lambda w: w, WEIGHTS),
     "choice": labelled(urns.urn("choice", lambda p: (jnp.arange(3), p), True, 0, 3), lambda w: w, WEIGHTS),
     "randint": Case(
         ("density", "lower", "upper"),

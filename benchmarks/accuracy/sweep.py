@@ -86,7 +86,8 @@ def errors(case, dtype, sample=None):
     """The rows, and each output's error at each. Samples of one size run uncompiled, to share their code."""
     rows, info = points(case, dtype), np.finfo(dtype)
     rows = rows[np.random.default_rng(0).choice(len(rows), sample)] if sample else rows
-    found = jax.device_get((case.ours if sample else jax.jit(case.ours))(*map(jax.numpy.asarray, rows.T)))
+    with jax.enable_x64(dtype == "float64"):
+        found = jax.device_get((case.ours if sample else jax.jit(case.ours))(*map(jax.numpy.asarray, rows.T)))
     assert all(column.dtype == dtype for column in found)
     is_log = [name in ("log-Jacobian", "density") for name in case.outputs]
     table = [

@@ -1,11 +1,13 @@
 """Random programs that censor, round, fold, mix and hide their draws, held to their own forward samples.
 
+Those of odd seeds are `structured`, and are held to mpmath. All go through the checks of `numerics`.
 The tests check a few. For more: python -m tests.density.programs COUNT [FIRST_SEED]
 """
 
 import collections
 import gc
 import itertools
+import re
 import sys
 from collections.abc import Callable
 from typing import NamedTuple
@@ -16,10 +18,12 @@ import numpy as np
 from jax import lax, nn, random
 
 import ppl
+from tests.density.numerics import Sensitivity, narrowed, scorer, take
 from tests.density.sampled import SAMPLES, Survey
+from tests.density.structured import Structured
 from tests.inversion.oracles import run
 
-MOST_CONSTANTS = 64
+OWN_SAMPLES, COMPARED = 128, 6
 
 
 class Node(NamedTuple):
@@ -255,41 +259,76 @@ def generate(seed):
     def sampler(key, traced):
         return root.sample((random.fold_in(key, i) for i in itertools.count()), traced)
 
-    return (
-        sampler,
-        np.pad(np.array(build.constants, float), (0, MOST_CONSTANTS - len(build.constants))),
-        root.text,
-    )
+    return sampler, np.array(build.constants or [1], np.float32).astype(float), root.text
 
 
-def survey_of(sampler, traced):
-    keys = random.split(random.key(0), SAMPLES)
-    return Survey(run(jax.vmap(sampler, (0, None)), keys, traced))
+def samples_of(sampler, parameters, count):
+    return run(lambda p: jax.vmap(sampler, (0, None))(random.split(random.key(0), count), p), parameters)
+
+
+def check_float32(sampler, parameters, near, samples, is_on_edge, has_gradient=True):
+    """`samples` are float64's. `is_on_edge` excuses a row of float32 samples for not scoring finite."""
+    with jax.enable_x64(False):
+        parameters = np.float32(parameters)
+        own = samples_of(sampler, parameters, OWN_SAMPLES)
+        both = jax.tree.map(lambda *leaves: np.concatenate(leaves), narrowed(samples), own)
+        found = scorer(sampler, COMPARED + OWN_SAMPLES)(both, parameters)
+    for i in np.flatnonzero(~np.isfinite(found.value)):
+        assert is_on_edge(both, i), f"its own float32 sample {take(both, i)} scores {found.value[i]}"
+    near.check_float32(take(found, slice(COMPARED)), has_gradient)
+
+
+def check_scalar(seed):
+    """Gives the reason for a NaN, if there is one."""
+    sampler, traced, text = generate(seed)
+    survey = Survey(samples := samples_of(sampler, traced, SAMPLES))
+    score = scorer(sampler, 1024)
+    scores = score(survey.points, traced).value
+    if np.isnan(scores).any():
+        return f"log_prob at {survey.points[np.isnan(scores)][0]}"
+    survey.check_density(scores)
+    # An atom that was missed comes again and again; a rounding onto an end is rare.
+    is_rare = lambda both, i: np.sum(both == both[i]) == 1 and both[i] not in np.float32(survey.atoms)
+    near = Sensitivity(score, samples[:COMPARED], traced, fixed=1.0)
+    near.check_gradient()
+    check_float32(sampler, traced, near, samples[:COMPARED], is_rare)
+    if seed % 4 or len(text) > 50:  # a long program's distribution function is slow to derive
+        return None
+    try:
+        tails = run(jax.vmap(ppl.log_cdf(sampler), (0, None)), survey.edges, traced)
+    except ppl.NoDensityError:
+        return None
+    if np.isnan(tails).any():
+        return f"log_cdf at {survey.edges[np.isnan(tails)][0]}"
+    return survey.check_cdf(tails, scores)
+
+
+def check_structured(seed):
+    program = Structured(seed)
+    parameters, score = program.parameters, scorer(program.sampler, 64)
+    samples = samples_of(program.sampler, parameters, COMPARED)
+    is_on_edge = lambda both, i: program.is_on_edge(take(both, i))
+    inside = [i for i in range(COMPARED) if not is_on_edge(samples, i)]
+    if not inside:
+        return "every float64 sample is on an edge"
+    samples = take(samples, np.resize(inside, COMPARED))
+    near = Sensitivity(score, samples, parameters)
+    near.check_float64([program.log_prob(take(samples, i)) for i in range(3)])
+    near.check_gradient()
+    is_fixed = seed % 8 == 1  # in float32, the parameters are then Python's numbers
+    sampler = (lambda key, p: program.sampler(key, p, parameters.tolist())) if is_fixed else program.sampler
+    check_float32(sampler, parameters, near, samples, is_on_edge, has_gradient=not is_fixed)
+    return None
 
 
 def verdict(seed):
-    """One of "right", "refused" and "nan", and the reason; a wrong number fails an assertion."""
-    sampler, traced, text = generate(seed)
-    log_prob, log_cdf = (jax.vmap(derive(sampler), (0, None)) for derive in (ppl.log_prob, ppl.log_cdf))
-    survey = survey_of(sampler, traced)
+    """One of "right", "refused" and "unchecked", and the reason; a wrong number fails an assertion."""
     try:
-        scores = run(log_prob, survey.points, traced)
+        reason = (check_structured if seed % 2 else check_scalar)(seed)
     except ppl.NoDensityError as refusal:
-        assert "programs.py:" in str(refusal), refusal
+        assert re.search(r"(programs|structured)\.py:", str(refusal)), refusal
         return "refused", str(refusal).splitlines()[0]
-    if np.isnan(scores).any():
-        return "nan", f"log_prob at {survey.points[np.isnan(scores)][0]}"
-    survey.check_density(scores)
-    if seed % 2 or len(text) > 50:  # a long program's distribution function is slow to derive
-        return "right", ""
-    try:
-        tails = run(log_cdf, survey.edges, traced)
-    except ppl.NoDensityError:
-        return "right", ""
-    if np.isnan(tails).any():
-        return "nan", f"log_cdf at {survey.edges[np.isnan(tails)][0]}"
-    survey.check_cdf(tails, scores)
-    return "right", ""
+    return ("unchecked", reason) if reason else ("right", "")
 
 
 def main(count, first=0):
@@ -303,7 +342,8 @@ def main(count, first=0):
             outcome, reason = "WRONG", f"{type(error).__name__}: {error}"
         tally[outcome] += 1
         if outcome != "right":
-            print(f"seed {seed} {outcome}: {generate(seed)[2]}: {reason}", flush=True)
+            text = Structured(seed).text if seed % 2 else generate(seed)[2]
+            print(f"seed {seed} {outcome}: {text}: {reason}", flush=True)
         if seed % 50 == 49:
             jax.clear_caches()
             print(seed + 1, dict(tally), flush=True)

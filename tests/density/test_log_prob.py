@@ -259,18 +259,6 @@ def test_a_variable_that_changes_is_read_afresh(monkeypatch):
     assert_close(np.array(found), stats.norm.logpdf(0, scale=2 ** np.arange(5)))
 
 
-def test_a_density_is_derived_once_for_each_shape():
-    traces = []
-
-    def f(key, scale):
-        traces.append(None)
-        return scale * normal(key)
-
-    density = ppl.log_prob(f)
-    assert density(0.0, 1.0) > density(0.0, 2.0) > density(1.0, 2.0)
-    assert len(traces) == 1
-
-
 def test_float32_stays_float32():
     f = lambda key, scale: jnp.exp(scale * random.gamma(key, 2.0, (4,), np.float32) + 1)
     found = run(
@@ -366,7 +354,7 @@ def test_overflow_on_the_way_back_is_minus_infinity():
 def test_faults_at_run_time_are_nan():
     programs = [
         lambda k, c: c * normal(k),
-        lambda k, c: random.gamma(k, c),
+        lambda k, c: random.gamma(k, c - 1),
         lambda k, c: uniform(k, maxval=c),
         lambda k, c: c * poisson(k),
         lambda k, c: random.poisson(k, c - 1),

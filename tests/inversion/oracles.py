@@ -29,9 +29,13 @@ def _compiler_options():
     return {name: value for name, value in _QUICK.items() if is_known(name)}
 
 
+def compiled(function):
+    return jax.jit(function, compiler_options=_compiler_options())
+
+
 def run(function, *args):
     """`function(*args)` as one compiled program, with NumPy arrays for results."""
-    return jax.device_get(jax.jit(function, compiler_options=_compiler_options())(*args))
+    return jax.device_get(compiled(function)(*args))
 
 
 def assert_close(actual, expected, tolerance=1e-11):

@@ -51,6 +51,8 @@ CURVES = {
     "reciprocal": (lambda z: (1 + jnp.exp(z)) ** -1, lambda z: logistic(-z)),
     "tanh": (lambda z: 0.5 + 0.5 * jnp.tanh(z), lambda z: logistic(2 * z)),
     "cauchit": (lambda z: 0.5 + jnp.arctan(z**3 * 100) / jnp.pi, lambda z: 0.5 + mp.atan(z**3 * 100) / mp.pi),
+    "small tanh": (lambda z: jnp.tanh(jnp.exp(z / 3 - 12)), lambda z: mp.tanh(mp.exp(z / 3 - 12))),
+    "small erf": (lambda z: special.erf(jnp.exp(z / 3 - 11)), lambda z: mp.erf(mp.exp(z / 3 - 11))),
     "cloglog": (lambda z: 1 - jnp.exp(-jnp.exp(4 * z - 157)), lambda z: -mp.expm1(-mp.exp(4 * z - 157))),
     "exposure": (lambda z: -jnp.expm1(-2.5 * jnp.exp(z / 8)), lambda z: -mp.expm1(-2.5 * mp.exp(z / 8))),
     "gamma": (lambda z: special.gammainc(3.0, 3 * z + 121), lambda z: mp.gammainc(3, 0, 3 * z + 121, True)),

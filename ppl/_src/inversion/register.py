@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import functools
 from collections.abc import Callable
+from types import EllipsisType
 from typing import Any
 
 import jax
@@ -68,7 +69,7 @@ def _formula(primitive: Primitive, operand: int, inverse: Function, ildj: Functi
 
 
 def register_elementwise(
-    primitive: Primitive, inverse: Function | None = None, ildj: Function | None = None
+    primitive: Primitive, inverse: Function | EllipsisType = ..., ildj: Function | None = None
 ) -> Any:
     """Makes a one-to-one elementwise primitive of one operand invertible.
 
@@ -81,7 +82,7 @@ def register_elementwise(
         _register(primitive, [inverse], [ildj])
         return inverse
 
-    if inverse is None:
+    if inverse is ...:
         return register
     register(inverse)
     return None

@@ -48,7 +48,10 @@ def fingerprint(value: Any) -> Any:
 
 
 def _contents(value: Any) -> Hashable:
-    array = np.asarray(jax.random.key_data(value) if hasattr(value, "dtype") and is_key(value) else value)
+    if hasattr(value, "dtype") and is_key(value):
+        with jax.ensure_compile_time_eval():
+            return value.dtype, _contents(jax.random.key_data(value))
+    array = np.asarray(value)
     return array.shape, array.dtype, hashlib.blake2b(array.tobytes()).digest()
 
 

@@ -52,9 +52,13 @@ class Blend:
     def of(cls, chance: Chance, low: float = 0.0, high: float = 1.0) -> Blend:
         return cls((chance,), (Linear(low), Linear(high)))
 
-    @property
+    @functools.cached_property
     def valid(self) -> Any:
-        return all_of([chance.valid for chance in self.chances])
+        """Where the logs hold, and are no worse than those of the plain value."""
+        flags = [chance.valid for chance in self.chances]
+        if self.chances and not self.is_probability:
+            flags += [~side._cancels() for side in (self, self._complement())]
+        return all_of(flags)
 
     @property
     def numbers(self) -> tuple[float, ...]:
@@ -76,7 +80,7 @@ class Blend:
         return _log_of_sum(terms) if terms else -math.inf
 
     def logs(self) -> Pair:
-        return self.log(), self.mapped(lambda corner: Linear(1.0) - corner).log()
+        return self.log(), self._complement().log()
 
     def closed(self) -> Chance:
         """The value as one chance, which holds only where it is one."""
@@ -85,6 +89,17 @@ class Blend:
         logs = self.logs()
         inside = True if self.is_probability else (logs[0] > -jnp.inf) & (logs[1] > -jnp.inf)
         return Chance(logs, all_of([self.valid, inside]))
+
+    def _complement(self) -> Blend:
+        return self.mapped(lambda corner: Linear(1.0) - corner)
+
+    def _cancels(self) -> Any:
+        """Where the value is a small difference of terms near the corners' own size, as `tanh` is at 0."""
+        corners = self._by_corner().items()
+        terms = [w.value * jnp.exp(self._log_of_corner(bits)) for bits, w in corners]
+        largest = functools.reduce(jnp.maximum, terms)
+        span = functools.reduce(jnp.maximum, [abs(w.value) for _, w in corners])
+        return (2 * sum(terms) < largest) & (16 * largest >= span)
 
     def _by_corner(self) -> dict[tuple[int, ...], Linear]:
         return dict(zip(itertools.product((0, 1), repeat=len(self.chances)), self.corners))

@@ -62,7 +62,7 @@ def test_keeps_neither_arrays_nor_tracers_alive():
     np.testing.assert_allclose(ppl.log_prob(model)(np.ones(1000), 0.0), -1000 * np.log(2))
     del model, scale
     gc.collect()
-    assert [reference() for reference in watched] == [None, None]
+    assert {reference() for reference in watched} == {None}
 
 
 def law_and_parameters(obj):
