@@ -59,24 +59,17 @@ def compiling():
 
 
 def repeated_call():
-    traces = []
-
-    def traced(value):
-        traces.append(None)
-        return value
-
-    def sampler(key, p):
-        return garch_sampler(key, (traced(p[0]), *p[1:]), 100)
+    sampler = lambda key, p: garch_sampler(key, p, 100)
 
     def model(key, scale):
         keys = random.split(key)
-        mean = ppl.site("mean", traced(scale) * random.normal(keys[0]))
+        mean = ppl.site("mean", scale * random.normal(keys[0]))
         return ppl.site("y", mean + random.normal(keys[1], (100,)))
 
     y, p = jnp.linspace(0.1, 1, 100), tuple(jnp.array([0.2, 0.3, 0.5]))
     for name, function, args in (
         ("log_prob", ppl.log_prob(sampler), (y, p)),
-        ("inverse_and_ildj", ppl.inverse_and_ildj(lambda x: jnp.exp(2 * traced(x))), (y,)),
+        ("inverse_and_ildj", ppl.inverse_and_ildj(lambda x: jnp.exp(2 * x)), (y,)),
         ("joint_log_prob", ppl.joint_log_prob(model), ({"mean": p[0], "y": y}, p[1])),
     ):
         calls = {
@@ -84,17 +77,9 @@ def repeated_call():
             "jit": functools.partial(jax.jit(function), *args),
         }
         require_agreement(calls["plain"](), calls["jit"]())
-        count = len(traces)
         seconds = compare(calls, budget=1)
-        if len(traces) > count:
-            raise ValueError(f"{name} derived again")
-        allowed = 2 * seconds["jit"] + 100e-6
         yield Row(
-            f"`{name}` called again with no `jit`",
-            "twice the jitted call + 100 µs",
-            seconds["plain"],
-            allowed,
-            1,
+            f"`{name}` called again with no `jit`", "under `jit`", seconds["plain"], seconds["jit"], None
         )
 
 

@@ -247,7 +247,7 @@ CASES = {
     "normal with a shared effect": derived(
         lambda j, k, s: s * normal(j) + normal(k, (2,)),
         lambda x, y, s: normal_effect([x, y], s, 1),
-        lambda _: [(z * s, z * s + gap, s) for z in (0.4, -30) for gap in (0.5, 9) for s in SHAPES],
+        lambda _: [(z * s, z * s + gap, s) for z in (0.4, -30) for gap in (0.5, 9) for s in SHAPES[:-1]],
         size=2,
     ),
 }

@@ -88,14 +88,17 @@ class Sensitivity:
             assert abs(found - value) <= UNITS * EPS64 * unit, f"float64 gives {found} for {value}"
 
     def check_gradient(self):
-        """A kink or an atom that moves shows as a gap between the two sides, which widens the allowance."""
+        """A kink shows as a gap between the two sides, which widens the allowance. An atom may move away."""
         assert not np.isnan(self.at.by_parameter).any(), "the gradient is NaN"
         with np.errstate(invalid="ignore"):
             sides = (self.near.value - self.at.value[:, None, None, None]) / STEPS[:, None]
             back, forth, slope = -sides[:, 0], sides[:, 1], (self.at.by_parameter * self.sizes)[:, None]
             noise = UNITS * EPS64 * self.unit[:, None, None] / STEPS[:, None]
-            allowed = np.nan_to_num(np.abs(forth - back) + noise + 1e-5 * np.abs(slope), nan=np.inf)
-            is_off = np.abs((back + forth) / 2 - slope) > allowed
+            allowed = np.abs(forth - back) + noise + 1e-5 * np.abs(slope)
+            jumps = (np.abs(sides[:, :, -1]) > 10 * (np.abs(sides[:, :, -2]) + noise[:, -1:])).any(
+                1, keepdims=True
+            )
+            is_off = (np.abs((back + forth) / 2 - slope) > allowed) & ~jumps
         # At an inflection the two sides of a long step agree by chance, so two steps must tell.
         for i, j in np.argwhere(np.take_along_axis(is_off, allowed.argsort(1)[:, :2], 1).all(1)):
             raise AssertionError(f"the slope in log parameter {j} is {slope[i, 0, j]}, not {forth[i, :, j]}")

@@ -186,7 +186,10 @@ def sharing(rng):
     }
     name, (parameters, sample, score) = pick(rng, laws)
     each = apart(lambda y, u, *p: score([y], [u], *p))
-    return Block(f"{'shared' if shared else 'own'} {name}", parameters, sample, score if shared else each)
+    ends = (-1,) if sample is counts else ()  # which JAX's float32 sampler gives, rarely, at a large rate
+    return Block(
+        f"{'shared' if shared else 'own'} {name}", parameters, sample, score if shared else each, ends
+    )
 
 
 # How an array is returned, and how its elements are read back.
@@ -206,7 +209,8 @@ class Structured:
         )
         self.blocks = [kind(rng) for kind in kinds]
         names, self.layouts = zip(*(pick(rng, LAYOUTS) for _ in kinds))
-        self.group, self.traces_group = rng.integers(GROUPS, size=rng.choice([2, 5])), rng.random() < 0.4
+        self.group = rng.integers(GROUPS, size=rng.choice([2, 5]), dtype=np.int32)
+        self.traces_group = rng.random() < 0.4
         self.parameters = np.float32([block.parameters for block in self.blocks]).astype(float).ravel()
         blocks = (f"{b.text} {np.float32(b.parameters)} {name}" for b, name in zip(self.blocks, names))
         self.text = f"{', '.join(blocks)} by {'traced ' * self.traces_group}{self.group}"

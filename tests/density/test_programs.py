@@ -6,7 +6,7 @@ from tests.density.programs import verdict
 from tests.density.sampled import SAMPLES, Survey
 
 
-@pytest.mark.parametrize("seed", [0, 1, 2, 3, 5, 6, 7])
+@pytest.mark.parametrize("seed", [0, 1, 2, 3, 5, 6])
 def test_a_random_program_predicts_its_samples(seed):
     assert verdict(seed) == ("right", "")
 

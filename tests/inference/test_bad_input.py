@@ -105,3 +105,20 @@ def test_flat_is_scored_but_never_sampled():
         ppl.flat(KEY, low=1, high=0)
     with pytest.raises(ValueError, match="posterior is improper"):
         ppl.infer.log_density(bounded)
+
+
+def test_an_error_inside_the_model_is_given_with_its_line_and_a_remedy():
+    def solved(rate):
+        if np.abs(rate) > 0.01:
+            raise RuntimeError("out of steps")
+
+    def model(key):
+        first, second = random.split(key)
+        rate = random.normal(first)
+        checked = jax.pure_callback(
+            lambda x: solved(x) or x, rate, jax.lax.stop_gradient(rate), vmap_method="sequential"
+        )
+        return {"rate": rate, "y": rate + checked + random.normal(second)}
+
+    with pytest.raises(ValueError, match=r"(?s)model raised an error: out of steps.*test_bad_input\.py.*NaN"):
+        ppl.infer.nuts(model, random.key(0), observed={"y": 1.0}, num_chains=1, progress=False)

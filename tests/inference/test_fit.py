@@ -104,3 +104,10 @@ def test_a_gap_is_not_maximised_over():
     for model, options in ((walk, {"params": 1.0}), (with_prior, {})):
         with pytest.raises(ValueError, match=r"output\[1\] is missing.*would bias the fit"):
             ppl.infer.fit(model, KEY, observed=[1.0, np.nan, 2.0, 4.0], **options)
+
+
+def test_an_optimiser_may_ask_for_the_loss():
+    model, start = lambda key, mean: mean + random.normal(key, (2,)), np.zeros(())
+    optimizer = optax.polyak_sgd(f_min=np.log(2 * np.pi), max_learning_rate=0.4)
+    best = ppl.infer.fit(model, KEY, observed=[3.0, 3.0], params=start, optimizer=optimizer, progress=False)
+    assert best.values == pytest.approx(3, abs=0.05)

@@ -289,3 +289,21 @@ def test_a_primitive_does_not_inherit_the_rule_of_a_namesake():
 def test_bad_rules(call):
     with pytest.raises(TypeError, match=r"(?i)expect"):
         call()
+
+
+def test_oryxs_spellings_of_a_rule_and_of_an_ildj_by_element():
+    doubled = primitive("doubled", lambda x: 2 * x)
+    halve = lambda y: y / 2
+    assert ppl.register_elementwise(doubled)(halve) is halve
+    f, y = lambda x: jnp.exp(doubled.bind(x)), np.array([0.5, 3.0])
+    assert_close(ppl.ildj(f, reduce_ildj=False)(y), -np.log(2 * y))
+    assert_close(ppl.ildj(f, reduce_ildj=True)(y), -np.log(2 * y).sum())
+
+
+def test_a_rule_with_only_a_reverse_derivative_has_a_jacobian():
+    matrix = np.array([[2.0, 1.0], [0.5, 3.0]])
+    solve = jax.custom_vjp(lambda y: np.linalg.inv(matrix) @ y)
+    solve.defvjp(lambda y: (solve(y), None), lambda _, slope: (slope @ np.linalg.inv(matrix),))
+    f = ppl.custom_inverse(lambda x: matrix @ x)
+    f.def_inverse_unary(solve)
+    assert ppl.ildj(f)(np.ones(2)) == pytest.approx(-np.log(5.5))

@@ -13,7 +13,7 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 
-from ppl._src.ir.data import Ragged, as_numbers, is_pandas, require_same_order
+from ppl._src.ir.data import Ragged, as_numbers, is_gap, is_pandas, require_same_order
 
 TRACEABLE = (jax.Array, np.ndarray, np.inexact, float, complex)
 
@@ -29,7 +29,7 @@ class Listed:
 def _is_number_list(value: Any) -> bool:
     if not isinstance(value, list):
         return False
-    return all(isinstance(item, numbers.Number | np.bool_) or _is_number_list(item) for item in value)
+    return all(isinstance(x, numbers.Number | np.bool_) or is_gap(x) or _is_number_list(x) for x in value)
 
 
 def _as_array(value: Any, name: str | None, wrap_lists: Callable[[Any], Any]) -> Any:

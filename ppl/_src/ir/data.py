@@ -67,6 +67,11 @@ def is_pandas(value: Any, *kinds: str) -> bool:
     return pandas is not None and isinstance(value, tuple(getattr(pandas, kind) for kind in kinds))
 
 
+def is_gap(value: Any) -> bool:
+    """Whether it is NumPy's or pandas' mark for a missing element."""
+    return value is np.ma.masked or value is getattr(sys.modules.get("pandas"), "NA", np.ma.masked)
+
+
 def as_numbers(value: Any, name: str | None = None) -> Any:
     """The value as an array, with NaN where it is missing. What holds anything but numbers stays as it is.
 

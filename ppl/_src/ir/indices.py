@@ -43,6 +43,16 @@ def _is_unchecked(equation: JaxprEqn) -> bool:
     return equation.primitive.name == "gather" and equation.params["mode"] is Mode.PROMISE_IN_BOUNDS
 
 
+def _is_mapped_slice(equation: JaxprEqn) -> bool:
+    """What `vmap` makes of `x[i]` for one index."""
+    is_clipped = equation.primitive.name == "gather" and equation.params["mode"] is Mode.CLIP
+    return is_clipped and not equation.params["dimension_numbers"].collapsed_slice_dims
+
+
+def _is_plain_read(equation: JaxprEqn) -> bool:
+    return _is_unchecked(equation) or _is_mapped_slice(equation) or equation.primitive.name == "dynamic_slice"
+
+
 def _is_jaxs_own(equation: JaxprEqn) -> bool:
     is_call = equation.primitive.name in ("jit", *CUSTOM_CALLS)
     return is_call and definition_of(body_of(equation))[1].startswith(JAX_FOLDER)
@@ -71,8 +81,7 @@ def with_clipping(value: Any) -> Any:
 def has_plain_reads(closed: Any) -> bool:
     bodies = lambda e: [] if _is_jaxs_own(e) else filter(compat.is_jaxpr, e.params.values())
     return any(
-        _is_unchecked(e) or e.primitive.name == "dynamic_slice" or any(map(has_plain_reads, bodies(e)))
-        for e in compat.opened(closed)[0].eqns
+        _is_plain_read(e) or any(map(has_plain_reads, bodies(e))) for e in compat.opened(closed)[0].eqns
     )
 
 
@@ -92,7 +101,7 @@ def warn_if_out_of_range(program: Program) -> None:
                 where,
                 f"The index {value} is out of range for an axis of length {most + 1}, so JAX reads the"
                 f" nearest element in its place.\n  {where or 'in the model'}\n  Indices start at 0: subtract"
-                ' 1 from 1-based codes. If it is meant, write `.at[index].get(mode="clip")`.',
+                " 1 from 1-based codes. If it is meant, clip the index first.",
             )
 
 
@@ -101,7 +110,7 @@ def _indexed_axes(read: JaxprEqn) -> Iterator[tuple[Var, Any, int]]:
     if not read.invars:
         return
     (source, *indices), columns = read.invars, list[Any]()
-    if _is_unchecked(read):
+    if _is_unchecked(read) or _is_mapped_slice(read):
         axes = read.params["dimension_numbers"].start_index_map
         columns = [(axis, indices[0], (..., column)) for column, axis in enumerate(axes)]
     elif read.primitive.name == "dynamic_slice":

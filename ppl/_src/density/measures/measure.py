@@ -10,6 +10,7 @@ from collections.abc import Container, Mapping, Sequence
 from typing import Any, NamedTuple
 
 import jax.numpy as jnp
+import numpy as np
 from jax.extend.core import JaxprEqn, Var
 
 from ppl._src.analysis.ranges import Interval
@@ -27,7 +28,8 @@ from ppl._src.laws.quantiles import searched
 Values = Mapping[Any, Any]  # of the parameters, and of their `Size`s
 
 
-_FLAT = math.log(0.03)  # of a cell's mass over the tail beyond it, below which one point gives its density
+_FLAT = math.log(0.03)  # of a cell's mass over the tail beyond it, below which its density is integrated
+_TAIL_ERROR = 16  # in roundings
 
 
 class Size(NamedTuple):
@@ -96,17 +98,22 @@ class Measure(abc.ABC):
         mass, smaller, width = log_between(start, stop), jnp.minimum(stop[0], start[1]), last - first + wider
         if self.is_discrete:
             return mass
-        is_narrow = mass - smaller < math.log(jnp.finfo(self.real).eps) / 3
-        is_narrow = (is_narrow | is_coarse) & jnp.isfinite(width) & (width > 0)
+        is_narrow = ((mass - smaller < _FLAT) | is_coarse) & jnp.isfinite(width) & (width > 0)
         for atom in self.atoms(jnp.where(is_narrow, first, ODD_FRACTION), at) if self.has_atoms else ():
             is_narrow &= ~(atom.present & (atom.place >= first) & (atom.place <= last))
         first, last = jnp.where(is_narrow, first, ODD_FRACTION), jnp.where(is_narrow, last, 1)
-        # The nodes of Gauss's rule.
-        nodes = (first + (last - first) * (1 + side / math.sqrt(3)) / 2 for side in (-1, 1))
-        integral = log_add(*(self.scored(x, at) for x in nodes)) + jnp.log(jnp.where(is_narrow, width, 1) / 2)
+        width, info = jnp.where(is_narrow, width, 1), jnp.finfo(self.real)
+        terms = (
+            self.scored(first + (last - first) * (1 + node) / 2, at) + math.log(weight / 2)
+            for node, weight in np.transpose(np.polynomial.legendre.leggauss(info.bits // 16)).tolist()
+        )
+        integral = functools.reduce(log_add, terms) + jnp.log(width)
+        # A density may jump or bend within the cell. Then the integral strays further than the tails can.
+        roundings = (1 + jnp.abs(smaller)) * jnp.exp(smaller - integral) + jnp.abs(last) / width
+        strays = jnp.abs(jnp.expm1(mass - integral)) > _TAIL_ERROR * info.eps * roundings
         if is_coarse is not False:
             integral = jnp.where(is_coarse & (integral - smaller > _FLAT), jnp.nan, integral)
-        return jnp.where(is_narrow, integral, mass)
+        return jnp.where(is_narrow & (is_coarse | ~strays), integral, mass)
 
     @property
     def is_discrete(self) -> bool:

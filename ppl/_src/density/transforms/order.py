@@ -33,6 +33,7 @@ from ppl._src.ir.editor import Replacement
 from ppl._src.ir.flatten import Builder
 from ppl._src.ir.rewriting import Offer
 from ppl._src.ir.source import location_of
+from ppl._src.laws.discrete import log_binomial
 from ppl._src.laws.law import Law, Support, nearest_integer, weighted
 from ppl._src.laws.logspace import Pair, log_sum
 from ppl._src.special.logarithms import from_smaller
@@ -113,12 +114,6 @@ class OrderStatistic(Measure):
         found = function(column.spread(jnp.broadcast_to(y, self.aval.shape).reshape(rows)))
         return jax.tree.map(lambda array: column.collect(array)[..., 0].reshape(self.aval.shape), found)
 
-    def _log_ways(self, below: Any, above: Any) -> Any:
-        log_factorial = np.vectorize(lambda n: math.lgamma(n + 1))
-        return np.asarray(
-            log_factorial(self.column.count) - log_factorial(below) - log_factorial(above), self.real
-        )
-
     def support_point(self, at: Values) -> Any:
         return self._one(lambda _: self.parts[0].support_point(at), 0)
 
@@ -127,12 +122,13 @@ class OrderStatistic(Measure):
             lambda x: (self.parts[0].scored(x, at), self.parts[0].log_tails(x, at)), y
         )
         below, above = self.rank, self.column.count - self.rank - 1
-        return own + weighted(below, lower) + weighted(above, upper) + self._log_ways(below, above)
+        others = log_binomial(jnp.asarray(below, self.real), jnp.asarray(above, self.real), lower, upper)
+        return own + others + math.log(self.column.count)
 
     def log_tails(self, y: Any, at: Values, strict: bool = False) -> Pair:
         lower, upper = (tail[..., None] for tail in self._one(lambda x: self.parts[0].log_tails(x, at), y))
         below = np.arange(self.column.count + 1).astype(self.real)
-        terms = weighted(below, lower) + weighted(below[::-1], upper) + self._log_ways(below, below[::-1])
+        terms = log_binomial(below, below[::-1], lower, upper)
         return from_smaller(
             log_sum(terms[..., self.rank + 1 :], -1), log_sum(terms[..., : self.rank + 1], -1)
         )

@@ -1,0 +1,117 @@
+"""Atoms that are easily missed, singular labels, and limits that bind on the whole job."""
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+import pytest
+from jax import lax, random
+from numpyro import distributions as dist
+from scipy import stats
+
+import ppl
+from ppl._src.density import pipeline
+from tests.density.scoring import check, keyed
+from tests.inversion.oracles import run
+
+
+@pytest.mark.parametrize("gamma", [random.gamma, ppl.random.gamma])
+def test_a_gamma_of_shape_zero_is_an_atom(gamma):
+    def claims(k, a):
+        count = random.randint(next(k), (), 0, 3)
+        return a * gamma(next(k), 1.5 * count)
+
+    exact = lambda y, a: np.log((stats.gamma.pdf(y, [1.5, 3], scale=a).sum() if y else 1) / 3)
+    check(keyed(claims), exact, [0.0, 0.4, 6.0])
+    assert ppl.log_prob(gamma, reduce=False)(np.array([0, 1.0]), np.zeros(2)).tolist() == [0, -np.inf]
+
+
+def test_a_label_may_overwrite_an_element():
+    sampler = keyed(
+        lambda k, a: (a + random.normal(next(k), (3,))).at[random.randint(next(k), (), 0, 3)].set(2)
+    )
+    exact = lambda y, a: stats.norm.logpdf(y[y != 2], a).sum() - np.log(3) if 2 in y else -np.inf
+    check(sampler, exact, list(np.array([[2, 0.1, -1], [0.3, 0.2, 2], [0.1, 0.2, 0.3]])))
+
+
+def test_a_flag_that_zeroes_counts_with_one_gamma_is_refused():
+    def sampler(k):
+        return random.poisson(next(k), random.gamma(next(k), 3.0), (4,)) * random.bernoulli(
+            next(k), 0.7, (4,)
+        )
+
+    with pytest.raises(ppl.NoDensityError, match=r"test_edges\.py"):
+        ppl.log_prob(keyed(sampler))(np.array([1, 0, 2, 4]))
+
+
+def test_a_step_without_noise_keeps_its_own_samples_possible(float32, optimised):
+    mixing = np.random.default_rng(0).normal(size=(6, 6)).astype(np.float32)
+
+    def sampler(key):
+        step = lambda x, row: (jnp.sin(mixing @ x) + jnp.where(row[0], row[1], 0.0),) * 2
+        return lax.scan(step, jnp.ones(6), (np.array([1, 0, 1, 0], bool), random.normal(key, (4, 6))))[1]
+
+    samples = jax.jit(jax.vmap(sampler))(random.split(random.key(0), 300))
+    before = np.concatenate([np.ones((300, 1, 6)), samples[:, :-1]], 1)
+    expected = stats.norm.logpdf(samples - np.sin(before @ mixing.T))[:, ::2].sum((1, 2))
+    np.testing.assert_allclose(jax.vmap(ppl.log_prob(sampler))(samples), expected, 1e-4)
+
+
+def test_picks_beyond_the_positive_weights_come_in_order():
+    sampler = lambda key: random.choice(key, 4, (4,), False, jnp.array([0, 0.25, 0, 0.75]))
+    samples, counts = np.unique(
+        jax.vmap(sampler)(random.split(random.key(0), 40)), axis=0, return_counts=True
+    )
+    np.testing.assert_allclose(np.exp(run(jax.vmap(ppl.log_prob(sampler)), samples)), [0.25, 0.75])
+    assert counts[0] < counts[1]
+
+
+def test_a_generalized_normal_has_its_curvature_at_the_centre():
+    density = ppl.log_prob(lambda key, p: random.generalized_normal(key, p))
+    assert run(jax.vmap(jax.hessian(density), (None, 0)), 0.0, np.array([2.0, 4.0])).tolist() == [-2, 0]
+
+
+def test_a_jump_of_the_density_inside_a_narrow_cell_is_kept():
+    def sampler(k, a):
+        first, second = (random.uniform(next(k), maxval=top) for top in (1000 + a, 5000))
+        return jnp.floor(jnp.where(random.bernoulli(next(k)), first, second))
+
+    exact = lambda y, a: np.log(np.clip(1000 + a - y, 0, 1) / (1000 + a) / 2 + 1e-4)
+    check(keyed(sampler), exact, [999.0, 1000.0, 1001.0], 0.1)
+
+
+@pytest.mark.parametrize(
+    "law, y, expected",
+    [
+        (lambda: dist.Bernoulli(0.0), 1, -np.inf),
+        (lambda: dist.Binomial(4, 1.0), 3, -np.inf),
+        (lambda: dist.Categorical(jnp.array([0.5, 0, 0.5])), 1, -np.inf),
+        (lambda: dist.Poisson(1e7), 10**7 + 900, stats.poisson.logpmf(10**7 + 900, 1e7)),
+        (lambda: dist.Gamma(1e6, 1.0), 1e6, stats.gamma.logpdf(1e6, 1e6)),
+        (lambda: dist.NegativeBinomial2(1e6, 1e5), 10**6, stats.nbinom.logpmf(1e6, 1e5, 1 / 11)),
+    ],
+)
+def test_an_object_of_a_known_family_is_scored_by_the_librarys_law(law, y, expected, float32):
+    assert run(ppl.log_prob(ppl.random_variable(law())), y) == pytest.approx(expected, abs=1e-3)
+
+
+def test_a_sum_over_too_many_terms_in_all_is_refused_at_once():
+    sampler = keyed(
+        lambda k: random.binomial(next(k), 9999, 0.5, (10**5,)) + random.normal(next(k), (10**5,))
+    )
+    with pytest.raises(ppl.NoDensityError, match=r"(?s)2,000,000,002 in all.*test_edges\.py"):
+        jax.eval_shape(ppl.log_prob(sampler), np.zeros(10**5))
+
+
+def test_the_work_to_refuse_nested_branches_is_linear_in_their_depth(monkeypatch):
+    def nested(key, x, depth):
+        if not depth:
+            return random.uniform(key, (2,)).sum()
+        return lax.cond(x > depth, lambda: random.normal(key), lambda: nested(key, x, depth - 1))
+
+    lifts, lift, counts = [], pipeline.lift, []
+    monkeypatch.setattr(pipeline, "lift", lambda *args: lifts.append(None) or lift(*args))
+    for depth in (2, 4, 8):
+        with pytest.raises(ppl.NoDensityError):
+            ppl.log_prob(nested)(0.5, 0.0, depth)
+        counts.append(len(lifts) - sum(counts))
+    assert 0 < counts[2] - counts[1] <= 2 * (counts[1] - counts[0])
