@@ -33,6 +33,32 @@ def test_a_label_may_overwrite_an_element():
     check(sampler, exact, list(np.array([[2, 0.1, -1], [0.3, 0.2, 2], [0.1, 0.2, 0.3]])))
 
 
+@pytest.mark.parametrize(
+    "kept, chances",
+    [
+        (lambda key: jnp.arange(3) < random.randint(key, (), 0, 4), np.full(4, 0.25)),
+        (lambda key: random.bernoulli(key, 0.4, (3,)), stats.binom.pmf(range(4), 3, 0.4)),
+    ],
+)
+def test_a_sum_that_may_have_no_terms_has_an_atom(kept, chances):
+    sampler = keyed(lambda k, a: 2 + jnp.sum(a * kept(next(k)) * random.normal(next(k), (3,))))
+    density = lambda y, a: chances[1:] @ stats.norm.pdf(y, 2, a * np.sqrt([1, 2, 3]))
+    check(sampler, lambda y, a: np.log(chances[0] if y == 2 else density(y, a)), [2.0, 0.5])
+
+
+@pytest.mark.parametrize(
+    "sampler",
+    [
+        lambda k: random.uniform(next(k), (2,)) ** random.randint(next(k), (), 0, 3),
+        lambda k: random.normal(next(k)) + random.bernoulli(next(k)) * random.normal(next(k), (2,)),
+        lambda k: jnp.where(random.bernoulli(next(k), 0.5, (2, 3)), random.normal(next(k), (2, 3)), 0).sum(1),
+    ],
+)
+def test_any_other_label_that_makes_a_map_singular_is_refused(sampler):
+    with pytest.raises(ppl.NoDensityError, match=r"(?s)some values of a hidden label.*test_edges\.py"):
+        ppl.log_prob(keyed(sampler))(np.array([0.3, 0.6]))
+
+
 def test_a_flag_that_zeroes_counts_with_one_gamma_is_refused():
     def sampler(k):
         return random.poisson(next(k), random.gamma(next(k), 3.0), (4,)) * random.bernoulli(

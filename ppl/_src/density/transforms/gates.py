@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import functools
 from collections.abc import Callable, Container, Sequence
 from typing import Any
 
@@ -26,20 +27,22 @@ _PRODUCTS = ("mul", "dot_general")
 _KEEPING_ZERO = ("div", "neg", "abs", "sqrt", "square", "convert_element_type", "copy", "transpose")
 
 
-def _may_vanish(model: Model, var: Var) -> bool:
+def _may_vanish(model: Model, var: Var, labels: Container[Var] = ()) -> bool:
     """Whether the variable is exactly zero for some values of a flag or a label."""
     maker = model.graph.producer.get(var)
+    if var in labels:  # hidden ones are inputs by now
+        return model.ranges[var].low <= 0 <= model.ranges[var].high
     if model.is_flag(var) or maker is None or model.graph.is_static(var):
         return model.is_flag(var)
     name = maker.primitive.name
     if (maker.primitive is draw_p or name in ("add", "sub")) and model.ranges[var].is_integer:
         return model.ranges[var].low <= 0 <= model.ranges[var].high
     if name in ("add", "reduce_sum", "cumsum"):
-        return all(_may_vanish(model, operand) for operand in maker.invars)
+        return all(_may_vanish(model, operand, labels) for operand in maker.invars)
     if maker.primitive is draw_p:
         return law_of(maker).atoms is not None and model.ranges[var].low <= 0 <= model.ranges[var].high
     if name in (*_PRODUCTS, *_KEEPING_ZERO, *_SPREADING):
-        return any(_may_vanish(model, operand) for operand in maker.invars[: 1 + (name in _PRODUCTS)])
+        return any(_may_vanish(model, operand, labels) for operand in maker.invars[: 1 + (name in _PRODUCTS)])
     if name == "select_n":
         # A test of a real number for zero only guards a gradient, and one of the kept case rules zero out.
         test = model.graph.maker(maker.invars[0], ["eq"])
@@ -49,7 +52,7 @@ def _may_vanish(model: Model, var: Var) -> bool:
             test and model.value_of(test.invars[1]) == 0 and model.are_equal(test.invars[0], maker.invars[1])
         )
         cases = maker.invars[2 if is_tested else 1 :]
-        return any(model.value_of(case) == 0 or _may_vanish(model, case) for case in cases)
+        return any(model.value_of(case) == 0 or _may_vanish(model, case, labels) for case in cases)
     return name in ("gather", "dynamic_slice") and nonzero(model.graph, maker.invars[0]) is not ALL
 
 
@@ -67,13 +70,13 @@ def gate(model: Model, equation: JaxprEqn) -> Offer:
     """`flag * x` has an atom at zero."""
     if (found := _gated_noise(model, equation)) is None:
         return None
-    is_flag = model.is_flag(found[0])
+    return model.rewrite(equation, functools.partial(gated, is_flag=model.is_flag(found[0])), found)
 
-    def guarded(factor: Any, x: Any) -> Any:
-        scaled = x if is_flag else jnp.where(factor == 0, jnp.ones_like(factor), factor) * x
-        return jnp.where(factor != 0, scaled, jnp.zeros_like(x))
 
-    return model.rewrite(equation, guarded, found)
+def gated(factor: Any, x: Any, is_flag: bool = False) -> Any:
+    """The product, as a choice between zero and an invertible map of x."""
+    scaled = x if is_flag else jnp.where(factor == 0, jnp.ones_like(factor), factor) * x
+    return jnp.where(factor != 0, scaled, jnp.zeros_like(x))
 
 
 def hides_an_atom(model: Model, density: Density) -> bool:
@@ -99,11 +102,17 @@ def singular_step(
         name, steered = step.primitive.name, [var for var in step.invars if var in labelled]
         if not steered or step.outvars[0] not in inverted:
             continue
-        loses = name in _PRODUCTS and any(not is_recovered(v) and _may_vanish(model, v) for v in steered)
+        loses = name in (*_PRODUCTS, "div", "pow") and any(
+            not is_recovered(v) and _may_vanish(model, v, labels) for v in steered
+        )
         if loses or (name == "gather" and step.invars[1] in steered):
-            return Refusal(
-                f"for some values of a hidden label, `{name}` loses draws that depend on one another",
-                location_of(step),
-                remedy="Let the label set the draws' parameters instead, as in `poisson(key, flag * rate)`.",
-            )
+            return singular_by_label(step)
     return None
+
+
+def singular_by_label(step: JaxprEqn) -> Refusal:
+    return Refusal(
+        f"for some values of a hidden label, `{step.primitive.name}` loses the draws that it reads",
+        location_of(step),
+        remedy="Return the label too; or let it set a law's parameters, as in `poisson(key, flag * rate)`.",
+    )

@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import functools
 import itertools
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from typing import Any
 
 import jax
@@ -21,8 +21,10 @@ from ppl._src.density.integrate.gaussian.indexing import numbered, taken
 from ppl._src.density.integrate.gaussian.propagation import Propagation
 from ppl._src.density.integrate.gaussian.regions import AffineRegion, Survey
 from ppl._src.density.integrate.gaussian.series import Series
+from ppl._src.density.integrate.gaussian.silence import may_be_silenced
 from ppl._src.density.integrate.gaussian.system import NormalLaw, System
 from ppl._src.density.model import Model
+from ppl._src.density.transforms.gates import singular_by_label
 from ppl._src.errors import Refusal
 from ppl._src.inversion.derivation import Derivation
 from ppl._src.ir.compat import varying_axes, varying_type
@@ -54,6 +56,8 @@ def integrated(derivation: Derivation) -> Model | None:
             if not (region.is_worth_integrating and is_within_one_plate(plates, region, keys)):
                 stuck += region.observed
         for region in [] if stuck else regions:
+            if may_be_silenced(survey.model, region, set(given)):
+                raise singular_by_label(region.equations[-1])
             found = replacements(
                 builder, survey.graph, region, list(dict.fromkeys(map(survey.keys.get, region.draws)))
             )
@@ -80,11 +84,16 @@ def is_within_one_plate(plates: Plates, region: AffineRegion, keys: Sequence[Var
 
 
 def replacements(
-    builder: Builder, graph: Graph, region: AffineRegion, keys: Sequence[Var], elementwise_only: bool = False
+    builder: Builder,
+    graph: Graph,
+    region: AffineRegion,
+    keys: Sequence[Var],
+    elementwise_only: bool = False,
+    times: Callable[[Any, Any], Any] = jnp.multiply,
 ) -> dict[Var, Var]:
     """New values for the observed variables, made from one draw; none if their covariance is singular.
 
-    Independent elements become `offset + sd * z`, with a plain normal z; they need no `NormalLaw`.
+    Independent elements become `offset + times(sd, z)`, with a plain normal z; they need no `NormalLaw`.
     """
     where, coefficients = region.equations[-1].source_info, region.coefficients
     dtype = jnp.result_type(*(var.aval.dtype for var in region.observed))
@@ -121,7 +130,7 @@ def replacements(
     for i, (var, own, offset) in enumerate(zip(region.observed, positions, offsets)):
         (value,) = builder.call(functools.partial(_part_of, own, var.aval.dtype), [draw], where)
         if plan is None:
-            (value,) = builder.call(jnp.multiply, [parameters[i], value], where)
+            (value,) = builder.call(times, [parameters[i], value], where)
         values[var] = value if offset is None else builder.call(jnp.add, [offset, value], where)[0]
     return values
 

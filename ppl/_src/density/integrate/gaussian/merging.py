@@ -8,13 +8,16 @@ from __future__ import annotations
 
 from collections.abc import Sequence
 
+import jax.numpy as jnp
 from jax.extend.core import JaxprEqn
 
 from ppl._src.analysis.linearity import is_affine
 from ppl._src.density.integrate.gaussian.integral import is_within_one_plate, replacements
 from ppl._src.density.integrate.gaussian.propagation import SUMS
 from ppl._src.density.integrate.gaussian.regions import AffineRegion
+from ppl._src.density.integrate.gaussian.silence import may_be_silenced
 from ppl._src.density.model import Model
+from ppl._src.density.transforms.gates import gated
 from ppl._src.ir.flatten import Builder
 from ppl._src.ir.primitives import IDENTITIES
 from ppl._src.ir.rewriting import Offer
@@ -47,7 +50,8 @@ def merged(model: Model, end: JaxprEqn) -> Offer:
     keys, builder = [draw.invars[0] for draw in region.draws], Builder()
     if not is_within_one_plate(model.plates, region, keys):
         return None
-    found = replacements(builder, model.graph, region, keys, elementwise_only=True)
+    times = gated if may_be_silenced(model, region) else jnp.multiply
+    found = replacements(builder, model.graph, region, keys, elementwise_only=True, times=times)
     return model.define(builder, found) if found else None
 
 
