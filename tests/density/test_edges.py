@@ -25,6 +25,22 @@ def test_a_gamma_of_shape_zero_is_an_atom(gamma):
     assert ppl.log_prob(gamma, reduce=False)(np.array([0, 1.0]), np.zeros(2)).tolist() == [0, -np.inf]
 
 
+def test_a_chi_square_with_no_degrees_of_freedom_is_an_atom():
+    sampler = keyed(lambda k, a: random.chisquare(next(k), a * random.bernoulli(next(k))))
+    check(sampler, lambda y, a: np.log(0.5 * (stats.chi2.pdf(y, a) if y else 1)), [0.0, 1.3])
+
+
+def test_a_rate_that_is_a_product_is_rounded_once(float32, optimised):
+    exposures, y = np.float32([1e6, 2e6]), np.array([1_000_500, 1_999_000])
+    shared = keyed(lambda k, a: random.poisson(next(k), random.gamma(next(k), a) / a * exposures))
+    expected = stats.nbinom.logpmf(y.sum(), 1, 1 / (1 + 3e6)) + stats.binom.logpmf(y[0], y.sum(), 1 / 3)
+    assert jax.value_and_grad(ppl.log_prob(shared), 1)(y, 1.0)[0] == pytest.approx(expected, abs=1e-3)
+    factors = np.linspace(0.999, 1.001, 9, dtype=np.float32)
+    both = jax.value_and_grad(ppl.log_prob(lambda key, c: random.poisson(key, c * exposures)), 1)
+    expected = stats.poisson.logpmf(y, np.outer(factors.astype(float), exposures)).sum(1)
+    np.testing.assert_allclose(jax.jit(jax.vmap(both, (None, 0)))(y, factors)[0], expected, atol=1e-3)
+
+
 def test_a_label_may_overwrite_an_element():
     sampler = keyed(
         lambda k, a: (a + random.normal(next(k), (3,))).at[random.randint(next(k), (), 0, 3)].set(2)
@@ -141,3 +157,13 @@ def test_the_work_to_refuse_nested_branches_is_linear_in_their_depth(monkeypatch
             ppl.log_prob(nested)(0.5, 0.0, depth)
         counts.append(len(lifts) - sum(counts))
     assert 0 < counts[2] - counts[1] <= 2 * (counts[1] - counts[0])
+
+
+def test_a_column_of_draws_that_a_label_scales_is_derived():
+    def sampler(k, a):
+        return (jnp.where(random.bernoulli(next(k), 0.3, (2,)), a, 1) * (1 + random.normal(next(k), (2,))))[
+            :, None
+        ]
+
+    exact = lambda y, a: np.log(0.3 * stats.norm.pdf(y, a, a) + 0.7 * stats.norm.pdf(y, 1))
+    check(keyed(sampler), exact, [np.array([[0.2], [1.5]])])

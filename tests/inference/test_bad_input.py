@@ -110,7 +110,7 @@ def test_flat_is_scored_but_never_sampled():
 def test_an_error_inside_the_model_is_given_with_its_line_and_a_remedy():
     def solved(rate):
         if np.abs(rate) > 0.01:
-            raise RuntimeError("out of steps")
+            raise RuntimeError("out of steps\n\n-----\nA library's advice")
 
     def model(key):
         first, second = random.split(key)

@@ -51,6 +51,49 @@ def test_a_missing_covariate_that_an_outcome_needs_is_named(gap, filled):
         ppl.infer.log_density(model, TABLE.fillna(filled), observed={"y": TABLE.y.fillna(0)})
 
 
+def flagged(flag):
+    def model(key, rows):
+        first, second = random.split(key)
+        return {"b": (b := random.normal(first)), "y": b * flag(rows) + random.normal(second, (4,))}
+
+    return model
+
+
+@pytest.mark.parametrize(
+    "flag, values",
+    [
+        (lambda rows: rows["x"] > 0.7, [0, 1, 0]),
+        (lambda rows: rows["x"].values, WHOLE.x),
+        (lambda rows: rows["arm"] == "b", [0, 1, 1]),
+        (lambda rows: rows["arm"].astype(object) == "b", [0, 1, 1]),
+        (lambda rows: jnp.arange(2.0)[rows["arm"].cat.codes.values], [0, 1, 1]),
+        (lambda rows: jnp.arange(3.0)[rows["x"].abs().round().astype("Int64")], [0, 1, 2]),
+    ],
+)
+def test_no_spelling_makes_up_a_missing_covariate(flag, values):
+    with pytest.raises(ValueError, match=r"(x|arm)\[2\] is missing"):
+        ppl.infer.log_density(flagged(flag), TABLE, observed={"y": TABLE.y.fillna(0)})
+    log_density = ppl.infer.log_density(flagged(flag), TABLE, observed={"y": TABLE.y}).log_density
+    expected = stats.norm.logpdf([0.5, *(WHOLE.y - 0.5 * np.array(values))]).sum()
+    assert log_density(np.array([0.5])) == pytest.approx(expected)
+
+
+@pytest.mark.parametrize(
+    "flag", [lambda x: jnp.asarray(x) > 0.7, lambda x: jnp.digitize(x, np.array([0, 0.7]))]
+)
+def test_a_nan_that_is_compared_is_warned_of(flag):
+    with pytest.warns(ppl.DataWarning, match=r"rows\[2\] is missing.*as a comparison would"):
+        ppl.infer.log_density(flagged(flag), TABLE.x, observed={"y": np.ones(4)})
+
+
+def test_integers_that_a_model_squares_are_not_wrapped(float32):
+    income, y = np.array([300, 52_000, 90_000, 7]), np.ones(4)
+    log_density = ppl.infer.log_density(flagged(lambda x: x**2), income, observed={"y": y}).log_density
+    assert log_density(np.float32([1e-9])) == pytest.approx(
+        stats.norm.logpdf([0, *(y - 1e-9 * income**2)]).sum()
+    )
+
+
 def test_a_missing_label_is_summed_out_and_imputed():
     def screened(key):
         keys = random.split(key, 3)

@@ -1,9 +1,12 @@
 """A prediction keeps what the fit settled, draws the noise afresh, and is laid out as ArviZ expects."""
 
+import operator
+
 import arviz as az
 import jax.numpy as jnp
 import matplotlib
 import numpy as np
+import pandas as pd
 import pytest
 from jax import random
 from numpyro import distributions as dist
@@ -54,10 +57,70 @@ def test_a_draw_that_serves_one_observation_is_drawn_afresh():
         return {"rate": rate, "y": is_user * random.poisson(keys[3], rate * spread)}
 
     result = sampled(visits, 6, observed={"y": [0, 0, 0, 9, 40, 150]})
-    for size in (6, 9):
+    for size in (6, 9, 1):
         y = predicted(visits, size, posterior=result)["y"].values[0]
         assert stats.binomtest(int((y == 0).sum()), y.size, 0.4).pvalue > 1e-4
-        assert stats.kruskal(*y.T).pvalue > 1e-4
+        assert size == 1 or stats.kruskal(*y.T).pvalue > 1e-4
+
+
+@pytest.mark.parametrize(
+    "noise",
+    [
+        lambda key: random.normal(key, (2, 3)).ravel()[::-1],
+        lambda key: jnp.concatenate([random.normal(own, (3,)) for own in random.split(key)]),
+    ],
+)
+def test_noise_that_is_rearranged_is_drawn_afresh(noise):
+    def model(key):
+        first, second = random.split(key)
+        return {"y": random.poisson(second, jnp.exp(2 + 2 * noise(first)))}
+
+    y = predicted(model, posterior=sampled(model, observed={"y": [0, 1, 60, 2, 0, 90]}))["y"].values[0]
+    assert stats.kruskal(*y.T).pvalue > 1e-4
+
+
+def test_group_effects_are_kept_for_one_prediction_in_each_group():
+    def panel(key, size):
+        first, second = random.split(key)
+        return {"y": 5 * random.normal(first, (3, 1)) + 0.1 * random.normal(second, (3, size))}
+
+    means = np.array([[-6.0], [0], [6]])
+    y = predicted(panel, 1, posterior=sampled(panel, 4, observed={"y": means + np.zeros(4)}))["y"]
+    np.testing.assert_allclose(y.mean(["chain", "draw"]), means, atol=0.05)
+
+
+def test_lines_that_are_swapped_together_with_their_keys_are_refused():
+    def fitted(key, x):
+        keys = iter(random.split(key, 3))
+        a = random.normal(next(keys))
+        b = random.normal(next(keys))
+        return {"y": a * x[0] + b * x[1] + random.normal(next(keys), (2,))}
+
+    def swapped(key, x):
+        keys = iter(random.split(key, 3))
+        b = random.normal(next(keys))
+        a = random.normal(next(keys))
+        return {"y": a * x[0] + b * x[1] + random.normal(next(keys), (2,))}
+
+    result = sampled(fitted, 9 * np.eye(2), observed={"y": [3.0, -2]}, num_samples=20)
+    with pytest.raises(ValueError, match="cannot be told apart"):
+        predicted(swapped, 9 * np.eye(2), posterior=result)
+
+
+def test_new_rows_take_the_fitted_codes_and_order_of_columns():
+    def model(key, rows):
+        keys = random.split(key, 3)
+        town, slopes = random.normal(keys[0], (3,)), random.normal(keys[1], (2,))
+        mean = town[rows["town"]] + rows.drop(columns="town") @ slopes
+        return {"mean": mean, "y": mean + random.normal(keys[2], (len(rows),))}
+
+    rows = pd.DataFrame({"town": pd.Categorical(list("abc")), "p": [1.0, 2, 3], "q": [0.0, 5, -1]})
+    result = sampled(model, rows, observed={"y": [1.0, 2, 0]}, num_samples=20)
+    new = pd.DataFrame({"q": [5.0, -1], "p": [2.0, 3], "town": list("bc")})
+    for held in (new, new.astype({"town": "category"})):
+        np.testing.assert_allclose(
+            predicted(model, held, posterior=result)["mean"], result.posterior["mean"][..., 1:]
+        )
 
 
 def walk(key, length, noise):
@@ -102,6 +165,8 @@ def test_arviz_checks_a_prediction_with_its_default_arguments(has_gap, tmp_path)
     np.testing.assert_allclose(
         np.asarray(pit)[present], stats.norm.cdf(y, means, variance**0.5)[present], atol=0.08
     )
+    elpd = operator.attrgetter("elpd" if uses_data_trees() else "elpd_loo")
+    assert elpd(az.loo(checked)) == pytest.approx(elpd(az.loo(thinned)), abs=1e-3)
     if uses_data_trees():
         az.plot_ppc_dist(checked)
         assert az.diagnose(checked, show_diagnostics=False) in (True, False)

@@ -33,6 +33,30 @@ USES = {
     "categories": (lambda rows, b: b[rows["arm"]], EFFECTS[CODES]),
     "numbered categories": (lambda rows, b: b[rows["ward"]], EFFECTS[CODES]),
     "a category's name": (lambda rows, b: jnp.where(rows["arm"] == "control", b[0], 0), [0, -1, 0]),
+    "ordered numbers": (lambda rows, b: b[1] * (rows["ward"].cat.as_ordered() >= 70), 2 * CODES),
+    "numbers of categories": (lambda rows, b: b[1] * rows["ward"].astype(float) / 70, [2, 6 / 7, 2]),
+    "a map of categories": (lambda rows, b: b[1] * rows["arm"].map({"control": 3, "treated": 1}), [2, 6, 2]),
+    "a copy": (lambda rows, b: b[1] * (rows["arm"].copy() == "treated"), 2 * CODES),
+    "NumPy's isin": (lambda rows, b: b[1] * np.isin(rows["arm"], ["treated"]), 2 * CODES),
+    "pandas' codes": (
+        lambda rows, b: b[rows["arm"].cat.codes] + b[rows.seen.dt.month - 1],
+        EFFECTS[CODES] - 1,
+    ),
+    "days": (lambda rows, b: b[1] + b[0] * (rows.seen - rows.seen.min()).dt.days, [2, 2, 2]),
+    "labels": (
+        lambda rows, b: b[0] * (rows.age + rows.dose.sort_index()).loc[rows.index] + rows.age[4],
+        45 - AGE - DOSE,
+    ),
+    "a group's mean": (
+        lambda rows, b: b[0] * rows.groupby("arm", observed=True).dose.transform("mean"),
+        [-2.25, -1.5, -2.25],
+    ),
+    "values": (
+        lambda rows, b: rows[["dose", "age"]].values @ b + b[rows.arm.values],
+        2 * AGE - DOSE + EFFECTS[CODES],
+    ),
+    "centring": (lambda rows, b: ((x := rows[["dose", "age"]]) - x.mean()).dot(b), 2 * (AGE - 46) - DOSE + 2),
+    "a square": (lambda rows, b: b[1] * (rows["age"] * 2**16) ** 2 / 2.0**42, AGE**2 / 512),
     "pandas' methods": (lambda rows, b: b[0] * rows["age"] / rows["age"].std(), -AGE / AGE.std(ddof=1)),
 }
 
@@ -51,6 +75,31 @@ def test_a_data_frame_is_an_argument(use):
 def test_a_text_column_that_is_used_is_named():
     with pytest.raises(TypeError, match="column 'note' holds"):
         ppl.log_prob(around(lambda rows: jnp.exp(rows["note"])))(Y, ROWS)
+
+
+@pytest.mark.parametrize("dtype", ["category", object])
+def test_a_lone_series_of_text_answers_to_its_names(dtype):
+    found = ppl.log_prob(around(lambda arm, b: b * (arm == "treated")))(Y, ROWS["arm"].astype(dtype), 2.0)
+    assert found == pytest.approx(stats.norm.logpdf(Y, 2 * CODES).sum())
+
+
+def test_seconds_that_a_float_would_merge_are_warned_of():
+    seconds = 1_700_000_000 + np.arange(1, 4)
+    with pytest.warns(ppl.DataWarning, match="1700000001 in rows .* will merge"):
+        found = ppl.log_prob(around(lambda t: t - t[0]))(Y, seconds)
+    assert found == pytest.approx(stats.norm.logpdf(Y, [0, 1, 2]).sum())
+
+
+def test_a_product_of_integers_that_wraps_is_warned_of():
+    with pytest.warns(ppl.DataWarning, match=r"(?s)8100000000.*int32.*test_data\.py"):
+        ppl.log_prob(around(lambda income: 1e-9 * income**2))(Y, np.array([300, 52_000, 90_000]))
+
+
+def test_a_comparison_with_a_missing_value_is_named():
+    with pytest.raises(ValueError, match=r"dose\[1\] is missing"):
+        ppl.log_prob(around(lambda rows: jnp.where(rows["dose"] > 1, 2, 0)))(
+            Y, ROWS.assign(dose=[1, None, 3])
+        )
 
 
 def test_a_frame_that_is_edited_is_read_again():

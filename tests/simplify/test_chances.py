@@ -82,6 +82,33 @@ CURVES = {
     "indexed": (lambda z: special.ndtr(z + OFFSETS)[jnp.array([1, 2])][0], lambda z: mp.ncdf(z + 1)),
     "clipped": (lambda z: jnp.clip(special.ndtr(z), 0, 1), mp.ncdf),
     "contacts": (lambda z: 1 - (1 - nn.sigmoid(z)) ** 7, lambda z: 1 - logistic(-z) ** 7),
+    "mean": (
+        lambda z: special.ndtr(z + OFFSETS).mean(),
+        lambda z: sum(mp.ncdf(z + x) for x in (0, 1, -2)) / 3,
+    ),
+    "weighted sum": (
+        lambda z: (np.array([0.1, 0.2, 0.7]) * nn.sigmoid(z + OFFSETS)).sum(),
+        lambda z: (logistic(z) + 2 * logistic(z + 1) + 7 * logistic(z - 2)) / 10,
+    ),
+    "dot": (
+        lambda z: (np.array([[0.25, 0.75, 0], [1, 0, 0]]) @ nn.sigmoid(z + OFFSETS))[0],
+        lambda z: (logistic(z) + 3 * logistic(z + 1)) / 4,
+    ),
+    "some shares": (lambda z: nn.softmax(jnp.stack([0, z, z]))[1:].sum(), lambda z: logistic(z + mp.log(2))),
+    "reference class": (
+        lambda z: ((odds := jnp.exp(jnp.stack([z, z]))) / (1 + odds.sum())).sum(),
+        lambda z: logistic(z + mp.log(2)),
+    ),
+    "Aranda-Ordaz": (lambda z: 1 - (1 + jnp.exp(z) / 2) ** -2.0, lambda z: 1 - (1 + mp.exp(z) / 2) ** -2),
+    "dose": (
+        lambda z: 1 - (1 + 1e-9 * (z + 41)) ** -0.25,
+        lambda z: 1 - (1 + mp.mpf("1e-9") * (z + 41)) ** -0.25,
+    ),
+    "Elo": (lambda z: 1 / (1 + 10**-z), lambda z: logistic(z * mp.log(10))),
+    "Bayes": (
+        lambda z: (hit := 0.9 * (s := nn.sigmoid(z))) / (hit + 0.2 * (1 - s)),
+        lambda z: logistic(z + mp.log(4.5)),
+    ),
     "plain numbers": (
         lambda z: 1 - (1 - 1e-12 * (z + 41)) ** 3,
         lambda z: 1 - (1 - mp.mpf("1e-12") * (z + 41)) ** 3,
@@ -103,6 +130,51 @@ def test_a_traced_weight(float32):
     exact = lambda z, c: mp.log((c + (1 - c) * mp.ncdf(z)) * (1 - c) * mp.ncdf(-z))
     assert_expansion(lambda z: density([True, False], z, 0.25), lambda z: exact(z, 0.25))
     assert_expansion(lambda c: density([True, False], 30.0, c), lambda c: exact(30, c), np.float32([0, 0.3]))
+
+
+CUTS = np.array([-np.inf, -1, 0, 1.5, np.inf], np.float32)
+cell = lambda z: mp.ncdf(-z) - mp.ncdf(-1 - z)
+
+
+def passed_in(key, z):
+    chance = special.ndtr(z)
+    return lax.cond(z > -50, lambda: random.bernoulli(key, chance), lambda: random.bernoulli(key))
+
+
+def beta_regression(key, z):
+    return random.beta(key, 10 * nn.sigmoid(z / 2), 10 * (1 - nn.sigmoid(z / 2)))
+
+
+@pytest.mark.parametrize(
+    "sampler, y, exact",
+    [
+        (
+            lambda key, z: random.categorical(
+                key, jnp.log(jnp.diff(special.ndtr(CUTS[1:-1] - z), prepend=0, append=1))
+            ),
+            1,
+            cell,
+        ),
+        (lambda key, z: (random.uniform(key) > special.ndtr(CUTS[1:-1] - z)).sum(), 1, cell),
+        (
+            lambda key, z: jnp.searchsorted(jnp.cumsum(nn.softmax(z * jnp.arange(3))), random.uniform(key)),
+            1,
+            lambda z: 1 / (1 + 2 * mp.cosh(z)),
+        ),
+        (passed_in, False, lambda z: mp.ncdf(-z)),
+        (beta_regression, 0.5, lambda z: 2**-8 / mp.beta(10 * logistic(z / 2), 10 * logistic(-z / 2))),
+    ],
+)
+def test_a_probability_on_its_way_to_a_draw(sampler, y, exact, float32):
+    assert_expansion(functools.partial(ppl.log_prob(sampler), y), lambda z: mp.log(exact(z)))
+
+
+def test_infinite_cuts_have_no_slope(float32):
+    ordinal = lambda key, z: random.categorical(key, jnp.log(jnp.diff(special.ndtr(CUTS - z))))
+    slopes = jax.vmap(jax.grad(ppl.log_prob(ordinal), 1), (None, 0))(0, Z)
+    np.testing.assert_allclose(
+        slopes, [float(-mp.npdf(z + 1) / mp.ncdf(-z - 1)) for z in Z.tolist()], 1e-4, 1e-9
+    )
 
 
 def mixture(key, z):

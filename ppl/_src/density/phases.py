@@ -89,10 +89,12 @@ LOSSY_STEPS = Phase(
     ],
 )
 EARLY_LINKS = Phase("simplify: links", [Rewrite(["draw"], links.linked_if_transformed)])
+INTO_BRANCHES = Phase("simplify: links", [Rewrite(["cond"], links.into_branches)], revisits=False)
+LOGITS = Phase("simplify: links", [Rewrite(["draw"], links.compared_as_logits)])
 LINKS = Phase("simplify: links", [Rewrite(["draw"], links.linked)], revisits=False)
 EXACT_LOGS = Phase(
     "simplify: logs of probabilities",
-    [Rewrite(["log", "log1p"], links.exact_log)],
+    [Rewrite(["log", "log1p"], links.exact_log), Rewrite(["sub"], links.exact_complement)],
     revisits=False,
     everywhere=True,
 )

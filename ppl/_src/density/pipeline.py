@@ -74,13 +74,19 @@ def likeliest(refusal: Refusal, history: History) -> Refusal:
 def lift(model: Model, history: History, folds: bool = True) -> Model:
     """Takes every draw out of its loops and branches. With `folds`, both preimages of `abs` are summed."""
     if folds:
-        sweep(model, phases.MARGINS, History())
+        _keep_probabilities(model)
     sweep(model, _lifting("cond", functools.partial(_as_one_draw, history)), history)
     sweep(model, _lifting("scan", functools.partial(_out_of_loop, lift, history)), history)
     if folds:
         sweep(model, phases.EARLY_LINKS, History())
         sweep(model, phases.BRANCHING, history)
     return model
+
+
+def _keep_probabilities(model: Model) -> None:
+    """What must be done for `in_logs` before the steps behind a probability are hidden."""
+    for phase in (phases.MARGINS, phases.INTO_BRANCHES):
+        sweep(model, phase, History())
 
 
 def in_logs(model: Model) -> Model:
@@ -106,8 +112,12 @@ def push_forward(model: Model, history: History) -> Model:
         phases.MOVES,
     ]
     opening = _lifting("cond", functools.partial(_opened, history))
-    sweep(model, phases.MARGINS, History())
-    exhaust(model, [*first, phases.INTO_LOOPS, phases.EARLY_LINKS, phases.LOSSY_STEPS, opening], history)
+    _keep_probabilities(model)
+    exhaust(
+        model,
+        [*first, phases.INTO_LOOPS, phases.EARLY_LINKS, phases.LOGITS, phases.LOSSY_STEPS, opening],
+        history,
+    )
     edits = model.edits
     sweep(model, _lifting("scan", functools.partial(_out_of_loop, push_forward, history)), history)
     if model.edits > edits:

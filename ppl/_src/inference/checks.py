@@ -19,7 +19,7 @@ def _with_gaps(terms: np.ndarray, observed: np.ndarray) -> np.ndarray:
         return terms
     full = _JITTER * np.random.default_rng(0).normal(size=(*terms.shape[:2], *observed.shape))
     full[:, :, present] = terms
-    return full.astype(terms.dtype)
+    return full  # in float64, where the jitter survives `exp`
 
 
 def checking(posterior: Any, predicted: Any, axes: Axes) -> Any:

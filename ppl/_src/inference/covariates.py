@@ -15,7 +15,8 @@ import numpy as np
 
 from ppl._src.inference.observations import missing
 from ppl._src.ir.arguments import arguments_of
-from ppl._src.ir.data import Reading, element, reading_gaps, require_same_order
+from ppl._src.ir.data import Reading, element, reading_gaps, require_same_order, warn_at
+from ppl._src.ir.source import location_of_caller
 from ppl._src.ir.stage import require_callable
 
 Function = Callable[..., Any]
@@ -24,8 +25,8 @@ Function = Callable[..., Any]
 class Applied:
     """A model with its last arguments given. It is called with the `skipped` ones before those."""
 
-    def __init__(self, model: Function, args: Sequence[Any], skipped: int = 1, fills: bool = False) -> None:
-        self.__wrapped__, self._args, self._skipped, self._reading = model, args, skipped, Reading(fills)
+    def __init__(self, model: Function, args: Sequence[Any], skipped: int = 1, side: int = 0) -> None:
+        self.__wrapped__, self._args, self._skipped, self._reading = model, args, skipped, Reading(side)
 
     def __call__(self, *first: Any) -> Any:
         with reading_gaps(self._reading):
@@ -33,7 +34,11 @@ class Applied:
 
     @functools.cached_property
     def filled(self) -> Applied:
-        return Applied(self.__wrapped__, self._args, self._skipped, fills=True)
+        return Applied(self.__wrapped__, self._args, self._skipped, 1)
+
+    @property
+    def filled_low(self) -> Applied:
+        return Applied(self.__wrapped__, self._args, self._skipped, -1)
 
     @property
     def has_gaps(self) -> bool:
@@ -44,21 +49,28 @@ class Applied:
     def has_made_up_values(self) -> bool:
         return any(gap.has_no_nan for gap in self._reading.gaps)
 
-    def drops_rows(self, plain: Any, filled: Any, observed: Mapping[str, np.ndarray]) -> bool:
+    def drops_rows(self, plain: Any, low: Any, high: Any, observed: Mapping[str, np.ndarray]) -> bool:
         """Given log densities at some points, with the gaps as they are and filled in: whether they count.
 
         Raises:
           ValueError: if they do, unless the model deals with NaN itself.
         """
-        usable = np.isfinite(filled)
-        plain, filled = np.asarray(plain)[usable], np.asarray(filled)[usable]
-        if usable.any() and np.allclose(plain, filled, 16 * np.finfo(filled.dtype).eps, 0):
+        usable = np.isfinite(high)
+        plain, *filled = (np.asarray(scores)[usable] for scores in (plain, low, high))
+        agree = [usable.any() and np.allclose(plain, x, 16 * np.finfo(x.dtype).eps, 0) for x in filled]
+        if all(agree):
             return True
+        fault = f"{self._first_gap(observed.values())} is missing, and the observed values depend on it."
+        remedy = (
+            "Drop that row, or fill the value in; or draw it in the model, and pass it among the observed."
+        )
         if self.has_made_up_values or (usable.any() and not np.isfinite(plain).any()):
-            raise ValueError(
-                f"{self._first_gap(observed.values())} is missing, and the observed values depend on it. Drop"
-                " that row, or fill the value in; or draw it in the model, and pass it among the observed."
+            raise ValueError(f"{fault} {remedy}")
+        if any(agree):
+            treatment = (
+                f"The model takes it for a {'low' if agree[0] else 'high'} value, as a comparison would."
             )
+            warn_at(location_of_caller(), f"{fault} {treatment} {remedy}")
         return False
 
     def _first_gap(self, observed: Iterable[np.ndarray]) -> str:

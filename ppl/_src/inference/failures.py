@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import contextlib
+import re
 from collections.abc import Iterator
 
 import jax
@@ -32,9 +33,9 @@ def naming_failures(program: Program) -> Iterator[None]:
             raise
         callers = (e for e in program.equations if any("callback" in name for name in vocabulary([e])))
         places = dict.fromkeys(str(place) for place in map(location_of, callers) if place)
-        lines = str(error).splitlines()
-        starts = [i for i, line in enumerate(lines) if line[:1].isalpha() and "Error: " in line]
-        cause = lines[starts[-1] if starts else -1].partition("Error: ")[2] or lines[-1]
+        # The message is the first wording after the innermost error's type.
+        said = re.split(r"(?m)^[\w.]*Error: ", str(error))[-1].splitlines()
+        cause = next((line.strip() for line in said if any(map(str.isalpha, line))), "")
         remedy = (
             "Inference tries extreme values of the parameters. Have the model give NaN or inf there instead,"
             " which the sampler rejects (`throw=False` for a diffrax solve); or allow a solver more steps; or"

@@ -1,6 +1,7 @@
 """Tells apart the draws of one law behind one name, whose labels only give their order in the source.
 
-A stored draw records its *role*, a digest of the steps from it to that name, and the rank of its key.
+A stored draw records its *role*, a digest of the steps from it to that name; the rank of its
+key; and a digest of its line, which can only show that lines have moved.
 """
 
 from __future__ import annotations
@@ -16,7 +17,7 @@ from ppl._src.inference.simulator import Analysis, Draw, Simulator
 from ppl._src.ir.primitives import IDENTITIES, REARRANGING
 from ppl._src.model.names import error_at
 
-ROLE, KEY_RANK = "ppl_role", "ppl_key_rank"
+ROLE, KEY_RANK, LINE = "ppl_role", "ppl_key_rank", "ppl_line"
 
 Roles = Mapping[Draw, str]
 
@@ -25,13 +26,16 @@ _UNSEEN = IDENTITIES | REARRANGING | {"convert_element_type"}
 _SYMMETRIC = ("add", "mul", "max", "min", "and", "or")
 
 
+def _digest(text: str) -> str:
+    return hashlib.blake2b(text.encode(), digest_size=6).hexdigest()
+
+
 def _after(step: str, operands: Sequence[Roles], is_symmetric: bool = False) -> Roles:
     paths = collections.defaultdict(list)
     for position, roles in enumerate(operands):
         for draw, role in roles.items():
             paths[draw].append((0 if is_symmetric else position, role))
-    digest = lambda text: hashlib.blake2b(text.encode(), digest_size=6).hexdigest()
-    return {draw: digest(f"{step}{sorted(own)}") for draw, own in paths.items()}
+    return {draw: _digest(f"{step}{sorted(own)}") for draw, own in paths.items()}
 
 
 class _Tracking(Analysis[Roles]):
@@ -70,7 +74,11 @@ def identities(simulator: Simulator) -> dict[str, dict[str, Any]]:
     roles = simulator.follow(_Tracking([draw for draws in groups for draw in draws])) if groups else {}
     owners = simulator.factors | simulator.names
     return {
-        simulator.labels[draw]: {ROLE: roles[owners[simulator.owners[draw]]][draw], KEY_RANK: rank}
+        simulator.labels[draw]: {
+            ROLE: roles[owners[simulator.owners[draw]]][draw],
+            KEY_RANK: rank,
+            LINE: _digest(draw.location.text if draw.location else ""),
+        }
         for draws in groups
         for rank, draw in enumerate(sorted(draws, key=lambda draw: draw.key_path))
     }
@@ -92,7 +100,12 @@ def stored_labels(simulator: Simulator, stored: Mapping[str, Mapping[str, Any]])
         pairs = dict(zip(rest, (name for name in names if name not in matched.values())))
         order = lambda some, facts: sorted(range(len(some)), key=lambda i: facts[some[i]][KEY_RANK])
         now, then = [n for n in rest if pairs[n] in fitted], [n for n in pairs.values() if n in fitted]
-        has_moved = any(own[n][ROLE] in by_role and own[n][ROLE] != fitted[pairs[n]][ROLE] for n in now)
+        has_moved = any(
+            own[name][fact] != fitted[pairs[name]][fact]
+            and own[name][fact] in [x[fact] for x in fitted.values()]
+            for name in now
+            for fact in (ROLE, LINE)
+        )
         if order(now, own) != order(then, fitted) or has_moved:
             raise error_at(
                 f"Several `{draws[0].mark.name}` draws lie behind {simulator.owners[draws[0]]!r}, and"

@@ -69,14 +69,15 @@ def likelihood_of(
     likelihood, data, terms = _scored(model, run, params, arrays, observed, by_row)
     total = lambda terms: np.array([sum(own.sum() for own in terms.values())])
     if given.has_gaps:
-        filled, _, other = _scored(model, whole(given.filled), params, arrays, observed, by_row)
+        readings = [(likelihood, data, terms)]
+        readings += [
+            _scored(model, whole(m), params, arrays, observed, by_row)
+            for m in (given.filled_low, given.filled)
+        ]
         # A coefficient that starts at zero would hide its covariate.
         moved = jax.tree.map(lambda x: x + 0.01 * (1 + abs(x)), params)
-        plain, whole_rows = (
-            np.append(total(t), each.score(moved, each.data, {}))
-            for t, each in ((terms, likelihood), (other, filled))
-        )
-        likelihood = filled if given.drops_rows(plain, whole_rows, data) else likelihood
+        plain, low, high = (np.append(total(t), each.score(moved, each.data, {})) for each, _, t in readings)
+        likelihood = readings[-1][0] if given.drops_rows(plain, low, high, data) else likelihood
     for name, own in terms.items():
         for flat in np.flatnonzero(~np.isfinite(own))[:1]:
             index = tuple(np.argwhere(~missing(data[name]))[flat])

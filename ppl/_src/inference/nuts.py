@@ -91,7 +91,7 @@ def nuts(
     with naming_failures(simulator.program):
         points = starting_points(target, starting, num_chains, init)
         stats, gaps = sample_chains(target.log_density, sampling, points, settings, progress)
-        groups = posterior_groups(target, recording, stats.pop("position"), axes, log_likelihood)
+        groups = posterior_groups(target, recording, stats.pop("position"), axes, log_likelihood, args)
     stats["reached_max_treedepth"] = stats["tree_depth"] >= max_tree_depth
     warn(complaints(groups["posterior"], stats, settings, gaps))
     return as_result(groups | {"sample_stats": Axes(simulator, None, None).dataset(stats)})

@@ -17,11 +17,12 @@ from ppl._src.inference.covariates import Applied, applied, blanked
 from ppl._src.inference.failures import naming_failures
 from ppl._src.inference.forecast import Arrays, Forecast, Shape, continuing, fits_in, padding
 from ppl._src.inference.identity import stored_labels
-from ppl._src.inference.locality import own_draws
+from ppl._src.inference.locality import IS_OWN, own_draws
 from ppl._src.inference.observations import named_arrays, require_name, require_shape
 from ppl._src.inference.results import DRAWS, DROPS_ROWS, Axes, as_result, group_of, groups_of, is_of_format_1
 from ppl._src.inference.running import as_key, for_each_draw, require_count
 from ppl._src.inference.simulator import Draw, Simulator
+from ppl._src.inference.tables import as_fitted
 from ppl._src.inference.target import simulator_of
 from ppl._src.ir.source import location_of_definition
 from ppl._src.model.names import as_names, error_at
@@ -29,13 +30,21 @@ from ppl._src.model.names import as_names, error_at
 PRIOR_SAMPLES = 1000
 
 
-def _noise(simulator: Simulator, observed: Iterable[str]) -> set[Draw]:
-    """The draws that serve one observation each, and show in no other name."""
+def _noise(simulator: Simulator, observed: Arrays, stored: Mapping[Draw, Any]) -> set[Draw]:
+    """The draws that serve one observation each, as they did in the fit, and show in no other name."""
     found: set[Draw] = set()
     for name in filter(simulator.names.__contains__, observed):
+        # A group's effect looks like noise if one observation is predicted for each group.
+        own = {
+            d
+            for d in own_draws(simulator, name) & stored.keys()
+            if IS_OWN in stored[d].attrs or stored[d][0, 0].size >= observed[name].size
+        }
+        if simulator.type_of(name).size == 1:
+            own = {draw for draw in stored if IS_OWN in stored[draw].attrs}
         sources = simulator.sources_besides([name])
         others = (var for other, var in (simulator.names | simulator.factors).items() if other != name)
-        found |= own_draws(simulator, name).difference(*map(sources.__getitem__, others))
+        found |= own.difference(*map(sources.__getitem__, others))
     return found
 
 
@@ -43,7 +52,8 @@ def _kept(simulator: Simulator, posterior: Any, redraw: list[str], may_grow: boo
     """The draws that the posterior holds and a prediction keeps, and their labels there."""
     stored, owners = group_of(posterior, DRAWS), simulator.owners
     labels = stored_labels(simulator, {label: getattr(posterior, DRAWS)[label].attrs for label in stored})
-    noise = set() if may_grow else _noise(simulator, group_of(posterior, "observed_data"))
+    arrays = {draw: getattr(posterior, DRAWS)[label] for draw, label in labels.items() if label in stored}
+    noise = set() if may_grow else _noise(simulator, group_of(posterior, "observed_data"), arrays)
     for label in stored.keys() - labels.values() - simulator.names.keys():
         owner, law, *_ = [*label.split("~"), ""]
         sources = simulator.sources[simulator.names[owner]] if owner in simulator.names else ()
@@ -102,7 +112,9 @@ def predictive(
       coords: labels for the entries of each axis.
     """
     key = as_key(key, "predictive")
-    given, stored = applied(model, args, observed, "predictive"), group_of(posterior, DRAWS)
+    stored = group_of(posterior, DRAWS)
+    args = as_fitted(args, getattr(posterior, DRAWS).attrs) if stored else args
+    given = applied(model, args, observed, "predictive")
     if posterior is not None and not stored:
         raise TypeError(
             f"Expected `posterior` to be an ArviZ result of ppl.infer.nuts or vi, with its group {DRAWS!r},"

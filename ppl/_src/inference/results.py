@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 import warnings
-from collections.abc import Collection, Mapping
+from collections.abc import Collection, Mapping, Sequence
 from typing import Any
 
 import numpy as np
@@ -11,9 +11,11 @@ import numpy as np
 from ppl._src.inference.covariates import blanked
 from ppl._src.inference.extra import optional
 from ppl._src.inference.identity import identities
+from ppl._src.inference.locality import IS_OWN, own_draws
 from ppl._src.inference.observations import missing, require_name
 from ppl._src.inference.running import for_each_draw
 from ppl._src.inference.simulator import Simulator
+from ppl._src.inference.tables import layouts_of
 from ppl._src.inference.target import MISSING, Target
 
 DRAWS = "underlying_draws"  # the group that `predictive` reads
@@ -105,7 +107,7 @@ def groups_of(result: Any) -> dict[str, Any]:
 
 
 def posterior_groups(
-    target: Target, key: Any, positions: np.ndarray, axes: Axes, log_likelihood: bool
+    target: Target, key: Any, positions: np.ndarray, axes: Axes, log_likelihood: bool, args: Sequence[Any]
 ) -> dict[str, Any]:
     """The groups that positions, by chain and draw, stand for."""
     describe = lambda key, position: (
@@ -123,11 +125,16 @@ def posterior_groups(
     incomplete = {name: missing(value) for name, value in target.observed.items() if missing(value).any()}
     for name, mask in incomplete.items():
         if name + MISSING in posterior:
+            if posterior[name + MISSING].dtype == bool:  # ArviZ cannot summarise flags
+                posterior[name + MISSING] = posterior[name + MISSING].astype(np.int32)
             posterior.coords[f"{name}{MISSING}_dim_0"] = np.flatnonzero(mask)
-    draws = axes.dataset(record.draws).assign_attrs({DROPS_ROWS: 1} if filled else {})
+    draws = axes.dataset(record.draws).assign_attrs(layouts_of(args) | ({DROPS_ROWS: 1} if filled else {}))
     for label, attributes in identities(target.simulator).items():
         if label in draws:
             draws[label].attrs = attributes
+    for draw in (draw for name in target.observed for draw in own_draws(target.simulator, name)):
+        if (label := target.simulator.labels[draw]) in draws:
+            draws[label].attrs[IS_OWN] = 1
     return {
         "posterior": posterior,
         "log_likelihood": axes.dataset(pointwise, flattened=incomplete),

@@ -24,7 +24,7 @@ from ppl._src.inference.flat import FLAT
 from ppl._src.inference.observations import missing, named_arrays, require_name, require_shape, trailing
 from ppl._src.inference.running import compiled_quickly
 from ppl._src.inference.simulator import Draw, Simulator
-from ppl._src.ir.caching import warn_about_indices
+from ppl._src.ir.caching import check_integers
 from ppl._src.ir.graph import Graph
 from ppl._src.ir.source import location_of, location_of_definition
 from ppl._src.ir.stage import numpy_promotion
@@ -290,7 +290,7 @@ def _plans(observed: Mapping[str, np.ndarray]) -> list[dict[str, np.ndarray]]:
 def simulator_of(model: Callable[[Any], Any], normalises: bool = True) -> Simulator:
     with refusing_with(NoDensityError, location_of_definition(model)):
         simulator = Simulator(model, normalises)
-    warn_about_indices(model, jax.eval_shape(jax.random.key, 0))
+    check_integers(model, jax.eval_shape(jax.random.key, 0))
     return simulator
 
 
@@ -309,14 +309,14 @@ def target_of(
     options = observed, as_names(centre), weights, as_they_are
     target = _accepted(model, simulator, *options)
     if model.has_gaps:
-        filled = _accepted(model, simulator_of(model.filled), *options)
+        low, filled = (_accepted(model, simulator_of(m), *options) for m in (model.filled_low, model.filled))
         radii = np.geomspace(0.03, 3, _TRIAL_POSITIONS)[:, None]
         positions = (radii * np.random.default_rng(0).uniform(-1, 1, (len(radii), target.size))).astype(
             target.dtype
         )
-        scores = (compiled_quickly(each.log_density, each.position_type) for each in (target, filled))
-        plain, other = (np.array(list(map(score, positions))) for score in scores)
-        target.filled = filled if model.drops_rows(plain, other, target.observed) else None
+        scores = (compiled_quickly(each.log_density, each.position_type) for each in (target, low, filled))
+        plain, *others = (np.array(list(map(score, positions))) for score in scores)
+        target.filled = filled if model.drops_rows(plain, others[0], others[1], target.observed) else None
     return target
 
 

@@ -216,5 +216,5 @@ def vi(
     cause += f" {FLOAT64_ADVICE}" if family.target.dtype == np.float32 else ""
     warn(skipped_steps(losses, cause) + _still_rising(-losses))
     positions = for_each_draw(lambda key, _: family.draw(key, params), sampling, (1, num_samples), ())
-    groups = posterior_groups(family.target, recording, positions, axes, log_likelihood)
+    groups = posterior_groups(family.target, recording, positions, axes, log_likelihood, args)
     return Approximation(as_result(groups), params, -losses)

@@ -60,7 +60,7 @@ def _require_plain(equations: Iterable[JaxprEqn]) -> None:
     """Refuses the user's own rules and `stop_gradient`s. A library's are trusted."""
     for equation in equations:
         caller = next((frame.file for frame in frames(equation) if not frame.file.startswith(JAX_FOLDER)), "")
-        if next(_misleading([equation]), None) is equation and is_users_file(caller):
+        if equation in [next(_misleading([equation]), None)] and is_users_file(caller):
             reason = f"`{equation.primitive.name}` hides the Jacobian from autodiff"
             raise Refusal(reason, location_of(equation), remedy="Supply the log-Jacobian yourself.")
 

@@ -13,7 +13,7 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 
-from ppl._src.ir.data import Ragged, as_numbers, is_gap, is_pandas, require_same_order
+from ppl._src.ir.data import Ragged, as_numbers, holds_numbers, is_gap, is_pandas, require_same_order
 
 TRACEABLE = (jax.Array, np.ndarray, np.inexact, float, complex)
 
@@ -24,6 +24,11 @@ class Listed:
     """An array that came as a list of numbers, which may yet turn out to stand for several scalars."""
 
     array: Any
+
+
+def is_traced(leaf: Any) -> bool:
+    """A column's codes are not, since they answer to their categories' names."""
+    return isinstance(leaf, TRACEABLE) and not hasattr(type(leaf), "series")
 
 
 def _is_number_list(value: Any) -> bool:
@@ -38,10 +43,10 @@ def _as_array(value: Any, name: str | None, wrap_lists: Callable[[Any], Any]) ->
             return wrap_lists(as_numbers(value, name)) if value else value
         except Ragged:  # a pytree after all
             return [_as_array(item, name, wrap_lists) for item in value]
-    if is_pandas(value, "DataFrame"):
-        from ppl._src.ir.frames import Frame
+    if is_pandas(value, "DataFrame") or (is_pandas(value, "Series") and not holds_numbers(value)):
+        from ppl._src.ir.frames import for_jax
 
-        return Frame(value)
+        return for_jax(value.rename(name) if value.ndim == 1 and value.name is None else value)
     if isinstance(value, jax.Array) or not hasattr(value, "__array__") or hasattr(value, "columns"):
         return value
     array = as_numbers(value, name)
@@ -56,7 +61,7 @@ def _is_plain(tree: Any) -> bool:
 
 
 def as_arguments(tree: Any, name: str = "an argument") -> Any:
-    """Lists of numbers and Series become arrays, and a DataFrame one that JAX can read. The rest stays."""
+    """Lists and Series of numbers become arrays, and other pandas objects ones that JAX can read."""
     if _is_plain(tree):
         return tree
     convert = lambda path, leaf: _as_array(leaf, name + jax.tree_util.keystr(path), lambda array: array)

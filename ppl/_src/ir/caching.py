@@ -10,11 +10,11 @@ from typing import Any, NamedTuple
 
 import jax
 
-from ppl._src.ir.arguments import TRACEABLE
+from ppl._src.ir.arguments import is_traced
 from ppl._src.ir.compat import opened
 from ppl._src.ir.data import is_pandas
 from ppl._src.ir.fingerprint import fingerprint
-from ppl._src.ir.indices import reading_program, warn_if_out_of_range
+from ppl._src.ir.integer_checks import program_to_check, warn_about_integers
 from ppl._src.ir.program import Program, trace
 
 Function = Callable[..., Any]
@@ -100,7 +100,7 @@ def derived_once(users_code: Function) -> Callable[[Function], Function]:
                 run.__name__ = function.__name__
                 passed = (leaf for leaf in leaves if type(leaf) is types.FunctionType)
                 watchers = [weakref.ref(leaf, lambda _: kept.pop(key, None)) for leaf in passed]
-                entry = _Entry(jax.jit(run, static_argnums=0), reading_program(closed), watchers)
+                entry = _Entry(jax.jit(run, static_argnums=0), program_to_check(closed), watchers)
             if not any(isinstance(value, jax.core.Tracer) for value in opened(closed)[1]):
                 kept[key] = entry
             if len(kept) > MAX_KEPT:
@@ -109,8 +109,8 @@ def derived_once(users_code: Function) -> Callable[[Function], Function]:
 
         @functools.wraps(function)
         def call(*args: Any) -> Any:
-            leaves, structure = jax.tree.flatten(args, lambda node: is_pandas(node, "DataFrame"))
-            arrays = {i: leaf for i, leaf in enumerate(leaves) if isinstance(leaf, TRACEABLE)}
+            leaves, structure = jax.tree.flatten(args, lambda node: is_pandas(node, "DataFrame", "Series"))
+            arrays = {i: leaf for i, leaf in enumerate(leaves) if is_traced(leaf)}
 
             def on_arrays(target: Function, *values: Any) -> Any:
                 given = dict(zip(arrays, values))
@@ -124,7 +124,7 @@ def derived_once(users_code: Function) -> Callable[[Function], Function]:
                 key = structure, *arrays, fingerprint(closed), jax.tree.structure(shapes), _edition
                 entry = entry_for(key, closed, leaves)
                 if entry.reads:
-                    warn_if_out_of_range(entry.reads.given(dict(zip(entry.reads.inputs, values))))
+                    warn_about_integers(entry.reads.given(dict(zip(entry.reads.inputs, values))))
                 try:
                     return entry.compiled(borrowed, *values)
                 finally:
@@ -143,7 +143,7 @@ def _attempted(users_code: Function, arrays: Iterable[Any]) -> tuple[Any, Any]:
         return None, None
 
 
-def warn_about_indices(users_code: Function, *examples: Any) -> None:
+def check_integers(users_code: Function, *examples: Any) -> None:
     closed, _ = _attempted(users_code, examples)
-    if reads := closed and reading_program(closed):
-        warn_if_out_of_range(reads)
+    if reads := closed and program_to_check(closed):
+        warn_about_integers(reads)

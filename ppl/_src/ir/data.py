@@ -33,12 +33,13 @@ class Gap(NamedTuple):
 
 @dataclasses.dataclass
 class Reading:
-    """One way to read the gaps in arguments, and those that it has met. Inference compares the two ways.
+    """One way to read the gaps in arguments, and those that it has met. Inference compares the ways.
 
-    If it `fills`, a gap takes the greatest value that is present. If not, it is NaN, or else the least.
+    A gap takes the least value that is present, or the greatest, as `side` is -1 or 1. At 0 it is NaN, or
+    else the least.
     """
 
-    fills: bool
+    side: int
     gaps: list[Gap] = dataclasses.field(default_factory=list)
 
 
@@ -67,15 +68,21 @@ def is_pandas(value: Any, *kinds: str) -> bool:
     return pandas is not None and isinstance(value, tuple(getattr(pandas, kind) for kind in kinds))
 
 
+def holds_numbers(series: Any) -> bool:
+    """Whether a Series' values, or its categories, are numbers."""
+    return _masked(series)[0].dtype.kind in "biufc" and not _masked(series)[1]
+
+
 def is_gap(value: Any) -> bool:
     """Whether it is NumPy's or pandas' mark for a missing element."""
     return value is np.ma.masked or value is getattr(sys.modules.get("pandas"), "NA", np.ma.masked)
 
 
-def as_numbers(value: Any, name: str | None = None) -> Any:
+def as_numbers(value: Any, name: str | None = None, may_index: bool = False) -> Any:
     """The value as an array, with NaN where it is missing. What holds anything but numbers stays as it is.
 
     `name` is that of an argument. Programs compute with those, so they must be exact; a sample has none.
+    Integers that `may_index` stay integers in inference, whatever is missing.
     """
     array: Any
     array, is_text = _masked(value)
@@ -83,16 +90,20 @@ def as_numbers(value: Any, name: str | None = None) -> Any:
         return value if array.dtype == object or is_pandas(value, "Series") else np.asarray(value)
     mask, array = np.ma.getmaskarray(array), array.data
     reading, has_no_nan = _reading.get(), is_text or array.dtype == bool
+    has_no_nan |= may_index and reading is not None
     if name is not None and array.dtype.kind == "f" and reading is not None:
         mask = mask | np.isnan(array)
     if array.dtype.kind in "iu":
         array = _held(array, mask, name)
     if not mask.any():
+        if name is not None and reading is not None and array.dtype == np.int64:
+            return array.view(Integers)
         return array.astype(float) if array.dtype == np.longdouble else array
     if name is not None and reading is not None:
         reading.gaps.append(Gap(name, mask, has_no_nan))
-        if (reading.fills or has_no_nan) and not mask.all():
-            filled = np.where(mask, array[~mask].max() if reading.fills else array[~mask].min(), array)
+        if (reading.side or has_no_nan) and not mask.all():
+            ends = (False, True) if array.dtype == bool else (array[~mask].min(), array[~mask].max())
+            filled = np.where(mask, ends[reading.side > 0], array)
             return filled if has_no_nan or array.dtype.kind == "f" else filled.astype(float)
     if name is not None and has_no_nan:
         raise ValueError(
@@ -146,25 +157,53 @@ def _of_objects(array: np.ma.MaskedArray) -> np.ma.MaskedArray:
     return np.ma.array(typed, mask=missing)
 
 
+def is_exact_as_float(integers: Any) -> bool:
+    return not _changed_as_floats(np.asarray(integers)).size and _fits(np.asarray(integers))
+
+
+def _fits(integers: np.ndarray) -> bool:
+    return bool((integers.astype(jax.dtypes.canonicalize_dtype(integers.dtype)) == integers).all())
+
+
+def _changed_as_floats(integers: np.ndarray) -> np.ndarray:
+    with np.errstate(invalid="ignore"):
+        return integers[integers.astype(_working_float()).astype(integers.dtype) != integers]
+
+
+def _working_float() -> np.dtype:
+    return jax.dtypes.canonicalize_dtype(float)
+
+
 def _held(array: np.ndarray, missing: np.ndarray, name: str | None) -> np.ndarray:
     """Integers that JAX would wrap round become floats, as do any beside a NaN, if that keeps them apart."""
     present = array[~missing]
-    if not missing.any() and (present.astype(jax.dtypes.canonicalize_dtype(array.dtype)) == present).all():
-        return array
-    rounded = present.astype(jax.dtypes.canonicalize_dtype(float))
-    with np.errstate(invalid="ignore"):
-        changed = present[rounded.astype(array.dtype) != present]
-    if changed.size:
+    stays, changed = not missing.any() and _fits(present), _changed_as_floats(present)
+    if changed.size and (name is not None or not stays):
+        merges = np.unique(present.astype(_working_float())).size < np.unique(present).size
         message = (
-            f"The integer {changed[0]} in {name or 'the data'} cannot be held exactly in {rounded.dtype}."
+            f"The integer {changed[0]} in {name or 'the data'} cannot be held exactly in {_working_float()}."
         )
-        if name is not None or np.unique(rounded).size < np.unique(present).size:
-            raise ValueError(
-                f"{message} Subtract an origin, as for times; or convert to floats, if rounding does no"
-                ' harm; or use 64 bits, by jax.config.update("jax_enable_x64", True).'
-            )
-        warn_at(location_of_caller(), f"{message} It is rounded.")
-    return array if missing.any() else array.astype(float)
+        remedy = (
+            "Subtract an origin, as for times; or convert to floats, if rounding does no harm; or use 64"
+            ' bits, by jax.config.update("jax_enable_x64", True).'
+        )
+        if stays and merges:
+            warn_at(location_of_caller(), f"{message} Values will merge if they meet a float. {remedy}")
+        elif not stays and (name is not None or merges):
+            raise ValueError(f"{message} {remedy}")
+        elif not stays:
+            warn_at(location_of_caller(), f"{message} It is rounded.")
+    return array if stays or missing.any() else array.astype(float)
+
+
+class Integers(np.ndarray):
+    """An argument that a model computes with in NumPy, whose 64-bit results JAX would wrap round."""
+
+    def __array_wrap__(self, result: Any, *_: Any, **__: Any) -> Any:
+        result = np.asarray(result)
+        if result.dtype.kind == "i" and not _fits(result):
+            return result.astype(float)[()]
+        return result.view(Integers) if result.dtype.kind == "i" and result.ndim else result[()]
 
 
 def warn_at(location: Any, message: str) -> None:

@@ -98,6 +98,10 @@ class Builder:
                 stack = where.traceback if keep_lines else site.traceback
                 where = SourceInfo(stack, site.name_stack + where.name_stack)
             if call := calls.get(equation):
+                if (
+                    call.entry.primitive and len(call.equations) > 1
+                ):  # only its stack names it in a later trace
+                    where = SourceInfo(equation.source_info.traceback, where.name_stack)
                 (value,) = self._library_call(call, [read(atom) for atom in call.operands], where)
                 results = equation.outvars
                 if len(results) > 1:

@@ -6,8 +6,7 @@ read is made to say that it clips. Where the indices are known, the user is told
 
 from __future__ import annotations
 
-import contextlib
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from typing import Any
 
 import jax
@@ -15,10 +14,8 @@ import numpy as np
 from jax import lax
 from jax.extend.core import JaxprEqn, Var
 
-from ppl._src.errors import Refusal
 from ppl._src.ir import compat
 from ppl._src.ir.data import warn_at
-from ppl._src.ir.flatten import flatten
 from ppl._src.ir.graph import Graph
 from ppl._src.ir.loops import Loop
 from ppl._src.ir.primitives import CUSTOM_CALLS, body_of
@@ -79,17 +76,15 @@ def with_clipping(value: Any) -> Any:
 
 
 def has_plain_reads(closed: Any) -> bool:
+    return holds(closed, _is_plain_read)
+
+
+def holds(closed: Any, is_wanted: Callable[[JaxprEqn], bool]) -> bool:
+    """Whether the user's code in a trace has such an equation."""
     bodies = lambda e: [] if _is_jaxs_own(e) else filter(compat.is_jaxpr, e.params.values())
     return any(
-        _is_plain_read(e) or any(map(has_plain_reads, bodies(e))) for e in compat.opened(closed)[0].eqns
+        is_wanted(e) or any(holds(b, is_wanted) for b in bodies(e)) for e in compat.opened(closed)[0].eqns
     )
-
-
-def reading_program(closed: Any) -> Program | None:
-    """The program of a trace, if it has reads to check."""
-    with contextlib.suppress(Refusal):  # the derivation will give it
-        return flatten(closed).pruned() if has_plain_reads(closed) else None
-    return None
 
 
 def warn_if_out_of_range(program: Program) -> None:

@@ -12,7 +12,9 @@ from jax.extend.core import JaxprEqn
 
 from ppl._src.errors import Refusal
 from ppl._src.ir.editor import Editor, Replacement
+from ppl._src.ir.source import location_of
 
+_MAX_EDITS = 100  # for each equation. Every rewrite leaves less to do, so only a fault gets here.
 E = TypeVar("E", bound=Editor, contravariant=True)
 
 # What a rewrite makes of an equation: a replacement, the reason why it declines, or nothing.
@@ -73,6 +75,7 @@ def sweep(editor: E, phase: Phase[E], history: History) -> list[Refusal]:
 
     editor.tidy()
     enqueue(list(editor.rank))
+    most = _MAX_EDITS * (20 + len(editor.rank))
     while queue:
         equation = heapq.heappop(queue)[-1]
         if equation not in editor.rank or (
@@ -84,6 +87,10 @@ def sweep(editor: E, phase: Phase[E], history: History) -> list[Refusal]:
             if isinstance(offer, Refusal):
                 declines.append(offer)
             elif offer is not None:
+                if editor.edits > most:
+                    raise Refusal(
+                        "rewriting it did not come to an end, which is a fault of ppl", location_of(equation)
+                    )
                 added = editor.apply(offer)
                 history.changes.append(Change(phase.name, equation, added))
                 enqueue(added if phase.revisits else ())

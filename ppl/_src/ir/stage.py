@@ -44,7 +44,8 @@ def trace_users(function: Callable[..., Any], *examples: Any) -> tuple[compat.Cl
         raise Refusal(
             "Python control flow, a shape or a NumPy call expected a concrete value, but got a traced one",
             source.location_of_error(error),
-            remedy="Use jax.numpy, `jnp.where` or `lax.cond`; pass sizes and switches as Python ints.",
+            remedy="Use jax.numpy, `jnp.where` or `lax.cond`; pass sizes and switches as Python ints; put"
+            " `jnp.asarray` around a pandas object.",
         ) from error
 
 

@@ -114,10 +114,11 @@ GAMMA = Law(
 )
 CHI_SQUARE = Law(
     "chisquare",
-    lambda x, df: (*log_gamma_density(x / 2, df / 2), -LOG_2),
+    lambda x, df: (*_gamma(x / 2, df / 2), jnp.where(df == 0, 0, -LOG_2)),
     positive(lambda df: df > 2),
-    _not_positive,
+    lambda df: df < 0,
     log_tails=special.CHI_SQUARE,
+    collapses=lambda df: df == 0,
 )
 FISHER = Law("f", _fisher, positive(lambda m, n: m > 2), _not_positive, log_tails=special.FISHER)
 MAXWELL = Law(

@@ -35,6 +35,7 @@ class Chance:
     valid: Any = True
     curve: str | None = None
     z: Any = None
+    shares_along: tuple[int, ...] | None = None  # the axes along which its elements add up to 1
 
 
 @dataclasses.dataclass(frozen=True)

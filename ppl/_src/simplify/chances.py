@@ -10,8 +10,9 @@ import functools
 import math
 import operator
 from collections.abc import Callable, Container, Mapping, Sequence
-from typing import Any, NamedTuple
+from typing import Any
 
+import jax
 import jax.numpy as jnp
 import numpy as np
 from jax import lax, nn
@@ -29,6 +30,8 @@ from ppl._src.ir.program import bind
 from ppl._src.ir.source import JAX_FOLDER, definition_of
 from ppl._src.simplify.blends import Blend, Chance, all_of, combined
 from ppl._src.simplify.linear import Linear
+from ppl._src.simplify.sizes import POWERS, Size, Sizes
+from ppl._src.simplify.sums import SUMS, floored, log_sum_by, running_shares, shares_between
 from ppl._src.special.curves import CURVES, logistic_logs
 from ppl._src.special.logarithms import Pair, exponential_logs, log_complement, probability_logs
 
@@ -38,19 +41,9 @@ _COPIES = ("copy", "sow", "name", "convert_element_type")
 _MOVES = REARRANGING | READING
 _JOINS = ("concatenate", "stack", "select_n", "dynamic_update_slice", "scatter", "max", "min")
 _ARITHMETIC = {"add": operator.add, "sub": operator.sub, "mul": operator.mul}
-_POWERS = ("pow", "integer_pow", "square", "sqrt")
 _EXPONENTIALS = ("exp", "expm1")
-_OPENED = {*_COPIES, *_MOVES, *_JOINS, *_ARITHMETIC, *_POWERS, *_EXPONENTIALS, *CURVES}
-_OPENED |= {"neg", "div", "reduce_sum", "reduce_prod", "cumprod"}
-
-
-class Size(NamedTuple):
-    """A value as `sign * exp(log)`, where `valid`. `is_exponential` says that an `exp` went into it."""
-
-    log: Any
-    sign: int = 1
-    valid: Any = True
-    is_exponential: bool = False
+_OPENED = {*_COPIES, *_MOVES, *_JOINS, *_ARITHMETIC, *POWERS, *_EXPONENTIALS, *CURVES}
+_OPENED |= {"neg", "div", *SUMS, "reduce_prod", "cumprod"}
 
 
 def _is_softmax(equation: JaxprEqn) -> bool:
@@ -88,7 +81,7 @@ class Reader:
         self._step = {step.outvars[0]: step for step in steps}
         self._chances: dict[Any, Chance] = {}
         self._blends: dict[tuple[Var, bool], Blend] = {}
-        self._sizes: dict[Var, Size] = {}
+        self._sizes = Sizes(editor, self._step, values, self.blend)
         self._complemented = {
             editor.graph.origin(step.invars[1], (*_COPIES, *_MOVES))
             for step in steps
@@ -107,7 +100,7 @@ class Reader:
         if valid is not True:
             plain = probability_logs(jnp.where(valid, 0.5, value))
             logs = jnp.where(valid, logs[0], plain[0]), jnp.where(valid, logs[1], plain[1])
-        return self._like(var, logs[0]), self._like(var, logs[1])
+        return self._sizes.like(var, logs[0]), self._sizes.like(var, logs[1])
 
     def blend(self, var: Var, of_numbers: bool = False) -> Blend:
         if (var, of_numbers) not in self._blends:
@@ -128,9 +121,6 @@ class Reader:
         written = (c for c in (math.pi, 1 / math.pi, 2 / math.pi) if math.isclose(c, constant, rel_tol=1e-7))
         return Blend.plain(Linear(next(written, float(str(var.aval.dtype.type(constant))))))
 
-    def _like(self, var: Var, array: Any, dtype: Any = None) -> Any:
-        return lax.full_like(self._values[var], 0, dtype) + jnp.asarray(array, dtype or var.aval.dtype)
-
     def _number(self, var: Var) -> Chance:
         return self._plain(var).closed()
 
@@ -138,8 +128,8 @@ class Reader:
         """The variable as one chance, with arrays of its own shape."""
         if (var, "whole", read(var).chances) not in self._chances:
             chance = read(var).closed()
-            valid = True if chance.valid is True else self._like(var, chance.valid, bool)
-            logs = self._like(var, chance.logs[0]), self._like(var, chance.logs[1])
+            valid = True if chance.valid is True else self._sizes.like(var, chance.valid, bool)
+            logs = self._sizes.like(var, chance.logs[0]), self._sizes.like(var, chance.logs[1])
             self._chances[var, "whole", read(var).chances] = Chance(logs, valid)
         return self._chances[var, "whole", read(var).chances]
 
@@ -151,7 +141,7 @@ class Reader:
             chance = Chance(curve.logs(z, *xs[1:]), True, curve.name, z)
             return Blend.of(chance, curve.low, curve.high)
         if name in _EXPONENTIALS:
-            chance = self._exponential(self._values[operands[0]], self._size(operands[0]))
+            chance = self._exponential(self._values[operands[0]], self._sizes.of(operands[0]))
             return Blend.of(chance, *((0.0, 1.0) if name == "exp" else (-1.0, 0.0)))
         if name == "custom_jvp_call":
             return self._opened(step)
@@ -171,13 +161,15 @@ class Reader:
             return self._moved(step, read(operands[0]))
         if name in _JOINS:
             return self._joined(step, read)
-        if name == "reduce_sum" or not self.probability(operands[0]).chances:
+        if name in SUMS:
+            return self._shares_summed(step) or self._odds_summed(step) or self._summed(step, read)
+        if name in POWERS and self._is_one_plus(operands[0]) and (size := self._sizes.after(step)):
+            return self._of_log(size.log, size.valid)
+        if not self.probability(operands[0]).chances:
             return None
         base = self._chance(operands[0], self.probability)
-        if name in _POWERS:
-            power = self._values[operands[1]] if name == "pow" else {"sqrt": 0.5}.get(name, 2)
-            power = step.params.get("y", power)
-            return _power(base, power)
+        if name in POWERS:
+            return _power(base, self._sizes.exponent(step))
         total = functools.partial(jnp.sum, axis=step.params.get("axes"))
         if name == "cumprod":
             total = functools.partial(lax.cumsum, axis=step.params["axis"], reverse=step.params["reverse"])
@@ -185,16 +177,101 @@ class Reader:
         logs = total(base.logs[0])
         return Blend.of(Chance((logs, self._complement_of_product(result, logs, base, step)), valid))
 
+    def _is_one_plus(self, var: Var) -> bool:
+        step = self._step.get(var)
+        return (
+            step is not None and step.primitive.name == "add" and 1 in map(self._editor.value_of, step.invars)
+        )
+
+    def _summed(self, step: JaxprEqn, read: Callable[[Var], Blend]) -> Blend | None:
+        """A sum of chances with positive weights is their total weight times a chance, their mean."""
+        graph, factors = self._editor.graph, step.invars
+        if step.primitive.name != "dot_general" and (product := self._step.get(factors[0])):
+            is_whole = all(var.aval.shape == factors[0].aval.shape for var in product.invars)
+            is_weighted = product.primitive.name == "mul" and not all(
+                read(var).chances for var in product.invars
+            )
+            factors = product.invars if is_weighted and is_whole else factors
+        place = max(range(len(factors)), key=lambda i: bool(read(factors[i]).chances))
+        if not read(var := factors[place]).chances:
+            return None
+        chance, weight = self._chance(var, read), factors[1 - place] if len(factors) > 1 else None
+
+        def total(terms: Any, weights: Any) -> Any:
+            pair = [terms, weights][:: 1 - 2 * place]
+            return bind(step, pair if len(step.invars) > 1 else [terms * weights])[0]
+
+        ones, (result,) = np.ones(var.aval.shape, var.aval.dtype), step.outvars
+        weights, valid = 1 if weight is None else self._values[weight], chance.valid
+        whole = total(ones, weights)
+        logs = [
+            log_sum_by(step, place, log, functools.partial(total, weights=weights)) for log in chance.logs
+        ]
+        faults = 0 if valid is True else total(jnp.where(valid, 0, ones), jnp.ones_like(weights))
+        faults += 0 if weight is None else total(ones, (weights < 0).astype(ones.dtype))
+        valid = (faults == 0) & (whole > 0) & ((logs[0] > -jnp.inf) & (logs[1] > -jnp.inf))
+        mean = [jnp.where(valid, log - jnp.log(jnp.where(valid, whole, 1)), -1) for log in logs]
+        top = Linear.of(whole)
+        if weight is None or graph.is_static(weight):
+            with jax.core.eval_context():
+                known = np.asarray(total(ones, 1 if weight is None else graph.static(weight)))
+            if np.allclose(known, count := np.round(known.flat[0]), 4 * np.finfo(result.aval.dtype).eps, 0):
+                top = Linear(float(count))
+        return Blend((Chance((mean[0], mean[1]), valid),), (Linear(0.0), top))
+
+    def _shares_summed(self, step: JaxprEqn) -> Blend | None:
+        """The complement of a softmax's running sum, or of the sum of a slice, is the sum of the rest."""
+        cut = self._step.get(step.invars[0])
+        cut = cut if cut and cut.primitive.name == "slice" and step.primitive.name == "reduce_sum" else None
+        blend = self.blend(var := (cut or step).invars[0])
+        axes = step.params.get("axes", (step.params.get("axis"),))
+        if blend.numbers != (0, 1) or blend.chances[0].shares_along != axes or len(axes) != 1:
+            return None
+        logs, (axis,) = blend.chances[0].logs[0], axes
+        if step.primitive.name == "cumsum":
+            return Blend.of(Chance(running_shares(logs, axis, step.params["reverse"])))
+        if (
+            cut is None
+            or cut.params["strides"]
+            or step.outvars[0].aval.size * logs.shape[axis] != var.aval.size
+        ):
+            return None
+        ends = (cut.params[end][axis] for end in ("start_indices", "limit_indices"))
+        return Blend.of(Chance(shares_between(logs, axis, *ends)))
+
+    def _odds_summed(self, step: JaxprEqn) -> Blend | None:
+        """The sum of `e / (c + e.sum())`, whose complement is the chance of a reference class."""
+        graph, spreading = self._editor.graph, (*_COPIES, "broadcast_in_dim")
+        share = self._step.get(step.invars[0])
+        divisor = (
+            share
+            and share.primitive.name == "div"
+            and self._step.get(graph.origin(share.invars[1], spreading))
+        )
+        if not (
+            share and divisor and divisor.primitive.name == "add" and step.primitive.name == "reduce_sum"
+        ):
+            return None
+        for constant, rest in (divisor.invars, divisor.invars[::-1]):
+            total, c = self._step.get(graph.origin(rest, spreading)), self._editor.value_of(constant)
+            is_same = (
+                total and total.primitive is step.primitive and total.params["axes"] == step.params["axes"]
+            )
+            if total and is_same and c and c > 0 and total.invars[0] is share.invars[0]:
+                size = self._sizes.of(total.outvars[0])
+                if size.sign > 0 and self._is_spread(total, share.invars[1]):
+                    return Blend.of(Chance(logistic_logs(size.log - math.log(c)), size.valid))
+        return None
+
     def _complement_of_product(self, result: Var, log: Any, base: Chance, step: JaxprEqn) -> Any:
         """Where the factors' complements are tiny, it is their sum."""
-        floor = jnp.finfo(result.aval.dtype).min / 4
-        rests = jnp.where(base.logs[1] < floor, floor, base.logs[1])
         if step.primitive.name == "cumprod":
-            rest = lax.cumlogsumexp(rests, step.params["axis"], step.params["reverse"])
+            rest = floored(
+                base.logs[1], lambda x: lax.cumlogsumexp(x, step.params["axis"], step.params["reverse"])
+            )
         else:
-            rest = nn.logsumexp(rests, step.params["axes"])
+            rest = floored(base.logs[1], lambda x: nn.logsumexp(x, step.params["axes"]))
         is_tiny = rest < math.log(jnp.finfo(result.aval.dtype).eps)
-        rest = jnp.where(rest < floor / 2, -jnp.inf, rest)
         return jnp.where(is_tiny, rest, log_complement(jnp.where(is_tiny, -1, log)))
 
     def _of_log(self, log: Any, valid: Any) -> Blend:
@@ -220,10 +297,10 @@ class Reader:
         if total and name == "add" and total.outvars[0].aval.shape in ((), step.outvars[0].aval.shape):
             for part, rest in (total.invars, total.invars[::-1]):
                 is_share = numerator is not None and editor.are_equal(part, numerator)
-                is_link = editor.value_of(part) and self._size(rest).is_exponential
+                is_link = editor.value_of(part) and self._sizes.of(rest).is_exponential
                 if is_link and numerator is not None and editor.are_equal(rest, numerator):
                     continue
-                own, other = self._size(part), self._size(rest)
+                own, other = self._sizes.of(part), self._sizes.of(rest)
                 if (is_share or is_link) and own.sign == other.sign:
                     z, valid = own.log - other.log, all_of([own.valid, other.valid])
                     share = Blend.of(Chance(logistic_logs(z), valid, "logistic", z))
@@ -235,11 +312,13 @@ class Reader:
             and total.invars[0] is numerator
             and self._is_spread(total, divisor)
         ):
-            size = self._size(total.invars[0])
+            size = self._sizes.of(total.invars[0])
             if size.valid is True:
-                return Blend.of(Chance(_softmax_logs(size.log, total.params["axes"])))
-        size = self._size(step.outvars[0])
-        if size.is_exponential and size.sign > 0 and self._size(divisor).is_exponential:
+                return Blend.of(
+                    Chance(_softmax_logs(size.log, axes := total.params["axes"]), shares_along=axes)
+                )
+        size = self._sizes.of(step.outvars[0])
+        if size.is_exponential and size.sign > 0 and self._sizes.of(divisor).is_exponential:
             return self._of_log(size.log, size.valid)
         by = self._plain(divisor).corners[0]
         return top.mapped(lambda corner: corner / by) if top.chances or by.number else None
@@ -263,7 +342,7 @@ class Reader:
         def move(array: Any, dtype: Any = None) -> Any:
             if array is True:
                 return array
-            operands = [self._like(source, array, dtype), *(self._values[var] for var in indices)]
+            operands = [self._sizes.like(source, array, dtype), *(self._values[var] for var in indices)]
             return bind(step if dtype is None else clipping(step), operands)[0]
 
         def moved(chance: Chance) -> Chance:
@@ -298,55 +377,16 @@ class Reader:
 
         valid = True
         if any(chance.valid is not True for chance in chances):
-            valid = join([self._like(var, chance.valid) for var, chance in zip(data, chances)]) != 0
+            valid = join([self._sizes.like(var, chance.valid) for var, chance in zip(data, chances)]) != 0
         logs = [join([chance.logs[side] for chance in chances]) for side in (0, 1)]
         return Blend.of(Chance((logs[0], logs[1]), valid)) if result.aval.size else None
-
-    def _size(self, var: Var) -> Size:
-        if var not in self._sizes:
-            step = self._step.get(var)
-            found = self._size_after(step) if step else None
-            if found is None or not found.is_exponential:
-                constant, value = self._editor.value_of(var), self._values[var]
-                if constant and math.isfinite(constant):
-                    found = Size(math.log(abs(constant)), int(math.copysign(1, constant)))
-                else:
-                    sign = found.sign if found else 1
-                    valid = (sign * value > 0) & jnp.isfinite(value)
-                    found = Size(jnp.log(jnp.where(valid, sign * value, 1)), sign, valid)
-            self._sizes[var] = found
-        return self._sizes[var]
-
-    def _size_after(self, step: JaxprEqn) -> Size | None:
-        name, operands = step.primitive.name, step.invars
-        if name == "exp":
-            return Size(self._values[operands[0]], is_exponential=True)
-        if name not in ("neg", "mul", "div", "add", "reduce_sum", "copy", "sow", *REARRANGING):
-            return None
-        one, other = self._size(operands[0]), self._size(operands[-1])
-        both = {"valid": all_of([one.valid, other.valid]), "is_exponential": one[3] or other[3]}
-        if name in ("mul", "div"):
-            return Size(one.log + (other.log if name == "mul" else -other.log), one.sign * other.sign, **both)
-        if name == "add":
-            return (
-                Size(jnp.logaddexp(one.log, other.log), one.sign, **both) if one.sign == other.sign else None
-            )
-        if name in ("neg", "copy", "sow"):
-            return one._replace(sign=-one.sign) if name == "neg" else one
-        log, flags = self._like(operands[0], one.log), self._like(operands[0], one.valid, bool)
-        if name == "reduce_sum":
-            log, flags = nn.logsumexp(log, step.params["axes"]), flags.all(step.params["axes"])
-        else:
-            log, flags = (bind(step, [array])[0] for array in (log, flags))
-        return one._replace(log=log, valid=one.valid is True or flags)
 
 
 def _softmax_logs(logits: Any, axes: Sequence[int]) -> Pair:
     """Only a share above a half can be near 1. Its complement is the sum of the others."""
     log = nn.log_softmax(logits, tuple(axes))
-    is_most, floor = log > -0.6, jnp.finfo(log.dtype).min / 4
-    others = nn.logsumexp(jnp.where(is_most | (log < floor), floor, log), axes, keepdims=True)
-    others = jnp.where(others < floor / 2, -jnp.inf, others)
+    is_most = log > -0.6
+    others = floored(jnp.where(is_most, -jnp.inf, log), lambda x: nn.logsumexp(x, axes, keepdims=True))
     own = jnp.where(is_most, log_complement(jnp.where(others < -0.5, others, -1)), log)
     return own, jnp.where(is_most, others, log_complement(jnp.where(is_most, -1, log)))
 

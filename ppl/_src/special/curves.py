@@ -29,7 +29,11 @@ def logistic_logs(z: Any) -> Pair:
 
 
 def _symmetric(log_beyond: Callable[[Any], Any]) -> Callable[[Any], Pair]:
-    return lambda z: from_one_tail(log_beyond(jnp.where(z < 0, -z, z)), z < 0)
+    def logs(z: Any) -> Pair:
+        distance = jnp.where(jnp.isinf(z), 1, jnp.where(z < 0, -z, z))  # an infinite cut has no slope
+        return from_one_tail(jnp.where(jnp.isinf(z), -math.inf, log_beyond(distance)), z < 0)
+
+    return logs
 
 
 def log_cauchy_beyond(t: Any) -> Any:

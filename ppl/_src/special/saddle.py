@@ -91,7 +91,8 @@ def _log_over_centre(x: Any, a: Any) -> Any:
 @jax.custom_jvp
 def _gamma_shape(x: Any, a: Any) -> Any:
     power = jnp.where(x == 0, times_log(a - 1, 0.0), (a - 1) * _log_over_centre(x, a))
-    return power - (x - jnp.where(a >= LARGE, a, 0))
+    excess = jnp.where(x == 0, 1, x) - jnp.where(a >= LARGE, a, 1)  # as in the power; see `poisson_deviance`
+    return power - jnp.where(a >= LARGE, excess, x)
 
 
 # In closed form, since autodiff would store an array for each `where`. At x = 0 the power has no slope.
@@ -187,8 +188,10 @@ def poisson_deviance(count: Any, rate: Any) -> Any:
     """How far the log mass falls short of `log_poisson_peak`."""
     is_edge = (rate == 0) | (rate == math.inf)
     inner, centre = jnp.where(is_edge, 1, rate), jnp.maximum(count, 1)
-    gain = count * _log_quotient(inner, centre, inner - centre)
-    return jnp.where(is_edge & (count > 0), math.inf, (rate - count) - gain)
+    # Both terms read this one difference. The compiler may round a second one otherwise, by fusing a product.
+    excess = inner - centre
+    deviance = excess - count * _log_quotient(inner, centre, excess)
+    return jnp.where(count == 0, rate, jnp.where(is_edge, math.inf, deviance))
 
 
 def poisson_deviance_of_log(count: Any, log_rate: Any) -> Any:

@@ -7,24 +7,32 @@ program's own logs of such values, as in a factor's weight, are made exact in th
 from __future__ import annotations
 
 import dataclasses
+import functools
 from collections.abc import Callable, Sequence
 from typing import Any
 
 import jax.numpy as jnp
-from jax.extend.core import JaxprEqn, Var
+from jax import lax
+from jax.extend.core import JaxprEqn, Var, jaxpr_as_fun
 
+from ppl._src.density.integrate.conjugate.powers import is_unit_uniform
 from ppl._src.density.model import Model, is_computed
 from ppl._src.ir.editor import Replacement
-from ppl._src.ir.flatten import Builder
+from ppl._src.ir.flatten import Builder, flatten
 from ppl._src.ir.graph import Graph
-from ppl._src.ir.primitives import is_float
+from ppl._src.ir.markers import draw_p
+from ppl._src.ir.primitives import COMPARISONS, is_float
+from ppl._src.ir.program import Program, bind
 from ppl._src.ir.rewriting import Offer
-from ppl._src.laws.derived import unsampled
+from ppl._src.laws.continuous import LOGISTIC
+from ppl._src.laws.derived import emit_draw, unsampled
 from ppl._src.laws.law import Via, law_of
 from ppl._src.simplify.blends import Blend
 from ppl._src.simplify.chances import Reader, may_saturate, steps_behind
 
 _SAME = ("convert_element_type", "copy", "sow")
+_SPREADING = ("broadcast_in_dim", "reshape", "squeeze")
+_SCALING = (*_SAME, *_SPREADING, "mul", "div", "concatenate", "stack")
 _MAKERS = {Via.EXPONENT: "exp", Via.ANTILOG: "log", Via.STABLE: "log", Via.RECIPROCAL: "div"}
 _ROUNDING = 1e-6  # by which the log of a sum of probabilities may pass zero
 
@@ -134,7 +142,7 @@ def exact_log(model: Model, equation: JaxprEqn) -> Offer:
     (var,), (result,), builder = equation.invars, equation.outvars, Builder()
     if not may_saturate(steps_behind(model.graph, var), only_curves=True):
         return None
-    if var in model.varying and not model.downstream([result], is_computed).keys().isdisjoint(model.outputs):
+    if _leads_back(model, equation):
         return None
 
     def finish(log: Any, rest: Any, blend: Blend) -> Sequence[Any] | None:
@@ -152,3 +160,82 @@ def exact_log(model: Model, equation: JaxprEqn) -> Offer:
         model, builder, operand, finish if operand is var else flipped, equation.source_info, True
     )
     return model.define(builder, {result: made[0]}) if made else None
+
+
+def exact_complement(model: Model, equation: JaxprEqn) -> Offer:
+    """`1 - p` as a factor of a law's parameter, such as a beta's shape, keeps its digits however small."""
+    (one, var), (result,), builder = equation.invars, equation.outvars, Builder()
+    if model.value_of(one) != 1 or var.aval.shape != result.aval.shape or _leads_back(model, equation):
+        return None
+    scaled = model.downstream([result], lambda step: step.primitive.name in _SCALING)
+    if not any(step and step.primitive is draw_p for each in scaled for step in model.readers[each]):
+        return None
+    finish = lambda _, rest, blend: [jnp.exp(rest)] if blend.is_probability and blend.valid is True else None
+    made = _from_logs(model, builder, var, finish, equation.source_info, True)
+    return model.define(builder, {result: made[0]}) if made else None
+
+
+def _leads_back(model: Model, equation: JaxprEqn) -> bool:
+    """Whether the way back from the sample to a draw may pass through the step."""
+    reached = model.downstream(equation.outvars, is_computed)
+    return not model.varying.isdisjoint(equation.invars) and not reached.keys().isdisjoint(model.outputs)
+
+
+def compared_as_logits(model: Model, draw: JaxprEqn) -> Offer:
+    """A unit uniform that is only compared with probabilities is a logistic, compared with their logits."""
+    if not is_unit_uniform(model, draw):
+        return None
+    seen = model.downstream(draw.outvars, lambda step: step.primitive.name in _SPREADING)
+    readers = [step for var in seen for step in model.readers[var]]
+    questions = [step for step in readers if not step or step.primitive.name not in _SPREADING]
+    asks = lambda step: step.primitive.name in COMPARISONS or _is_search(step)
+    if not all(step and asks(step) and sum(var in seen for var in step.invars) == 1 for step in questions):
+        return None
+    builder, where, values = Builder(), draw.source_info, dict[Var, Var]()
+    made = {draw.outvars[0]: emit_draw(builder, LOGISTIC, draw.invars[:1], [], draw.outvars[0].aval, where)}
+    for step in filter(None, readers):
+        for limit in (var for var in step.invars if var not in seen and var not in made):
+            if not (logits := _from_logs(model, builder, limit, _logit, where, True)):
+                return None
+            made[limit] = logits[0]
+        (result,) = builder.call(lambda *xs, step=step: bind(step, xs), [made[v] for v in step.invars], where)
+        (values if step in questions else made)[step.outvars[0]] = result
+    return model.define(builder, values) if values else None
+
+
+def _is_search(step: JaxprEqn) -> bool:
+    return step.primitive.name == "lookup" and step.params["mark"].name == "searchsorted"
+
+
+def _logit(log: Any, rest: Any, blend: Blend) -> Sequence[Any]:
+    return [log - rest]
+
+
+def into_branches(model: Model, cond: JaxprEqn) -> Offer:
+    """The steps behind a probability that a branch draws with are repeated inside the branches."""
+    (index, *operands), steps = cond.invars, dict[JaxprEqn, None]()
+    stops = {model.graph.origin(out, _SAME) for out in model.outputs}
+    behind = {i: steps_behind(model.graph, var, stops) for i, var in enumerate(operands)}
+    behind = {i: own for i, own in behind.items() if may_saturate(own, only_curves=True)}
+    for branch in map(flatten, cond.params["branches"] if behind and model.takes_keys(cond) else ()):
+        linked = [v for e in branch.equations if e.primitive is draw_p for v in _chances(e)]
+        read = {*linked, *(var for step in Graph(branch).ancestry(linked) for var in step.invars)}
+        steps |= {step: None for i, own in behind.items() if branch.inputs[i] in read for step in own}
+    ordered = sorted(steps, key=model.rank.__getitem__)
+    made = {step.outvars[0] for step in ordered}
+    given = [
+        v for v in dict.fromkeys([*operands, *(v for step in ordered for v in step.invars)]) if v not in made
+    ]
+
+    inside = Program(tuple(given), tuple(ordered), tuple(operands), {})
+    run = lambda branch, *arrays: jaxpr_as_fun(branch)(*inside(*arrays))
+    branches = [functools.partial(run, branch) for branch in cond.params["branches"]]
+    return (
+        model.rewrite(cond, lambda i, *xs: lax.switch(i, branches, *xs), [index, *given]) if steps else None
+    )
+
+
+def _chances(draw: JaxprEqn) -> Sequence[Var]:
+    """The parameters that may be probabilities, or their logs."""
+    law = law_of(draw)
+    return draw.invars[-1:] if any(link.via in _FINISHES for link in law.links) else ()

@@ -141,6 +141,9 @@ def ahead_of_layout(model: Model, equation: JaxprEqn) -> Offer:
         cone = model.cone(maker)
         if not any(pushforward(model, part, cone) for part in maker.invars):
             continue
+        others = (other for other in equation.invars if other is not equation.invars[index])
+        if len(maker.invars) == 1 and any(_movable(model, other, equation) for other in others):
+            continue  # `into_draw` would move the layout back
 
         def stepped(*values: Any, index: int = index, maker: Any = maker, layout: Any = layout) -> Any:
             operands, results = values[: len(equation.invars)], []

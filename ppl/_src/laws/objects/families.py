@@ -31,7 +31,7 @@ Family = Callable[[Any], Cumulative | None]
 
 
 def _law(law: Law | LogTails, *parameters: Any) -> Cumulative:
-    if law is continuous.GAMMA:  # an object's is continuous, whatever its shape
+    if isinstance(law, Law) and law.collapses:  # an object's is continuous, whatever its shape
         law = dataclasses.replace(law, invalid=lambda a: a <= 0)
     return Cumulative.of(law, *parameters) if isinstance(law, Law) else Cumulative(law, parameters)
 
