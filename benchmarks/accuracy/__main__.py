@@ -17,7 +17,7 @@ for name, case in CASES.items():
         for dtype in DTYPES:
             rows, table = errors(case, dtype)
             for output, column in zip(case.outputs, table.T):
-                print(f"{name:32}{output:14}{dtype} {column.max():9.3g} at {rows[column.argmax()].tolist()}")
+                print(f"{name:38}{output:14}{dtype} {column.max():9.3g} at {rows[column.argmax()].tolist()}")
                 record[name][output].append(math.ceil(column.max()))
 lines = (f"{json.dumps(name)}: {json.dumps(row)}" for name, row in sorted(record.items()))
 RECORD.write_text("{\n" + ",\n".join(lines) + "\n}\n")

@@ -302,5 +302,9 @@ def _flattened(value: Any) -> tuple[list[Any], Any]:
     return [], functools.partial(type(value), value)
 
 
+def _unflattened(make: Any, arrays: Any) -> Any:
+    return make() if make else arrays[0]
+
+
 for _kind in (Column, Frame):
-    jax.tree_util.register_pytree_node(_kind, _flattened, lambda make, arrays: make() if make else arrays[0])
+    jax.tree_util.register_pytree_node(_kind, _flattened, _unflattened)

@@ -208,7 +208,7 @@ class Reader:
             log_sum_by(step, place, log, functools.partial(total, weights=weights)) for log in chance.logs
         ]
         faults = 0 if valid is True else total(jnp.where(valid, 0, ones), jnp.ones_like(weights))
-        faults += 0 if weight is None else total(ones, (weights < 0).astype(ones.dtype))
+        faults += 0 if weight is None else total(ones, jnp.where(weights < 0, jnp.ones_like(weights), 0))
         valid = (faults == 0) & (whole > 0) & ((logs[0] > -jnp.inf) & (logs[1] > -jnp.inf))
         mean = [jnp.where(valid, log - jnp.log(jnp.where(valid, whole, 1)), -1) for log in logs]
         top = Linear.of(whole)
