@@ -65,6 +65,10 @@ def test_a_sum_that_may_have_no_terms_has_an_atom(kept, chances):
 @pytest.mark.parametrize(
     "sampler",
     [
+        lambda k: (
+            jnp.array([np.ones((2, 2)), np.eye(2)])[random.randint(next(k), (), 0, 2)]
+            @ random.logistic(next(k), (2,))
+        ),
         lambda k: random.uniform(next(k), (2,)) ** random.randint(next(k), (), 0, 3),
         lambda k: random.normal(next(k)) + random.bernoulli(next(k)) * random.normal(next(k), (2,)),
         lambda k: jnp.where(random.bernoulli(next(k), 0.5, (2, 3)), random.normal(next(k), (2, 3)), 0).sum(1),
@@ -73,6 +77,14 @@ def test_a_sum_that_may_have_no_terms_has_an_atom(kept, chances):
 def test_any_other_label_that_makes_a_map_singular_is_refused(sampler):
     with pytest.raises(ppl.NoDensityError, match=r"(?s)some values of a hidden label.*test_edges\.py"):
         ppl.log_prob(keyed(sampler))(np.array([0.3, 0.6]))
+
+
+def test_a_label_that_only_flips_a_sign_is_not_singular():
+    sampler = keyed(
+        lambda k, a: (2 * random.bernoulli(next(k)) - 1) * jnp.cumsum(a + random.normal(next(k), (2,)))
+    )
+    given = lambda y, a: stats.norm.pdf(np.diff(y, prepend=0), a).prod()
+    check(sampler, lambda y, a: np.log((given(y, a) + given(-y, a)) / 2), [np.array([0.3, -1.0])])
 
 
 def test_a_flag_that_zeroes_counts_with_one_gamma_is_refused():

@@ -27,7 +27,7 @@ def waiting(key):
         (
             {"observed": {"y": [[1, 2], [-3, 4]]}},
             ValueError,
-            r"y\[1, 0\] = -3.0 is outside the model's support",
+            r"y\[1, 0\] = -3 is outside the model's support",
         ),
         ({"observed": {"y": "abc"}}, TypeError, "observed value of 'y': Expected numbers"),
         ({"observed": np.ones((2, 2))}, TypeError, "as a dictionary"),

@@ -299,7 +299,7 @@ def _flattened(value: Any) -> tuple[list[Any], Any]:
     """
     if isinstance(value, Column) and _holds_numbers(_plain(value)):
         return [numbers_of(value)], None
-    return [], functools.partial(type(value), value)
+    return [], functools.partial(for_jax, _plain(value))
 
 
 def _unflattened(make: Any, arrays: Any) -> Any:

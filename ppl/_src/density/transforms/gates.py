@@ -3,7 +3,6 @@
 from __future__ import annotations
 
 import functools
-from collections.abc import Callable, Container, Sequence
 from typing import Any
 
 import jax.numpy as jnp
@@ -13,13 +12,11 @@ from ppl._src.analysis.masks import ALL
 from ppl._src.analysis.sparsity import nonzero
 from ppl._src.density.inverted import Density
 from ppl._src.density.measures.finding import is_private
-from ppl._src.density.model import Model, is_computed
+from ppl._src.density.model import Model
 from ppl._src.density.transforms.atoms import last_maps
-from ppl._src.errors import Refusal
 from ppl._src.ir.markers import draw_p
 from ppl._src.ir.primitives import is_float
 from ppl._src.ir.rewriting import Offer
-from ppl._src.ir.source import location_of
 from ppl._src.laws.law import law_of
 
 _SPREADING = ("broadcast_in_dim", "reshape", "squeeze")
@@ -27,22 +24,20 @@ _PRODUCTS = ("mul", "dot_general")
 _KEEPING_ZERO = ("div", "neg", "abs", "sqrt", "square", "convert_element_type", "copy", "transpose")
 
 
-def _may_vanish(model: Model, var: Var, labels: Container[Var] = ()) -> bool:
+def _may_vanish(model: Model, var: Var) -> bool:
     """Whether the variable is exactly zero for some values of a flag or a label."""
     maker = model.graph.producer.get(var)
-    if var in labels:  # hidden ones are inputs by now
-        return model.ranges[var].low <= 0 <= model.ranges[var].high
     if model.is_flag(var) or maker is None or model.graph.is_static(var):
         return model.is_flag(var)
     name = maker.primitive.name
     if (maker.primitive is draw_p or name in ("add", "sub")) and model.ranges[var].is_integer:
         return model.ranges[var].low <= 0 <= model.ranges[var].high
     if name in ("add", "reduce_sum", "cumsum"):
-        return all(_may_vanish(model, operand, labels) for operand in maker.invars)
+        return all(_may_vanish(model, operand) for operand in maker.invars)
     if maker.primitive is draw_p:
         return law_of(maker).atoms is not None and model.ranges[var].low <= 0 <= model.ranges[var].high
     if name in (*_PRODUCTS, *_KEEPING_ZERO, *_SPREADING):
-        return any(_may_vanish(model, operand, labels) for operand in maker.invars[: 1 + (name in _PRODUCTS)])
+        return any(_may_vanish(model, operand) for operand in maker.invars[: 1 + (name in _PRODUCTS)])
     if name == "select_n":
         # A test of a real number for zero only guards a gradient, and one of the kept case rules zero out.
         test = model.graph.maker(maker.invars[0], ["eq"])
@@ -52,7 +47,7 @@ def _may_vanish(model: Model, var: Var, labels: Container[Var] = ()) -> bool:
             test and model.value_of(test.invars[1]) == 0 and model.are_equal(test.invars[0], maker.invars[1])
         )
         cases = maker.invars[2 if is_tested else 1 :]
-        return any(model.value_of(case) == 0 or _may_vanish(model, case, labels) for case in cases)
+        return any(model.value_of(case) == 0 or _may_vanish(model, case) for case in cases)
     return name in ("gather", "dynamic_slice") and nonzero(model.graph, maker.invars[0]) is not ALL
 
 
@@ -88,31 +83,3 @@ def hides_an_atom(model: Model, density: Density) -> bool:
     products = {maker: None for var in flags if (maker := model.graph.maker(var, ["mul"], ()))}
     ends = ([e, *last_maps(model, e.outvars[0])][-1] for e in products if _gated_noise(model, e))
     return any(density.derivation.cells[end.outvars[0]].only_moved for end in ends)
-
-
-def singular_step(
-    model: Model, labels: Sequence[Var], inverted: Container[Var], is_recovered: Callable[[Var], bool]
-) -> Refusal | None:
-    """Why some value of the hidden labels would leave no way back, if one would.
-
-    `inverted` holds the results of the steps that inversion went back through.
-    """
-    labelled = model.downstream(labels, is_computed)
-    for step in model.equations:
-        name, steered = step.primitive.name, [var for var in step.invars if var in labelled]
-        if not steered or step.outvars[0] not in inverted:
-            continue
-        loses = name in (*_PRODUCTS, "div", "pow") and any(
-            not is_recovered(v) and _may_vanish(model, v, labels) for v in steered
-        )
-        if loses or (name == "gather" and step.invars[1] in steered):
-            return singular_by_label(step)
-    return None
-
-
-def singular_by_label(step: JaxprEqn) -> Refusal:
-    return Refusal(
-        f"for some values of a hidden label, `{step.primitive.name}` loses the draws that it reads",
-        location_of(step),
-        remedy="Return the label too; or let it set a law's parameters, as in `poisson(key, flag * rate)`.",
-    )

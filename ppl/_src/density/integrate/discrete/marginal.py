@@ -23,7 +23,7 @@ from ppl._src.density.inverted import Density
 from ppl._src.density.joint import Factor, Joint
 from ppl._src.density.label import MAX_STATES, too_many_states
 from ppl._src.density.model import Model
-from ppl._src.density.transforms.gates import singular_step
+from ppl._src.density.singular import singular_step
 from ppl._src.errors import Refusal
 from ppl._src.inversion.terms import any_of
 from ppl._src.ir.markers import draw_p

@@ -24,7 +24,7 @@ from ppl._src.density.integrate.gaussian.series import Series
 from ppl._src.density.integrate.gaussian.silence import may_be_silenced
 from ppl._src.density.integrate.gaussian.system import NormalLaw, System
 from ppl._src.density.model import Model
-from ppl._src.density.transforms.gates import singular_by_label
+from ppl._src.density.singular import singular_by_label
 from ppl._src.errors import Refusal
 from ppl._src.inversion.derivation import Derivation
 from ppl._src.ir.compat import varying_axes, varying_type

@@ -6,14 +6,13 @@ import math
 from collections.abc import Container
 from typing import Any
 
-import jax
 import numpy as np
 from jax.extend.core import Var
 
 from ppl._src.density.integrate.gaussian.regions import AffineRegion
 from ppl._src.density.model import Model
+from ppl._src.density.singular import settled_by
 from ppl._src.ir.markers import draw_p
-from ppl._src.ir.program import bind
 
 
 def may_be_silenced(model: Model, region: AffineRegion, known: Container[Var] = ()) -> bool:
@@ -26,25 +25,13 @@ def may_be_silenced(model: Model, region: AffineRegion, known: Container[Var] = 
     needed = sum(var.aval.size for var in region.observed)
     for side in (0, 1) if labels and not region.recurrences else ():
         ends = {var: model.ranges[var][side] for var in labels if math.isfinite(model.ranges[var][side])}
-        if _draws_left(region, _values(model, region, ends)) < needed <= _draws_left(region, {}):
+        if (
+            _draws_left(region, settled_by(model, ends, region.coefficients))
+            < needed
+            <= _draws_left(region, {})
+        ):
             return True
     return False
-
-
-def _values(model: Model, region: AffineRegion, labels: dict[Var, float]) -> dict[Var, Any]:
-    """Those that the labels settle."""
-    graph, values = model.graph, {v: np.full(v.aval.shape, x, v.aval.dtype) for v, x in labels.items()}
-    for step in graph.ancestry(region.coefficients, labels):
-        settled = [values[var] for var in step.invars if var in values]
-        if not settled or step.primitive is draw_p:
-            continue
-        if step.primitive.name == "mul" and not all(map(np.any, settled)):
-            values[step.outvars[0]] = np.zeros(step.outvars[0].aval.shape, step.outvars[0].aval.dtype)
-        elif all(var in values or graph.is_static(var) for var in step.invars):
-            with jax.core.eval_context():
-                results = bind(step, [values[v] if v in values else graph.static(v) for v in step.invars])
-            values |= zip(step.outvars, map(np.asarray, results))
-    return values
 
 
 def _draws_left(region: AffineRegion, values: dict[Var, Any]) -> int:
