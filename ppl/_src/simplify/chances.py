@@ -201,7 +201,7 @@ class Reader:
             pair = [terms, weights][:: 1 - 2 * place]
             return bind(step, pair if len(step.invars) > 1 else [terms * weights])[0]
 
-        ones, (result,) = np.ones(var.aval.shape, var.aval.dtype), step.outvars
+        ones, (result,) = lax.full_like(self._values[var], 1), step.outvars
         weights, valid = 1 if weight is None else self._values[weight], chance.valid
         whole = total(ones, weights)
         logs = [
@@ -214,8 +214,11 @@ class Reader:
         top = Linear.of(whole)
         if weight is None or graph.is_static(weight):
             with jax.core.eval_context():
-                known = np.asarray(total(ones, 1 if weight is None else graph.static(weight)))
-            if np.allclose(known, count := np.round(known.flat[0]), 4 * np.finfo(result.aval.dtype).eps, 0):
+                weights = 1 if weight is None else graph.static(weight)
+                known = np.asarray(total(jnp.ones(ones.shape, ones.dtype), weights))
+            if known.size and np.allclose(
+                known, count := np.round(known.flat[0]), 4 * np.finfo(result.aval.dtype).eps, 0
+            ):
                 top = Linear(float(count))
         return Blend((Chance((mean[0], mean[1]), valid),), (Linear(0.0), top))
 
