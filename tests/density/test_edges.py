@@ -179,3 +179,21 @@ def test_a_column_of_draws_that_a_label_scales_is_derived():
 
     exact = lambda y, a: np.log(0.3 * stats.norm.pdf(y, a, a) + 0.7 * stats.norm.pdf(y, 1))
     check(keyed(sampler), exact, [np.array([[0.2], [1.5]])])
+
+
+@pytest.mark.parametrize("is_traced", [False, True])
+def test_effects_that_dwarf_the_noise_keep_their_slope(is_traced, float32, optimised):
+    group, y = np.array([0, 0, 1, 1, 1]), np.float32([7.001, 6.99, -3.002, -2.995, -3.01])
+
+    def sampler(k, spread, codes):
+        effects = spread * random.normal(next(k), (2,))
+        return effects[codes if is_traced else group] + 0.007 * random.normal(next(k), (5,))
+
+    exact = lambda s: stats.multivariate_normal.logpdf(
+        y, cov=s**2 * (group[:, None] == group) + 49e-6 * np.eye(5)
+    )
+    spreads = np.linspace(5, 9, 8, dtype=np.float32)
+    slopes = jax.jit(jax.vmap(jax.grad(ppl.log_prob(keyed(sampler)), 1), (None, 0, None)))(y, spreads, group)
+    np.testing.assert_allclose(
+        slopes, [(exact(s + 0.01) - exact(s - 0.01)) / 0.02 for s in spreads.tolist()], atol=1e-4
+    )

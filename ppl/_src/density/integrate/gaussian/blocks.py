@@ -16,7 +16,14 @@ from typing import Any
 import jax.numpy as jnp
 import numpy as np
 
-from ppl._src.density.integrate.gaussian.factors import applied, factorised, plus_diagonal, solved, times
+from ppl._src.density.integrate.gaussian.factors import (
+    applied,
+    factorised,
+    plus_diagonal,
+    residual,
+    solved,
+    times,
+)
 from ppl._src.density.integrate.gaussian.indexing import places, table_of, width_of
 from ppl._src.density.integrate.gaussian.limits import fits, require_room
 from ppl._src.density.integrate.gaussian.system import Groups, NormalLaw, System
@@ -84,5 +91,5 @@ def _by_loadings(x: Any, loadings: Any, variances: Any) -> Any:
     x, loadings = x * scales, loadings * scales[..., None]
     lower, half_log_determinant = factorised(plus_diagonal(times(loadings.mT, loadings), 1))
     mode = solved(lower, solved(lower, applied(loadings.mT, x)), transposed=True)
-    squares = jnp.square(x - applied(loadings, mode)).sum(-1) + jnp.square(mode).sum(-1)
+    squares = jnp.square(residual(x, applied(loadings, mode))).sum(-1) + jnp.square(mode).sum(-1)
     return constant - 0.5 * squares - half_log_determinant

@@ -24,6 +24,7 @@ from ppl._src.density.integrate.gaussian.factors import (
     divided,
     factorised,
     plus_diagonal,
+    residual,
     solved,
     times,
 )
@@ -206,10 +207,13 @@ def _log_density(count: int, side: int, x: Any, variances: Any, grouped: Any, re
             matrix, target = matrix - times(cross.T, cross), target - (cross * pull.reshape(-1, 1)).sum(0)
         factor, half_log_determinant = factorised(matrix[None], sizes[None])
         mode = solved(factor, solved(factor, target[None]), transposed=True)[0]
-        x, total = x - rest.times(mode), total - half_log_determinant[0] - 0.5 * jnp.square(mode).sum()
+        x, total = (
+            residual(x, rest.times(mode)),
+            total - half_log_determinant[0] - 0.5 * jnp.square(mode).sum(),
+        )
         if grouped:
             pull -= (cross * mode).sum(1).reshape(pull.shape)
     if grouped:
         mode = solved(lower, pull, transposed=True)
-        x, total = x - (weights * mode[group]).sum(-1), total - 0.5 * jnp.square(mode).sum()
+        x, total = residual(x, (weights * mode[group]).sum(-1)), total - 0.5 * jnp.square(mode).sum()
     return (total - 0.5 * jnp.square(x).sum())[None]

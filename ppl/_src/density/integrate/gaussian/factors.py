@@ -28,6 +28,15 @@ def applied(matrices: Any, vectors: Any) -> Any:
     return times(matrices, vectors[..., None])[..., 0]
 
 
+def residual(x: Any, fitted: Any) -> Any:
+    """`x - fitted`, rounded once.
+
+    Its error cancels between two paths of the gradient, unless the compiler rounds it anew for each.
+    """
+    rounded = lambda value: jnp.where(jnp.isnan(value), jnp.nan, value)  # no product is fused across this
+    return rounded(x) - rounded(fitted)
+
+
 def diagonal(matrices: Any) -> Any:
     return matrices[..., 0] if matrices.shape[-1] == 1 else jnp.diagonal(matrices, 0, -2, -1)
 
