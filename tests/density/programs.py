@@ -279,13 +279,15 @@ def check_float32(sampler, parameters, near, samples, is_on_edge, has_gradient=T
 
 
 def check_scalar(seed):
-    """Gives the reason for a NaN, if there is one."""
+    """Gives the reason if the program cannot be checked."""
     sampler, traced, text = generate(seed)
     survey = Survey(samples := samples_of(sampler, traced, SAMPLES))
     score = scorer(sampler, 1024)
     scores = score(survey.points, traced).value
     if np.isnan(scores).any():
         return f"log_prob at {survey.points[np.isnan(scores)][0]}"
+    if np.isin(survey.points[scores == np.inf], survey.atoms).any():
+        return "samples have rounded onto a pole of the density"
     survey.check_density(scores)
     # An atom that was missed comes again and again; a rounding onto an end is rare.
     is_rare = lambda both, i: np.sum(both == both[i]) == 1 and both[i] not in np.float32(survey.atoms)

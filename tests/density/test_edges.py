@@ -197,3 +197,8 @@ def test_effects_that_dwarf_the_noise_keep_their_slope(is_traced, float32, optim
     np.testing.assert_allclose(
         slopes, [(exact(s + 0.01) - exact(s - 0.01)) / 0.02 for s in spreads.tolist()], atol=1e-4
     )
+
+
+def test_an_atom_may_lie_where_a_later_map_is_flat():
+    sampler = keyed(lambda k, a: (random.lognormal(next(k), a) * random.bernoulli(next(k), 0.4)) ** 2)
+    check(sampler, lambda y, a: np.log(0.4 * stats.lognorm.pdf(y, 2 * a) if y else 0.6), [0.0, 2.0])

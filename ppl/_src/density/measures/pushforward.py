@@ -135,7 +135,9 @@ class Pushforward(Measure):
         )
         x = jnp.where(is_atom, source, back.x)
         is_atom |= at_atom(x, self._base_atoms(x, at))[0] & ~back.outside
-        return jnp.where(back.outside & ~is_atom, -jnp.inf, score(x) + jnp.where(is_atom, 0, back.ildj))
+        own, ildj = score(x), jnp.where(is_atom, 0, back.ildj)
+        is_end = jnp.isinf(own) & (own == -ildj)  # a zero meets a pole, at a point that holds no mass
+        return jnp.where((back.outside & ~is_atom) | is_end, -jnp.inf, own + ildj)
 
     def _base_atoms(self, x: Any, at: Values) -> list[Atom]:
         def of_one_call(x: Any, *parameters: Any) -> list[Atom]:
