@@ -14,7 +14,7 @@ from ppl._src.errors import Refusal
 from ppl._src.ir.editor import Editor, Replacement
 from ppl._src.ir.source import location_of
 
-_MAX_EDITS = 100  # for each equation. Every rewrite leaves less to do, so only a fault gets here.
+_MAX_EDITS = 100  # in a sweep, for each equation. Every rewrite leaves less to do, so only a fault gets here.
 E = TypeVar("E", bound=Editor, contravariant=True)
 
 # What a rewrite makes of an equation: a replacement, the reason why it declines, or nothing.
@@ -75,7 +75,7 @@ def sweep(editor: E, phase: Phase[E], history: History) -> list[Refusal]:
 
     editor.tidy()
     enqueue(list(editor.rank))
-    most = _MAX_EDITS * (20 + len(editor.rank))
+    most = editor.edits + _MAX_EDITS * (20 + len(editor.rank))
     while queue:
         equation = heapq.heappop(queue)[-1]
         if equation not in editor.rank or (
