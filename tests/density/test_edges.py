@@ -202,3 +202,9 @@ def test_effects_that_dwarf_the_noise_keep_their_slope(is_traced, float32, optim
 def test_an_atom_may_lie_where_a_later_map_is_flat():
     sampler = keyed(lambda k, a: (random.lognormal(next(k), a) * random.bernoulli(next(k), 0.4)) ** 2)
     check(sampler, lambda y, a: np.log(0.4 * stats.lognorm.pdf(y, 2 * a) if y else 0.6), [0.0, 2.0])
+
+
+def test_a_cast_of_a_law_with_no_distribution_function_is_refused():
+    sampler = lambda key: jnp.arcsinh(jnp.where((x := random.logistic(key)) > -0.6, x, -0.7)).astype(int)
+    with pytest.raises(ppl.NoDensityError, match=r"test_edges\.py"):
+        ppl.log_prob(sampler)(0)
