@@ -315,8 +315,8 @@ def target_of(
             target.dtype
         )
         scores = (compiled_quickly(each.log_density, each.position_type) for each in (target, low, filled))
-        plain, *others = (np.array(list(map(score, positions))) for score in scores)
-        target.filled = filled if model.drops_rows(plain, others[0], others[1], target.observed) else None
+        plain, least, greatest = (np.array(list(map(score, positions))) for score in scores)
+        target.filled = filled if model.drops_rows(plain, least, greatest, target.observed) else None
     return target
 
 

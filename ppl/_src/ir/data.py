@@ -70,7 +70,8 @@ def is_pandas(value: Any, *kinds: str) -> bool:
 
 def holds_numbers(series: Any) -> bool:
     """Whether a Series' values, or its categories, are numbers."""
-    return _masked(series)[0].dtype.kind in "biufc" and not _masked(series)[1]
+    array, is_text = _masked(series)
+    return array.dtype.kind in "biufc" and not is_text
 
 
 def is_gap(value: Any) -> bool:

@@ -180,7 +180,7 @@ class _Readable:
     def to_numpy(self, dtype: Any = None, **options: Any) -> Any:
         """Numbers are read as JAX would read them, gaps and all."""
         plain = _plain(self)
-        if options or not all(_holds_numbers(column) for _, column in pandas.DataFrame(plain).items()):
+        if options or not all(_is_readable(column) for _, column in pandas.DataFrame(plain).items()):
             return plain.to_numpy(dtype, **options)
         return np.asarray(self._numbers(), dtype)
 
@@ -283,13 +283,13 @@ class Frame(_Readable, pandas.DataFrame):
         return for_jax(_plain(self)[_plain(key)])
 
 
-def _holds_numbers(column: pandas.Series) -> bool:
+def _is_readable(column: pandas.Series) -> bool:
     return column.dtype == "category" or column.infer_objects().dtype.kind in "biuf"
 
 
 def arrays_of(frame: pandas.DataFrame) -> dict[Any, np.ndarray]:
     """The columns that hold numbers or categories."""
-    return {name: numbers_of(column) for name, column in frame.items() if _holds_numbers(column)}
+    return {name: numbers_of(column) for name, column in frame.items() if _is_readable(column)}
 
 
 def _flattened(value: Any) -> tuple[list[Any], Any]:
@@ -297,7 +297,7 @@ def _flattened(value: Any) -> tuple[list[Any], Any]:
 
     Anything else passes whole through the `jit` of a function such as `jnp.dot`, which then reads it.
     """
-    if isinstance(value, Column) and _holds_numbers(_plain(value)):
+    if isinstance(value, Column) and _is_readable(_plain(value)):
         return [numbers_of(value)], None
     return [], functools.partial(for_jax, _plain(value))
 

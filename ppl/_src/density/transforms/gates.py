@@ -19,7 +19,7 @@ from ppl._src.ir.primitives import is_float
 from ppl._src.ir.rewriting import Offer
 from ppl._src.laws.law import law_of
 
-_SPREADING = ("broadcast_in_dim", "reshape", "squeeze")
+SPREADING = ("broadcast_in_dim", "reshape", "squeeze")
 _PRODUCTS = ("mul", "dot_general")
 _KEEPING_ZERO = ("div", "neg", "abs", "sqrt", "square", "convert_element_type", "copy", "transpose")
 
@@ -36,7 +36,7 @@ def _may_vanish(model: Model, var: Var) -> bool:
         return all(_may_vanish(model, operand) for operand in maker.invars)
     if maker.primitive is draw_p:
         return law_of(maker).atoms is not None and model.ranges[var].low <= 0 <= model.ranges[var].high
-    if name in (*_PRODUCTS, *_KEEPING_ZERO, *_SPREADING):
+    if name in (*_PRODUCTS, *_KEEPING_ZERO, *SPREADING):
         return any(_may_vanish(model, operand) for operand in maker.invars[: 1 + (name in _PRODUCTS)])
     if name == "select_n":
         # A test of a real number for zero only guards a gradient, and one of the kept case rules zero out.

@@ -17,6 +17,7 @@ from jax.extend.core import JaxprEqn, Var, jaxpr_as_fun
 
 from ppl._src.density.integrate.conjugate.powers import is_unit_uniform
 from ppl._src.density.model import Model, is_computed
+from ppl._src.density.transforms.gates import SPREADING
 from ppl._src.ir.editor import Replacement
 from ppl._src.ir.flatten import Builder, flatten
 from ppl._src.ir.graph import Graph
@@ -31,8 +32,7 @@ from ppl._src.simplify.blends import Blend
 from ppl._src.simplify.chances import Reader, may_saturate, steps_behind
 
 _SAME = ("convert_element_type", "copy", "sow")
-_SPREADING = ("broadcast_in_dim", "reshape", "squeeze")
-_SCALING = (*_SAME, *_SPREADING, "mul", "div", "concatenate", "stack")
+_SCALING = (*_SAME, *SPREADING, "mul", "div", "concatenate", "stack")
 _MAKERS = {Via.EXPONENT: "exp", Via.ANTILOG: "log", Via.STABLE: "log", Via.RECIPROCAL: "div"}
 _ROUNDING = 1e-6  # by which the log of a sum of probabilities may pass zero
 
@@ -185,9 +185,9 @@ def compared_as_logits(model: Model, draw: JaxprEqn) -> Offer:
     """A unit uniform that is only compared with probabilities is a logistic, compared with their logits."""
     if not is_unit_uniform(model, draw):
         return None
-    seen = model.downstream(draw.outvars, lambda step: step.primitive.name in _SPREADING)
+    seen = model.downstream(draw.outvars, lambda step: step.primitive.name in SPREADING)
     readers = [step for var in seen for step in model.readers[var]]
-    questions = [step for step in readers if not step or step.primitive.name not in _SPREADING]
+    questions = [step for step in readers if not step or step.primitive.name not in SPREADING]
     asks = lambda step: step.primitive.name in COMPARISONS or _is_search(step)
     if not all(step and asks(step) and sum(var in seen for var in step.invars) == 1 for step in questions):
         return None
