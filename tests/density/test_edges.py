@@ -208,3 +208,16 @@ def test_a_cast_of_a_law_with_no_distribution_function_is_refused():
     sampler = lambda key: jnp.arcsinh(jnp.where((x := random.logistic(key)) > -0.6, x, -0.7)).astype(int)
     with pytest.raises(ppl.NoDensityError, match=r"test_edges\.py"):
         ppl.log_prob(sampler)(0)
+
+
+@pytest.mark.parametrize(
+    "bend", [jnp.hypot, lambda n, c: c * jnp.cosh(n), lambda n, c: jnp.sqrt(n) + c, lambda n, c: n * n + c]
+)
+@pytest.mark.parametrize("transform", [ppl.log_prob, ppl.log_cdf])
+def test_an_atom_at_the_end_of_a_maps_range_survives_a_shift(bend, transform, float32):
+    program = lambda n, c, shift: bend(n, c) + shift
+    sampler = lambda key, *args: program(random.poisson(key, 1.2).astype(float), *args)
+    c, shift = np.float32(1.1), np.linspace(0.3, 9, 30, dtype=np.float32)
+    score = jax.jit(jax.vmap(transform(sampler), (0, None, 0)))
+    np.testing.assert_allclose(score(program(0.0, c, shift), c, shift), -1.2, rtol=1e-6)
+    assert np.all(score(program(0.0, c, shift) - 1e-3, c, shift) == -np.inf)

@@ -81,7 +81,13 @@ class Density:
             return for_draw if equation in draws else rule_for(equation)
 
         discrete = frozenset(d.outvars[0] for d in draws if law_of(d).discrete or law_of(d).support.manifold)
-        mode = Mode(False, track_stand_ins=seeds is not None, signs=self._signs or {}, discrete=discrete)
+        mode = Mode(
+            False,
+            track_stand_ins=seeds is not None,
+            signs=self._signs or {},
+            discrete=discrete,
+            on_lattice=lattice.made_of_atoms_alone(self.program, self.draws),
+        )
         derivation = Derivation(self.program, rule_with_draws, mode, solvers=SOLVERS)
         for index, (var, (value, terms, outside)) in enumerate(zip(self.program.outputs, self._outputs)):
             derivation.observe(

@@ -30,6 +30,11 @@ def made_of_atoms(program: Circuit, draws: Sequence[JaxprEqn]) -> set[Var]:
     return program.descendants(found, is_computed) if found else set()
 
 
+def made_of_atoms_alone(program: Circuit, draws: Sequence[JaxprEqn]) -> frozenset[Var]:
+    atoms, others = made_of_atoms(program, draws), [d.outvars[0] for d in draws if not law_of(d).discrete]
+    return frozenset(atoms and atoms - program.descendants(others, is_computed))
+
+
 def misses(derivation: Derivation, draws: Sequence[JaxprEqn], sample: Sequence[Any], eps: float) -> list[Any]:
     """For each output, the elements that the recovered draws do not reproduce."""
     program, downstream = derivation.program, made_of_atoms(derivation.program, draws)

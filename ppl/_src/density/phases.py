@@ -19,11 +19,13 @@ from ppl._src.density.integrate.conjugate.student import student
 from ppl._src.density.integrate.gaussian.merging import MERGING, merged
 from ppl._src.density.transforms import (
     atoms,
+    exact_logs,
     extrema,
     folds,
     gates,
     idioms,
     links,
+    logits,
     margins,
     moves,
     order,
@@ -90,11 +92,11 @@ LOSSY_STEPS = Phase(
 )
 EARLY_LINKS = Phase("simplify: links", [Rewrite(["draw"], links.linked_if_transformed)])
 INTO_BRANCHES = Phase("simplify: links", [Rewrite(["cond"], links.into_branches)], revisits=False)
-LOGITS = Phase("simplify: links", [Rewrite(["draw"], links.compared_as_logits)])
+LOGITS = Phase("simplify: links", [Rewrite(["draw"], logits.compared_as_logits)])
 LINKS = Phase("simplify: links", [Rewrite(["draw"], links.linked)], revisits=False)
 EXACT_LOGS = Phase(
     "simplify: logs of probabilities",
-    [Rewrite(["log", "log1p"], links.exact_log), Rewrite(["sub"], links.exact_complement)],
+    [Rewrite(["log", "log1p"], exact_logs.exact_log), Rewrite(["sub"], exact_logs.exact_complement)],
     revisits=False,
     everywhere=True,
 )

@@ -74,6 +74,8 @@ class Mode:
     # The preimage to take at each fold, by the fold's output.
     signs: Mapping[Var, int] = dataclasses.field(default_factory=dict)
     discrete: frozenset[Var] = frozenset()  # sources that may be discrete draws
+    # Values of discrete draws alone. The caller checks them by running the program forward.
+    on_lattice: frozenset[Var] = frozenset()
 
 
 class Derivation:

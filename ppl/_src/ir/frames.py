@@ -17,7 +17,7 @@ import jax.numpy as jnp
 import numpy as np
 import pandas
 
-from ppl._src.ir.data import as_numbers, is_exact_as_float
+from ppl._src.ir.data import Integers, as_numbers, is_exact_as_float
 
 _ARITHMETIC = ("add", "sub", "mul", "truediv", "floordiv", "mod", "pow", "matmul", "and", "or", "xor")
 _COMPARISONS = ("lt", "le", "gt", "ge", "eq", "ne")
@@ -208,7 +208,7 @@ class Column(_Readable, pandas.Series):
 
 
 @_with_operators
-class Codes(np.ndarray):
+class Codes(Integers):
     """A column of integers, flags or categories. JAX takes only an array for an index, so this is one."""
 
     source: Any = None
@@ -255,9 +255,6 @@ class Codes(np.ndarray):
         return repr(self.series)
 
     __str__ = __repr__
-
-    def __array_wrap__(self, result: Any, *_: Any, **__: Any) -> Any:
-        return np.asarray(result)[()]
 
     def __array_function__(self, function: Any, types: Any, args: Any, kwargs: Any) -> Any:
         """NumPy's functions see the codes, or the categories if text is among their arguments."""

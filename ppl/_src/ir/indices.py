@@ -87,9 +87,9 @@ def holds(closed: Any, is_wanted: Callable[[JaxprEqn], bool]) -> bool:
     )
 
 
-def warn_if_out_of_range(program: Program) -> None:
+def warn_if_out_of_range(program: Program, graph: Graph) -> None:
     """For the plain reads whose indices follow from the program's constants."""
-    for read, starts, most in _known_indices(program):
+    for read, starts, most in _known_indices(program, graph):
         if len(beyond := starts[(starts < 0) | (starts > most)]) and not is_inside_an_object(read):
             value, where = (beyond.max() if beyond.max() > 0 else beyond.min() - most - 1), location_of(read)
             warn_at(
@@ -115,8 +115,7 @@ def _indexed_axes(read: JaxprEqn) -> Iterator[tuple[Var, Any, int]]:
             yield var, part, source.aval.shape[axis] - 1
 
 
-def _known_indices(program: Program) -> Iterator[tuple[JaxprEqn, np.ndarray, int]]:
-    graph = Graph(program)
+def _known_indices(program: Program, graph: Graph) -> Iterator[tuple[JaxprEqn, np.ndarray, int]]:
     for equation in program.equations:
         for var, part, most in _indexed_axes(equation):
             if graph.is_static(var):

@@ -32,8 +32,8 @@ def program_to_check(closed: Any) -> Program | None:
 
 
 def warn_about_integers(program: Program) -> None:
-    warn_if_out_of_range(program)
     graph = Graph(program)
+    warn_if_out_of_range(program, graph)
     for equation in filter(_may_wrap, program.equations):
         if all(map(graph.is_static, equation.invars)):
             operands = [graph.static(var).astype(float) for var in equation.invars]

@@ -17,6 +17,7 @@ from ppl._src.errors import Cause, Refusal
 from ppl._src.ir.editor import Replacement
 from ppl._src.ir.flatten import Builder
 from ppl._src.ir.markers import draw_p
+from ppl._src.ir.primitives import is_float
 from ppl._src.ir.rewriting import Offer
 from ppl._src.ir.source import location_of
 from ppl._src.laws.law import Law, law_of
@@ -26,6 +27,12 @@ MAX_DEPTH = 6  # of derived laws within derived laws; each at least doubles the 
 
 def _is_scalar(law: Law) -> bool:
     return not (law.event_rank or law.support.manifold or law.refusal)
+
+
+def _truncates(model: Model, step: JaxprEqn) -> bool:
+    """Whether the step casts fractions to integers. A `Map` would take it for a copy."""
+    is_cast = step.primitive.name == "convert_element_type" and step.outvars[0].aval.dtype.kind in "iu"
+    return is_cast and is_float(step.invars[0].aval) and not model.ranges[step.invars[0]].is_integer
 
 
 def pushforward(model: Model, var: Var, cone: Cone, with_flag: bool = False) -> Pushforward | None:
@@ -47,6 +54,8 @@ def pushforward(model: Model, var: Var, cone: Cone, with_flag: bool = False) -> 
         if equation.primitive is not draw_p and not own.isdisjoint(equation.invars):
             steps.append(equation)
             own.update(equation.outvars)
+    if any(_truncates(model, step) for step in steps):
+        return None
     leaves = [v for v in (*draw.invars[1:], *(v for step in steps for v in step.invars)) if v not in own]
     constants = {v: model.graph.static(v) for v in leaves if model.graph.is_static(v)}
     intervals = {v: model.ranges[v] for v in (*draw.outvars, *leaves) if v not in constants}

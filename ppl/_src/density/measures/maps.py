@@ -137,11 +137,18 @@ class Map:
             sizes[step.outvars[0]] = size_after(step, known.__getitem__, sizes)
         return self(x, at), sizes[self._program.outputs[0]]
 
-    def inverse(self, y: Any, at: Values, positive: bool = False) -> Preimage:
-        """The preimage of y. With `positive`, the last step is a fold whose operand counts as positive."""
+    def inverse(self, y: Any, at: Values, positive: bool = False, nearest: bool = False) -> Preimage:
+        """The preimage of y, or with `nearest` that of the range's end if y is past it.
+
+        With `positive`, the last step is a fold whose operand counts as positive.
+        """
         program = dataclasses.replace(self._program, constants=self._given(at))
         (source,), (result,) = program.inputs, program.outputs
-        mode = Mode(False, signs={result: 1} if positive else {})
+        mode = Mode(
+            False,
+            signs={result: 1} if positive else {},
+            on_lattice=frozenset(self._real.values() if nearest else ()),
+        )
         derivation = Derivation(program, rule_for, mode, solvers=SOLVERS, intervals=self._bounds)
         y = jnp.broadcast_to(y, result.aval.shape).astype(result.aval.dtype)
         derivation.observe(result, overwritten(jnp.isinf(y), ODD_FRACTION, y))

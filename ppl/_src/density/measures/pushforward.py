@@ -159,7 +159,7 @@ class Pushforward(Measure):
     def _images(self, y: Any, at: Values) -> list[tuple[Atom, Atom]]:
         """The atoms of the draw that y may come from, each with its image."""
         own = self.only_own(at)
-        near = lax.stop_gradient(self.map.inverse(y, own).x) if not self.map.is_identity else y
+        near = lax.stop_gradient(self.map.inverse(y, own, nearest=True).x) if not self.map.is_identity else y
         pairs = []
         for atom in self._base_atoms(near, at):
             size = jnp.maximum(atom.size, jnp.abs(atom.place)) if not self.map.is_identity else atom.size

@@ -12,7 +12,7 @@ from ppl._src.density.measures.finding import (
 )
 from ppl._src.density.model import Model, is_elementwise
 from ppl._src.density.trails import Trail, extensions
-from ppl._src.ir.primitives import IDENTITIES, is_float
+from ppl._src.ir.primitives import IDENTITIES
 from ppl._src.ir.rewriting import Offer
 from ppl._src.laws.law import law_of
 
@@ -25,17 +25,9 @@ def last_maps(model: Model, var: Var) -> list[JaxprEqn]:
     return list(extensions(model, Trail(model.graph.producer[var], var, True), keeps_shape)[-1].steps)
 
 
-def _truncates(model: Model, step: JaxprEqn) -> bool:
-    """Whether the step casts fractions to integers, so that a whole cell lies behind each result."""
-    is_cast = step.primitive.name == "convert_element_type" and not is_float(step.outvars[0].aval)
-    return is_cast and is_float(step.invars[0].aval) and not model.ranges[step.invars[0]].is_integer
-
-
 def mapped(model: Model, draw: JaxprEqn) -> Offer:
     steps = last_maps(model, draw.outvars[0]) if law_of(draw).atoms else []
     if all(step.primitive.name in IDENTITIES for step in steps):
-        return None
-    if any(_truncates(model, step) for step in steps):
         return None
     cone = [draw, *steps]
     image = pushforward(model, steps[-1].outvars[0], cone, with_flag=True)

@@ -77,8 +77,8 @@ class Folded(Measure):
 
         The fold's inverse loses digits near zero, so it only finds the candidates.
         """
-        back, pairs = self.fold.inverse(y, self.only_own(at), positive=True), []
-        for atom in self.parts[0].atoms(lax.stop_gradient(side * jnp.where(back.outside, 0, back.x)), at):
+        back, pairs = self.fold.inverse(y, self.only_own(at), positive=True, nearest=True), []
+        for atom in self.parts[0].atoms(lax.stop_gradient(side * back.x), at):
             image = self.fold.with_size(atom.place, atom.size + jnp.abs(atom.place), self.only_own(at))
             pairs.append((atom, Atom(*image, atom.present & ((atom.place < 0) == (side < 0)))))
         return pairs

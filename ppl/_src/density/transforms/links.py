@@ -1,7 +1,6 @@
 """A law is scored from what its parameter was computed from, where the parameter itself may have rounded.
 
-`bernoulli(ndtr(z))` becomes a draw whose parameters are the logs of `ndtr(z)` and of its complement. The
-program's own logs of such values, as in a factor's weight, are made exact in the same way.
+`bernoulli(ndtr(z))` becomes a draw whose parameters are the logs of `ndtr(z)` and of its complement.
 """
 
 from __future__ import annotations
@@ -15,24 +14,20 @@ import jax.numpy as jnp
 from jax import lax
 from jax.extend.core import JaxprEqn, Var, jaxpr_as_fun
 
-from ppl._src.density.integrate.conjugate.powers import is_unit_uniform
-from ppl._src.density.model import Model, is_computed
-from ppl._src.density.transforms.gates import SPREADING
+from ppl._src.density.model import Model
 from ppl._src.ir.editor import Replacement
 from ppl._src.ir.flatten import Builder, flatten
 from ppl._src.ir.graph import Graph
 from ppl._src.ir.markers import draw_p
-from ppl._src.ir.primitives import COMPARISONS, is_float
-from ppl._src.ir.program import Program, bind
+from ppl._src.ir.primitives import is_float
+from ppl._src.ir.program import Program
 from ppl._src.ir.rewriting import Offer
-from ppl._src.laws.continuous import LOGISTIC
-from ppl._src.laws.derived import emit_draw, unsampled
+from ppl._src.laws.derived import unsampled
 from ppl._src.laws.law import Via, law_of
 from ppl._src.simplify.blends import Blend
 from ppl._src.simplify.chances import Reader, may_saturate, steps_behind
 
-_SAME = ("convert_element_type", "copy", "sow")
-_SCALING = (*_SAME, *SPREADING, "mul", "div", "concatenate", "stack")
+SAME = ("convert_element_type", "copy", "sow")
 _MAKERS = {Via.EXPONENT: "exp", Via.ANTILOG: "log", Via.STABLE: "log", Via.RECIPROCAL: "div"}
 _ROUNDING = 1e-6  # by which the log of a sum of probabilities may pass zero
 
@@ -41,7 +36,7 @@ Finish = Callable[[Any, Any, Blend], Sequence[Any] | None]
 
 
 def _maker(graph: Graph, var: Var, name: str) -> JaxprEqn | None:
-    maker = graph.maker(var, [name], _SAME)
+    maker = graph.maker(var, [name], SAME)
     return maker if maker and is_float(var.aval) and maker.outvars[0].aval.dtype == var.aval.dtype else None
 
 
@@ -58,11 +53,11 @@ def link_steps(graph: Graph, draw: JaxprEqn) -> list[JaxprEqn]:
     return steps
 
 
-def _from_logs(
+def from_logs(
     model: Model, builder: Builder, var: Var, finish: Finish, where: Any, only_curves: bool = False
 ) -> list[Var] | None:
     # What the program returns is known exactly as it is, and what it was made from may not be known at all.
-    steps = steps_behind(model.graph, var, {model.graph.origin(out, _SAME) for out in model.outputs})
+    steps = steps_behind(model.graph, var, {model.graph.origin(out, SAME) for out in model.outputs})
     if not may_saturate(steps, only_curves):
         return None
     operands = list(dict.fromkeys(v for step in steps for v in (*step.outvars, *step.invars)))
@@ -88,14 +83,14 @@ def _clipped(log: Any, rest: Any, blend: Blend) -> Sequence[Any]:
     return jnp.where(log > _ROUNDING, 0, log), jnp.where(rest > _ROUNDING, 0, rest)
 
 
-def _log(log: Any, rest: Any, blend: Blend) -> Sequence[Any]:
+def finished_log(log: Any, rest: Any, blend: Blend) -> Sequence[Any]:
     """NaN for a negative number, whose complement passes 1."""
     if blend.is_probability and blend.valid is True:
         return [log]
     return [jnp.where((log == -jnp.inf) & (rest > _ROUNDING), jnp.nan, log)]
 
 
-_FINISHES = {Via.LOGS: _checked, Via.CLIPPED_LOGS: _clipped, Via.LOG: _log, Via.STABLE: _log}
+_FINISHES = {Via.LOGS: _checked, Via.CLIPPED_LOGS: _clipped, Via.LOG: finished_log, Via.STABLE: finished_log}
 
 
 def _made_from(model: Model, builder: Builder, via: Via, var: Var, where: Any) -> Sequence[Var] | None:
@@ -105,7 +100,7 @@ def _made_from(model: Model, builder: Builder, via: Via, var: Var, where: Any) -
         if via is Via.RECIPROCAL:
             return builder.call(lambda a, b: b / a, maker.invars, where)
         (var,) = maker.invars
-    return _from_logs(model, builder, var, _FINISHES[via], where) if via in _FINISHES else [var]
+    return from_logs(model, builder, var, _FINISHES[via], where) if via in _FINISHES else [var]
 
 
 def linked(model: Model, draw: JaxprEqn) -> Offer:
@@ -131,90 +126,16 @@ def linked_if_transformed(model: Model, draw: JaxprEqn) -> Offer:
     """A count that is about to become part of a derived law must be linked first."""
     if not law_of(draw).links or model.is_flag(draw.outvars[0]) or law_of(draw).name == "categorical":
         return None
-    values = model.downstream(draw.outvars, lambda step: step.primitive.name in (*_SAME, "add", "sub"))
+    values = model.downstream(draw.outvars, lambda step: step.primitive.name in (*SAME, "add", "sub"))
     readers = {step.primitive.name for var in values for step in model.readers[var] if step}
     is_transformed = not readers.isdisjoint(["select_n", "min", "max", "lt", "le", "gt", "ge"])
     return linked(model, draw) if is_transformed else None
 
 
-def exact_log(model: Model, equation: JaxprEqn) -> Offer:
-    """`log(p)` or `log1p(-p)`, unless the way back to a draw may lead through it."""
-    (var,), (result,), builder = equation.invars, equation.outvars, Builder()
-    if not may_saturate(steps_behind(model.graph, var), only_curves=True):
-        return None
-    if _leads_back(model, equation):
-        return None
-
-    def finish(log: Any, rest: Any, blend: Blend) -> Sequence[Any] | None:
-        if not blend.numbers and blend.valid is not True:
-            return None
-        return _log(log, rest, blend)
-
-    operand = var
-    if equation.primitive.name == "log1p":
-        if (negation := model.graph.maker(var, ["neg"], _SAME)) is None:
-            return None
-        operand = negation.invars[0]
-    flipped = lambda log, rest, blend: finish(rest, log, blend)
-    made = _from_logs(
-        model, builder, operand, finish if operand is var else flipped, equation.source_info, True
-    )
-    return model.define(builder, {result: made[0]}) if made else None
-
-
-def exact_complement(model: Model, equation: JaxprEqn) -> Offer:
-    """`1 - p` as a factor of a law's parameter, such as a beta's shape, keeps its digits however small."""
-    (one, var), (result,), builder = equation.invars, equation.outvars, Builder()
-    if model.value_of(one) != 1 or var.aval.shape != result.aval.shape or _leads_back(model, equation):
-        return None
-    scaled = model.downstream([result], lambda step: step.primitive.name in _SCALING)
-    if not any(step and step.primitive is draw_p for each in scaled for step in model.readers[each]):
-        return None
-    finish = lambda _, rest, blend: [jnp.exp(rest)] if blend.is_probability and blend.valid is True else None
-    made = _from_logs(model, builder, var, finish, equation.source_info, True)
-    return model.define(builder, {result: made[0]}) if made else None
-
-
-def _leads_back(model: Model, equation: JaxprEqn) -> bool:
-    """Whether the way back from the sample to a draw may pass through the step."""
-    reached = model.downstream(equation.outvars, is_computed)
-    return not model.varying.isdisjoint(equation.invars) and not reached.keys().isdisjoint(model.outputs)
-
-
-def compared_as_logits(model: Model, draw: JaxprEqn) -> Offer:
-    """A unit uniform that is only compared with probabilities is a logistic, compared with their logits."""
-    if not is_unit_uniform(model, draw):
-        return None
-    seen = model.downstream(draw.outvars, lambda step: step.primitive.name in SPREADING)
-    readers = [step for var in seen for step in model.readers[var]]
-    questions = [step for step in readers if not step or step.primitive.name not in SPREADING]
-    asks = lambda step: step.primitive.name in COMPARISONS or _is_search(step)
-    if not all(step and asks(step) and sum(var in seen for var in step.invars) == 1 for step in questions):
-        return None
-    builder, where, values = Builder(), draw.source_info, dict[Var, Var]()
-    made = {draw.outvars[0]: emit_draw(builder, LOGISTIC, draw.invars[:1], [], draw.outvars[0].aval, where)}
-    for step in filter(None, readers):
-        for limit in (var for var in step.invars if var not in seen and var not in made):
-            if not (logits := _from_logs(model, builder, limit, _logit, where, True)):
-                return None
-            made[limit] = logits[0]
-        (result,) = builder.call(lambda *xs, step=step: bind(step, xs), [made[v] for v in step.invars], where)
-        (values if step in questions else made)[step.outvars[0]] = result
-    return model.define(builder, values) if values else None
-
-
-def _is_search(step: JaxprEqn) -> bool:
-    return step.primitive.name == "lookup" and step.params["mark"].name == "searchsorted"
-
-
-def _logit(log: Any, rest: Any, blend: Blend) -> Sequence[Any]:
-    return [log - rest]
-
-
 def into_branches(model: Model, cond: JaxprEqn) -> Offer:
     """The steps behind a probability that a branch draws with are repeated inside the branches."""
     (index, *operands), steps = cond.invars, dict[JaxprEqn, None]()
-    stops = {model.graph.origin(out, _SAME) for out in model.outputs}
+    stops = {model.graph.origin(out, SAME) for out in model.outputs}
     behind = {i: steps_behind(model.graph, var, stops) for i, var in enumerate(operands)}
     behind = {i: own for i, own in behind.items() if may_saturate(own, only_curves=True)}
     for branch in map(flatten, cond.params["branches"] if behind and model.takes_keys(cond) else ()):

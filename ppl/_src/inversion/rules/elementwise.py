@@ -120,21 +120,28 @@ def invert(derivation: Derivation, equation: JaxprEqn, inputs: Cells, outputs: C
             use = use._replace(formula=_BY_QUOTIENT)
         tracked = [cell.outside for cell in known] if derivation.mode.track_stand_ins else []
         exact = derivation.forward_values and derivation.forward_values[equation.invars[index]]
-        x, terms, outside = apply(
-            use,
-            y.value,
-            values,
-            terms,
-            any_of([y.outside, *tracked]),
-            None if mask is ALL else mask,
-            exact,
-        )
+        x, terms, outside = apply(use, y.value, values, terms, None, None if mask is ALL else mask, exact)
+        if outside is not None and equation.invars[index] in derivation.mode.on_lattice:
+            x, outside = jnp.where(outside, _nearest_end(derivation, equation, index, y.value), x), None
+        outside = any_of([y.outside, *tracked, outside])
         if x.dtype != (dtype := equation.invars[index].aval.dtype) and jnp.issubdtype(dtype, jnp.integer):
             x, terms = (
                 jnp.round(x).astype(dtype),
                 plus(terms, jnp.where(jnp.isnan(x), jnp.nan, 0.0)),
             )  # an exponent
         derivation.give(equation, index, mask, x, terms, outside, use.formula.wording)
+
+
+def _nearest_end(derivation: Derivation, equation: JaxprEqn, index: int, y: Any) -> Any:
+    """The end of the operand's domain whose image is nearest. Rounding may have moved an atom past it."""
+    values = [derivation.cells[var].value for var in equation.invars]
+    low, high, _ = derivation.ranges[equation.invars[index]]
+    best, least = jnp.zeros_like(y), jnp.full_like(y, math.inf)
+    for end in {end for end in (low, high, -1.0, 0.0, 1.0) if low <= end <= high and math.isfinite(end)}:
+        values[index] = lax.full_like(y, end, equation.invars[index].aval.dtype)
+        gap = jnp.abs(bind(equation, lax.stop_gradient(values))[0] - y)
+        best, least = jnp.where(gap < least, end, best), jnp.fmin(gap, least)
+    return best
 
 
 def _plan(derivation: Derivation, equation: JaxprEqn, index: int, mask: Mask) -> Application | None:
