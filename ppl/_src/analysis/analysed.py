@@ -10,6 +10,7 @@ from jax.extend.core import JaxprEqn, Var
 from ppl._src.analysis.ranges import Ranges
 from ppl._src.ir.editor import Editor, Replacement
 from ppl._src.ir.loops import Loop
+from ppl._src.ir.primitives import ELEMENTWISE, REARRANGING
 from ppl._src.ir.program import Circuit
 
 _SAME_VALUE = ("copy", "pvary", "stop_gradient", "convert_element_type", "broadcast_in_dim")
@@ -50,12 +51,23 @@ class Analysed(Editor):
         low, high, _ = self.ranges[var]
         return low if low == high else None
 
-    def are_equal(self, one: Var, other: Var) -> bool:
+    def are_equal(self, one: Var, other: Var, depth: int = 6) -> bool:
         """Whether two operands of one elementwise step hold the same values."""
         one, other = self.unspread(one), self.unspread(other)
         if self.graph.is_static(one) and self.graph.is_static(other):
             return bool(np.all(self.graph.static(one) == self.graph.static(other)))
-        return one is other
+        first, second = (self.graph.producer.get(var) for var in (one, other))
+        if one is other or not (first and second and depth and first.primitive is second.primitive):
+            return one is other
+        is_plain = first.primitive.name in ELEMENTWISE or first.primitive.name in REARRANGING
+        return (
+            is_plain
+            and first.params == second.params
+            and all(
+                a.aval.shape == b.aval.shape and self.are_equal(a, b, depth - 1)
+                for a, b in zip(first.invars, second.invars)
+            )
+        )
 
     def unspread(self, var: Var) -> Var:
         """The variable before the steps that change neither its values, nor their dtype, nor their axes."""

@@ -8,8 +8,8 @@ import numpy as np
 from jax.extend.core import JaxprEqn, Var
 
 from ppl._src.analysis.layout import Layout, layout_of
-from ppl._src.ir.graph import Graph
-from ppl._src.ir.primitives import CUMULATIVE, ELEMENTWISE, IDENTITIES, REDUCING
+from ppl._src.ir.graph import COPIES, Graph
+from ppl._src.ir.primitives import CUMULATIVE, ELEMENTWISE, IDENTITIES, REDUCING, is_key
 
 
 def followed(equations: Iterable[JaxprEqn], graph: Graph, start: dict[Var, int]) -> dict[Var, int] | None:
@@ -96,14 +96,16 @@ def _through_convolution(equation: JaxprEqn, axis: int) -> int | None:
     return outputs[role] if role > 1 and sizes == (1, 1, 1) and not any(params["padding"][role - 2]) else None
 
 
-def varies_along(graph: Graph, var: Var, axis: int, depth: int = 4) -> bool:
+def varies_along(graph: Graph, var: Var, axis: int, depth: int = 8) -> bool:
     """False only if the variable is the same at every index of the axis."""
-    if var.aval.ndim == 0 or var.aval.shape[axis] == 1:
+    if var.aval.ndim == 0 or var.aval.shape[axis] <= 1:
         return False
     maker = graph.producer.get(var) if depth else None
     if maker and maker.primitive.name == "broadcast_in_dim":
         kept = list(maker.params["broadcast_dimensions"])
         return axis in kept and varies_along(graph, maker.invars[0], kept.index(axis), depth - 1)
-    if maker and maker.primitive.name in ELEMENTWISE:
+    if graph.is_static(var) and not is_key(var.aval):
+        return bool((graph.static(var) != graph.static(var).take([0], axis)).any())
+    if maker and (maker.primitive.name in ELEMENTWISE or maker.primitive.name in COPIES):
         return any(varies_along(graph, operand, axis, depth - 1) for operand in maker.invars)
     return True

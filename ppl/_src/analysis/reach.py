@@ -17,7 +17,9 @@ from ppl._src.analysis.masks import ALL, NONE, Mask
 from ppl._src.analysis.sparsity import nonzero
 from ppl._src.ir.flatten import flatten
 from ppl._src.ir.graph import Graph, evaluate
+from ppl._src.ir.loops import Loop
 from ppl._src.ir.primitives import CUMULATIVE, ELEMENTWISE, body_of, is_key
+from ppl._src.ir.program import Program
 
 
 def reach(equation: JaxprEqn, layout: Layout | None, known: Sequence[Mask]) -> Mask:
@@ -61,6 +63,8 @@ def _reach_through(equation: JaxprEqn, graph: Graph, known: Sequence[Mask]) -> S
         return _through_body(equation.params["branches"][int(graph.static(equation.invars[0]))], known[1:])
     if not partial or layout or name in ELEMENTWISE or name in CUMULATIVE:
         return [reach(equation, layout, known)] * len(equation.outvars)
+    if name == "scan":
+        return _through_loop(Loop.of(equation), known)
     if (body := body_of(equation)) is not None:
         return _through_body(body, known)
     if name in ("dot_general", "conv_general_dilated") and len(partial) == 1:
@@ -72,7 +76,21 @@ def _reach_through(equation: JaxprEqn, graph: Graph, known: Sequence[Mask]) -> S
 
 
 def _through_body(jaxpr: Any, known: Sequence[Mask]) -> Sequence[Mask]:
-    program = flatten(jaxpr)
+    return _through_program(flatten(jaxpr), known)
+
+
+def _through_loop(loop: Loop, known: Sequence[Mask]) -> Sequence[Mask]:
+    """An element counts only if it is known at every step."""
+    consts, carry, xs = loop.split_inputs(known)
+    xs = [masks.tidy(mask.all(0)) if mask.ndim else mask for mask in xs]
+    while True:
+        following, ys = loop.split_outputs(_through_program(loop.body, [*consts, *carry, *xs]))
+        if all(masks.without(*pair) is NONE for pair in zip(carry, following)):
+            return [*carry, *(mask[None] if mask.ndim else mask for mask in ys)]
+        carry = list(map(masks.both, carry, following))
+
+
+def _through_program(program: Program, known: Sequence[Mask]) -> Sequence[Mask]:
     found = reached(program.equations, Graph(program), dict(zip(program.inputs, known)))
     return [found.get(var, ALL) for var in program.outputs]
 

@@ -40,10 +40,24 @@ SIZES: dict[str, Callable[..., Any]] = {
 }
 
 
+class Accumulated(NamedTuple):
+    """Names a value that the sampler added up from this many terms, each of which it rounded."""
+
+    terms: int
+
+
+def accumulation(equation: JaxprEqn) -> float:
+    """By how much the step raises the rounding error that must be allowed for."""
+    name = equation.params.get("name")
+    return 1 + name.terms / 8 if isinstance(name, Accumulated) else 1
+
+
 def size_after(equation: JaxprEqn, value_of: Callable[[Var], Any], sizes: Mapping[Var, Any]) -> Any:
     """For an elementwise step: its result's rounding error, in units of the dtype's epsilon."""
     name, (result,) = equation.primitive.name, equation.outvars
     size_of = lambda var: sizes[var] if var in sizes else jnp.abs(value_of(var))
+    if name == "name":
+        return size_of(equation.invars[0]) * accumulation(equation)
     if name in SIZES:
         return SIZES[name](*map(size_of, equation.invars)).astype(result.aval.dtype)
     operands, size = [value_of(var) for var in equation.invars], jnp.abs(value_of(result))

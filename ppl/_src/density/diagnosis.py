@@ -9,8 +9,9 @@ from jax.extend.core import JaxprEqn, Var
 
 from ppl._src import samplers
 from ppl._src.analysis import masks
-from ppl._src.analysis.masks import ALL, NONE
+from ppl._src.analysis.masks import ALL, NONE, Mask
 from ppl._src.density.draws import whole_events
+from ppl._src.density.redundancy import checked_outputs
 from ppl._src.errors import SAMPLE_IT, WRAP_OBJECT, Cause, Refusal
 from ppl._src.inversion.derivation import Derivation
 from ppl._src.inversion.diagnosis import CHOOSE_YOURSELF, SUPPLY_YOURSELF, Stall, find_stall
@@ -22,13 +23,19 @@ from ppl._src.laws.law import law_of
 _SAMPLER_FOLDERS = (os.path.join(JAX_FOLDER, "_src", "random"), os.path.dirname(samplers.__file__))
 
 
-def require_density(derivation: Derivation, draws: Sequence[JaxprEqn]) -> None:
-    """Every output element must have reached a draw, and every such draw must be ready to score."""
+def checked_or_refused(derivation: Derivation, draws: Sequence[JaxprEqn]) -> list[Mask] | None:
+    """None if every output element has reached a draw; else those that a forward run must check."""
     outputs = sum(var.aval.size for var in derivation.program.outputs)
-    if derivation.given_count([draw.outvars[0] for draw in draws]) != outputs:
-        stall = find_stall(derivation, frozenset(draws))
-        assert stall is not None
-        raise _reworded(derivation, draws, stall)
+    if derivation.given_count([draw.outvars[0] for draw in draws]) == outputs:
+        return None
+    if checked := checked_outputs(derivation, draws):
+        return checked
+    stall = find_stall(derivation, frozenset(draws))
+    assert stall is not None
+    raise _reworded(derivation, draws, stall)
+
+
+def require_scorable(derivation: Derivation, draws: Sequence[JaxprEqn]) -> None:
     for draw in draws:
         y, law = derivation.cells[draw.outvars[0]], law_of(draw)
         if law.holds_a_flag and y.given is not ALL:

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import functools
+import itertools
 from collections.abc import Callable, Mapping, Sequence
 from typing import Any
 
@@ -12,10 +13,10 @@ from jax import lax
 from jax.extend.core import JaxprEqn, Var
 
 from ppl._src.analysis import masks
-from ppl._src.analysis.masks import NONE
+from ppl._src.analysis.masks import NONE, Mask
 from ppl._src.analysis.plates import summed_over
-from ppl._src.density import lattice
-from ppl._src.density.diagnosis import require_density
+from ppl._src.density import lattice, redundancy
+from ppl._src.density.diagnosis import checked_or_refused, require_scorable
 from ppl._src.density.draws import Score, at_atom, atoms_of, collapsed_at, confine, has_infinity, score
 from ppl._src.density.gradient_guard import guarded
 from ppl._src.density.model import Model, is_elementwise
@@ -63,14 +64,12 @@ class Density:
         self._outputs = [
             _admitted(var, y, var in atoms) for var, y in zip(program.outputs, sample, strict=True)
         ]
-        # An infinite value is impossible. It is judged apart, since a flag would have later values repaired.
-        pairs = zip(program.outputs, sample)
-        self._reals = [
-            y.astype(v.aval.dtype) if is_float(y) and is_float(v.aval) and v not in atoms else None
-            for v, y in pairs
+        self._is_real = [
+            is_float(y) and is_float(v.aval) and v not in atoms for v, y in zip(program.outputs, sample)
         ]
         # The sample is only as exact as the dtype that it came in.
         self._eps = max((float(jnp.finfo(y.dtype).eps) for y in sample if is_float(y)), default=0.0)
+        self._checked: list[Mask] | None = None  # the elements that add nothing, once a derivation has run
         self.dtype = _result_dtype(program, self.draws)
 
     def started(self, seeds: Sequence[Any] | None = None) -> Derivation:
@@ -86,6 +85,7 @@ class Density:
             track_stand_ins=seeds is not None,
             signs=self._signs or {},
             discrete=discrete,
+            checks_forward=True,
             on_lattice=lattice.made_of_atoms_alone(self.program, self.draws),
         )
         derivation = Derivation(self.program, rule_with_draws, mode, solvers=SOLVERS)
@@ -102,6 +102,22 @@ class Density:
     @functools.cached_property
     def derivation(self) -> Derivation:
         return self.started()
+
+    @property
+    def _reals(self) -> list[Any]:
+        """The outputs that may not be infinite. A flag on them would have later values repaired."""
+        checked = self._checked or itertools.repeat(NONE)
+        return [
+            masks.select(mask, 0, y.astype(var.aval.dtype)) if is_real and mask is not masks.ALL else None
+            for var, y, mask, is_real in zip(self.program.outputs, self._sample, checked, self._is_real)
+        ]
+
+    def _verdicts(self) -> list[tuple[Var, Any]]:
+        """The terms of the elements that add nothing, for each output; or none."""
+        if not self._checked:
+            return []
+        terms = redundancy.verdicts(self.derivation, self._checked, self._sample, self._eps)
+        return [(v, jnp.broadcast_to(term, v.aval.shape)) for v, term in zip(self.program.outputs, terms)]
 
     @functools.cached_property
     def refusal(self) -> Refusal | None:
@@ -131,6 +147,7 @@ class Density:
             program = fixed.given(dict(zip(traced, arrays)))
             with numpy_promotion():
                 density = Density(Model.of_sampler(program), arrays[len(traced) :], signs)
+                density._require_density(density.derivation)
                 return density._total()
 
         return guarded(from_arrays)(*(self.program.constants[var] for var in traced), *self._sample)
@@ -143,6 +160,7 @@ class Density:
             shares = [(draw.outvars[0], each.total()) for draw, each in self._scores.items()]
             reals = ((var, y) for var, y in zip(self.program.outputs, self._reals) if y is not None)
             shares += [(var, jnp.where(has_infinity(y), -jnp.inf, 0.0)) for var, y in reals]
+            shares += [(var, term.sum()) for var, term in self._verdicts()]
             excused = self._is_impossible(derivation)
             total = self._plates.total((var, excusing(share, excused)) for var, share in shares)
             total += self._key_fault(derivation)
@@ -174,6 +192,7 @@ class Density:
         ]
         reals = ((var, y) for var, y in zip(self.program.outputs, self._reals) if y is not None)
         shares += [(var, jnp.where(has_infinity(y), -jnp.inf, 0.0), None) for var, y in reals]
+        shares += [(var, term, None) for var, term in self._verdicts()]
         return [*shares, (self.program.inputs[0], self._key_fault(derivation), None)]
 
     @property
@@ -212,7 +231,8 @@ class Density:
             if self._needs_lattice_check(derivation):
                 discrete = [masks.select(s.mask, law_of(d).discrete, False) for d, s in zip(draws, scores)]
                 sample = [value for value, _, _ in self._outputs]
-                checks = discrete, lattice.misses(derivation, self.draws, sample, self._eps)
+                atoms = lattice.made_of_atoms(self.program, self.draws)
+                checks = discrete, lattice.misses(derivation, atoms, sample, self._eps)
             if any(law_of(d).atoms or collapsed_at(derivation, d) is not None for d in draws):
                 found = ((s.mask, _masses(derivation, draw)) for draw, s in zip(draws, scores))
                 masses = [False if flags is None else flags & mask for mask, flags in found]
@@ -231,6 +251,8 @@ class Density:
                 [lax.full_like(like, 0) + jnp.asarray(a, like.dtype) for a, like in zip(arrays, arrived)]
             )[0]
         terms = [term + fault for term in to_outputs(scores)]
+        for index, (_, verdict) in enumerate(self._verdicts()):
+            terms[index] += verdict
         off = [None if y is None else jnp.isinf(y) for y in self._reals]
         if checks is not None:
             triples = zip(off, to_outputs(checks[0]), checks[1])
@@ -251,7 +273,8 @@ class Density:
         )
 
     def _require_density(self, derivation: Derivation) -> None:
-        require_density(derivation, self.draws)
+        self._checked = checked_or_refused(derivation, self.draws)
+        require_scorable(derivation, self.draws)
         if self._plates.axes:
             self._plates.require_independent(
                 self.draws, [derivation.given_count(d.outvars) for d in self.draws]
@@ -261,7 +284,9 @@ class Density:
         return [draw for draw in self.draws if derivation.cells[draw.outvars[0]].given is not NONE]
 
     def _needs_lattice_check(self, derivation: Derivation) -> bool:
-        return any(law_of(d).discrete and not derivation.cells[d.outvars[0]].only_moved for d in self.draws)
+        return not self._checked and any(
+            law_of(d).discrete and not derivation.cells[d.outvars[0]].only_moved for d in self.draws
+        )
 
     def _key_fault(self, derivation: Derivation) -> Any:
         """NaN if traced `fold_in` data make two draws share a key, and else zero."""

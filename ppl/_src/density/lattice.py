@@ -7,7 +7,7 @@ as each later step magnifies it.
 
 from __future__ import annotations
 
-from collections.abc import Sequence
+from collections.abc import Container, Sequence
 from typing import Any
 
 import jax.numpy as jnp
@@ -35,14 +35,16 @@ def made_of_atoms_alone(program: Circuit, draws: Sequence[JaxprEqn]) -> frozense
     return frozenset(atoms and atoms - program.descendants(others, is_computed))
 
 
-def misses(derivation: Derivation, draws: Sequence[JaxprEqn], sample: Sequence[Any], eps: float) -> list[Any]:
-    """For each output, the elements that the recovered draws do not reproduce."""
-    program, downstream = derivation.program, made_of_atoms(derivation.program, draws)
+def misses(
+    derivation: Derivation, downstream: Container[Var], sample: Sequence[Any], eps: float
+) -> list[Any]:
+    """For each output, the elements that are not reproduced when the `downstream` variables are computed."""
+    program = derivation.program
     values: dict[Var, Any] = {}
     sizes: dict[Var, Any] = {}
 
     def value_of(var: Var) -> Any:
-        value = values.get(var, derivation.cells[var].value)
+        value = values.get(var, program.constants.get(var, derivation.cells[var].value))
         return vary_like(
             jnp.ones(var.aval.shape, var.aval.dtype) if value is None else jnp.asarray(value), var.aval
         )
@@ -59,7 +61,9 @@ def misses(derivation: Derivation, draws: Sequence[JaxprEqn], sample: Sequence[A
         for var in (var for var in equation.invars if var not in downstream and var not in sizes):
             if summands := summands_of(derivation.graph, var, is_known):
                 sizes[var] = summands.size(*map(value_of, summands.leaves))
-        if name == "cumsum" or derivation.layout(equation):
+        if name == "name":
+            sizes[result] = size_after(equation, value_of, sizes)
+        elif name == "cumsum" or derivation.layout(equation):
             sizes[result] = bind(
                 equation, [(size_of if is_float(v.aval) else value_of)(v) for v in equation.invars]
             )[0]
@@ -69,7 +73,7 @@ def misses(derivation: Derivation, draws: Sequence[JaxprEqn], sample: Sequence[A
     def missed(var: Var, y: Any) -> Any:
         if not is_float(var.aval):
             return value_of(var) != y
-        tolerance = ULPS * max(eps, float(jnp.finfo(y.dtype).eps)) * size_of(var)
+        tolerance = ULPS * max(eps, float(jnp.finfo(var.aval.dtype).eps)) * size_of(var)
         return (value_of(var) != y) & ~(jnp.abs(value_of(var) - y) < tolerance)
 
     return [missed(var, y) if var in downstream else False for var, y in zip(program.outputs, sample)]

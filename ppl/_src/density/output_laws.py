@@ -167,7 +167,7 @@ class OutputLaw(Measure):
         try:
             if not isinstance(density, Marginal):
                 raise density.refusal or Refusal("the elements are not independent")
-            return density.per_element(independent=True)[0].astype(self.real)
+            return density.per_element(most_shared=1)[0].astype(self.real)
         except Refusal as refusal:
             cause = likeliest(refusal, self.history)
             if cause.cause is not Cause.HIDDEN_DRAW:

@@ -17,6 +17,18 @@ from ppl._src.density.integrate.conjugate.ratios import gamma_ratio
 from ppl._src.density.integrate.conjugate.shares import gamma_shares
 from ppl._src.density.integrate.conjugate.student import student
 from ppl._src.density.integrate.gaussian.merging import MERGING, merged
+from ppl._src.density.integrate.sums import (
+    closed,
+    first_success,
+    pairs,
+    spellings,
+    tabling,
+    tallies,
+    thinning,
+)
+from ppl._src.density.integrate.sums.summation import SUMMING
+from ppl._src.density.model import Model
+from ppl._src.density.rows import Derive
 from ppl._src.density.transforms import (
     atoms,
     exact_logs,
@@ -49,6 +61,21 @@ BRANCHING = Phase(
 
 _CONJUGATE = gamma_poisson, beta_binomial, dirichlet_multinomial, student, gamma_shares, gamma_ratio, arg_max
 CONJUGATE = Phase("collapse: conjugate pairs", [Rewrite(["draw"], offer) for offer in _CONJUGATE])
+CLOSED_SUMS = Phase(
+    "collapse: closed sums",
+    [
+        Rewrite(["draw"], closed.summed),
+        Rewrite(["add", "sub"], closed.added),
+        Rewrite(["draw"], thinning.thinned),
+        Rewrite(["dot_general"], spellings.product_with_weights),
+        Rewrite(["hypot"], spellings.length),
+        Rewrite(["reduce_prod"], spellings.product_of_terms),
+    ],
+)
+UNLIKE_SUMS = Phase(
+    "collapse: sums of unlike draws",
+    [Rewrite(["add", "sub"], pairs.paired), Rewrite(["draw"], tallies.some_cells)],
+)
 NORMAL_SUMS = Phase("collapse: sums of normals", [Rewrite(MERGING, merged)], backwards=True)
 
 SPELLINGS = Phase(
@@ -108,3 +135,15 @@ LAST_MAPS = Phase("push forward: maps of atoms", [Rewrite(["draw"], atoms.mapped
 # These make each draw either a parameter or noise as a whole, as inference needs.
 SLICES = Phase("separate: slices", [Rewrite(["draw"], separating.slices_apart)], revisits=False)
 HALVES = Phase("separate: half laws", [Rewrite(["draw"], separating.halved)])
+
+
+def tables(derive: Derive) -> list[Phase[Model]]:
+    """These ask the pipeline for the law of one element."""
+    asking = lambda names, offer: Rewrite[Model](names, functools.partial(offer, derive))
+    counts = [asking(["scatter-add"], tallies.scattered), asking(["reduce_sum"], tallies.counted)]
+    totals = [
+        asking(SUMMING, tabling.tabled_terms),
+        asking(["add", "sub"], tabling.tabled_addends),
+        asking(first_success.SEEKING, first_success.first_success),
+    ]
+    return [Phase("collapse: tallies", counts), Phase("collapse: reductions", totals)]

@@ -104,12 +104,15 @@ def require_independent_keys(program: Program) -> None:
 def push_forward(model: Model, history: History) -> Model:
     """Lifts the draws, once each step that loses information has become a draw from a derived law."""
     first: list[Phase[Model]] = [
+        phases.CLOSED_SUMS,
         phases.CONJUGATE,
         phases.NORMAL_SUMS,
         IDIOMS,
         phases.SPELLINGS,
         phases.COINS,
         phases.MOVES,
+        phases.UNLIKE_SUMS,
+        *phases.tables(functools.partial(density_of, integrates=False)),
     ]
     opening = _lifting("cond", functools.partial(_opened, history))
     _keep_probabilities(model)

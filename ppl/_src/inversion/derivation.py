@@ -76,6 +76,7 @@ class Mode:
     discrete: frozenset[Var] = frozenset()  # sources that may be discrete draws
     # Values of discrete draws alone. The caller checks them by running the program forward.
     on_lattice: frozenset[Var] = frozenset()
+    checks_forward: bool = False  # so a loop may drop outputs that follow from its others
 
 
 class Derivation:

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import dataclasses
+import functools
 import math
 from collections.abc import Callable
 from typing import Any
@@ -87,11 +88,20 @@ def geometric_of_probability(first: int) -> Law:
     return geometric(from_probability, first, invalid=invalid, links=[Link(Via.LOGS, linked)])
 
 
-BERNOULLI = bernoulli(from_probability, links=[Link(Via.CLIPPED_LOGS, bernoulli(from_logs))])
+BERNOULLI_OF_LOGS, BINOMIAL_OF_LOGS = bernoulli(from_logs), binomial(from_logs)
+BERNOULLI = bernoulli(from_probability, links=[Link(Via.CLIPPED_LOGS, BERNOULLI_OF_LOGS)])
+# A sum of such coins. As for them, a chance past 1 counts as 1.
+COINS = binomial(from_probability, links=[Link(Via.CLIPPED_LOGS, BINOMIAL_OF_LOGS)])
 BINOMIAL = binomial(
-    from_probability, lambda n, p: (n < 0) | _not_probability(p), links=[Link(Via.LOGS, binomial(from_logs))]
+    from_probability, lambda n, p: (n < 0) | _not_probability(p), links=[Link(Via.LOGS, BINOMIAL_OF_LOGS)]
 )
 GEOMETRIC = geometric_of_probability(1)
+# The failures before a number of successes, which is the first parameter.
+FAILURES = negative_binomial(
+    lambda p: from_probability(p)[::-1],
+    invalid=lambda _, p: _not_probability(p) | (p == 0),
+    links=[Link(Via.LOGS, negative_binomial(lambda success, failure: (failure, success)))],
+)
 # A Poisson whose rate is c times a Gamma(a); the parameters are a and c.
 GAMMA_POISSON = negative_binomial(_from_odds, "gamma-Poisson", invalid=lambda a, c: (a < 0) | (c < 0))
 POISSON_OF_LOG = _poisson(saddle.poisson_deviance_of_log, log_tails=steps.POISSON_OF_LOG)
@@ -111,6 +121,7 @@ def categorical_of_weights(axis: int, size: int) -> Law:
         counts(0, lambda p: size - 1, lambda p: size - 1),
         lambda p: (p < 0).any(axis),
         log_tails=steps.labels(labels_last),
+        parameter_ranks=[1] if axis == -1 else None,
     )
 
 
@@ -119,8 +130,18 @@ def categorical(axis: int, size: int) -> Law:
     log_mass = lambda x, logits: at_label(labels_last(nn.log_softmax(logits, axis)), x)
     # The program's own `log` would put NaN in the gradient wherever a weight is zero.
     of_weights = categorical_of_weights(axis, size)
-    plain = Law("categorical", log_mass, of_weights.support, log_tails=steps.labels(labels_last))
+    plain = dataclasses.replace(
+        of_weights, log_density=log_mass, invalid=None, log_tails=steps.labels(labels_last)
+    )
     return dataclasses.replace(plain, links=[Link(Via.STABLE, plain), Link(Via.ANTILOG, of_weights)])
+
+
+@functools.cache
+def tabled(size: int) -> Law:
+    """The law of the labels below a size, from a table of their log masses."""
+    support = counts(0, lambda logs: size - 1, lambda logs: size - 1)
+    log_mass = lambda x, logs: at_label(logs, x)
+    return Law("table", log_mass, support, log_tails=steps.labels(lambda logs: logs), parameter_ranks=[1])
 
 
 def uniform_integers(dtype: Any) -> Law:
@@ -151,7 +172,14 @@ def uniform_integers(dtype: Any) -> Law:
         ),
         nearest_integer,
     )
-    return Law("randint", log_mass, support, takes_floats=False, log_tails=steps.equally_likely(ends))
+    return Law(
+        "randint",
+        log_mass,
+        support,
+        takes_floats=False,
+        log_tails=steps.equally_likely(ends),
+        parameter_ranks=[0, 0],
+    )
 
 
 def random_bits(dtype: Any) -> Law:

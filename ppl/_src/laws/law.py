@@ -131,6 +131,9 @@ class Law:
     collapses: Callable[..., Any] | None = None  # (*p) -> where all the mass is at zero
     holds_a_flag: bool = False  # its density includes the mass of a flag, so all its elements must be scored
     refusal: Refusal | None = None  # why it cannot be scored as it stands
+    # For each parameter, how many of its last axes hold a whole vector or matrix; the others broadcast to the
+    # draw. None if that is not so, or not known. By default it is so of a law that `takes_floats`.
+    parameter_ranks: Sequence[int] | None = ()
     depth: int = 0  # of the derived laws within it
 
     @property
@@ -228,3 +231,16 @@ def weighted(weight: Any, log: Any) -> Any:
     """`weight * log`, where no weight on an impossible outcome gives zero."""
     impossible = log == -math.inf
     return jnp.where(impossible & (weight != 0), -math.inf, weight * jnp.where(impossible, 0, log))
+
+
+def parameter_axes(draw: JaxprEqn, position: int) -> dict[int, int | None]:
+    """For axes of a draw: the operand's axis that runs along each, or None. Those not known are left out."""
+    law, in_axes, rank = law_of(draw), draw.params["in_axes"], draw.outvars[0].aval.ndim
+    own, found = list(range(draw.invars[position].aval.ndim)), dict[int, int | None]()
+    for depth, axes in enumerate(in_axes):
+        found[depth] = None if axes[position] is None else own.pop(axes[position])
+    if law.parameter_ranks is not None and (law.parameter_ranks or (law.takes_floats and not law.event_rank)):
+        del own[len(own) - (law.parameter_ranks[position - 1] if law.parameter_ranks else 0) :]
+        for axis in reversed(range(len(in_axes), rank - law.event_rank)):
+            found[axis] = own.pop() if own else None
+    return found

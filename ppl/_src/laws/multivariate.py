@@ -76,7 +76,7 @@ def _ball(x: Any, p: Any) -> Any:
     return gammaln(1 + size / p) - size * (math.log(2) + gammaln(1 + 1 / p))
 
 
-MULTIVARIATE_NORMAL = Law("multivariate_normal", _multivariate_normal, event_rank=1)
+MULTIVARIATE_NORMAL = Law("multivariate_normal", _multivariate_normal, event_rank=1, parameter_ranks=[1, 2])
 DIRICHLET = Law(
     "dirichlet",
     _dirichlet,
@@ -100,6 +100,7 @@ _MULTINOMIAL = Law(
     ),
     lambda n, p: (n < 0) | (p < 0).any(-1),
     event_rank=1,
+    parameter_ranks=[0, 1],
 )
 _OF_LOGS = dataclasses.replace(
     _MULTINOMIAL,

@@ -165,6 +165,7 @@ def urn(
         0 if replace else rank,
         takes_floats=False,
         log_tails=steps.listed(contents) if replace or not rank else None,
+        parameter_ranks=[1, 1] if replace else None,
     )
     if not (replace and is_weighted):
         return law

@@ -9,66 +9,19 @@ from __future__ import annotations
 
 import functools
 import math
-from collections.abc import Callable
 from typing import Any
 
-import jax
 import jax.numpy as jnp
 import numpy as np
 from jax import lax
-from jax.custom_derivatives import SymbolicZero
 from jax.scipy.special import gammaln
 
 from ppl._src.special import saddle
 from ppl._src.special.elementary import polynomial
 from ppl._src.special.logarithms import Pair, from_one_tail, log1p
+from ppl._src.special.nodes import log_integral, of_one_type, with_forward_slopes
 
 INF = math.inf
-# The first and last v of the trapezoidal rule in `s = exp(v - exp(-v))`, and its count of nodes.
-_RULES = {"float32": (-2.75, 3.5, 26), "float64": (-3.5, 4.125, 62)}
-
-
-def _of_one_type(function: Callable[..., Pair]) -> Callable[..., Pair]:
-    """Gives its arguments one type, so that every law shares one trace for each shape."""
-    jitted = jax.jit(function)
-
-    @functools.wraps(function)
-    def call(*arrays: Any) -> Pair:
-        dtype = jnp.result_type(*arrays)
-        return jitted(*jnp.broadcast_arrays(*(jnp.asarray(array, dtype) for array in arrays)))
-
-    return call
-
-
-def _elementwise(function: Callable[..., Any]) -> Callable[..., Any]:
-    """Takes slopes in forward mode, so that a gradient stores one array for each and none for each node."""
-    wrapped = jax.custom_jvp(function)
-
-    def jvp(primals: Any, tangents: Any) -> Any:
-        moving = [i for i, tangent in enumerate(tangents) if not isinstance(tangent, SymbolicZero)]
-
-        def along(direction: Any) -> Any:
-            return jax.jvp(
-                function, primals, tuple(jnp.zeros_like(p) + d for p, d in zip(primals, direction))
-            )
-
-        directions = np.eye(len(primals), dtype=primals[0].dtype)[moving]
-        value, slopes = jax.vmap(along, out_axes=(None, 0))(directions)
-        return value, sum(slope * tangents[i] for slope, i in zip(slopes, moving))
-
-    wrapped.defjvp(jvp, symbolic_zeros=True)
-    return wrapped
-
-
-def _log_integral(log_integrand: Callable[[Any], Any], slope: Any, root_of_curvature: Any) -> Any:
-    """The log integral over s > 0 of a function whose log leaves 0 with this slope and curvature."""
-    first, last, count = _RULES[slope.dtype.name]
-    v, step = np.linspace(first, last, count, retstep=True)
-    nodes = np.exp(v - np.exp(-v))
-    rule = np.stack([nodes, step * nodes * (1 + np.exp(-v))], 1).astype(slope.dtype)
-    pace = lax.stop_gradient(jnp.hypot(slope, root_of_curvature))
-    add = lambda total, node: (total + node[1] * jnp.exp(log_integrand(node[0] / pace)), None)
-    return jnp.log(lax.scan(add, jnp.zeros_like(pace), rule)[0]) - jnp.log(pace)
 
 
 def _log_series(a: Any, x: Any, bx: Any, terms: int) -> Any:
@@ -86,14 +39,14 @@ def _log_shortfall(r: Any) -> Any:
     return jnp.where(near, w * (small - w * w * odd), r - jnp.log1p(r))
 
 
-@_elementwise
+@with_forward_slopes
 def _gamma_by_series(a: Any, log_x: Any) -> Any:
     factorial = jnp.where(a < 1, saddle.log_rising(1.0, jnp.where(a < 1, a, 1)), gammaln(a + 1))
     terms = 18 if a.dtype == jnp.float64 else 11
     return a * log_x - factorial + _log_series(a, 0, jnp.exp(log_x), terms)
 
 
-@_elementwise
+@with_forward_slopes
 def _gamma_by_quadrature(a: Any, x: Any) -> Any:
     """The variable of integration is `x exp(-s)` below the mode, and `x (1 + s)` above it."""
 
@@ -102,10 +55,10 @@ def _gamma_by_quadrature(a: Any, x: Any) -> Any:
         return jnp.where(x < a, below, (a - x - 1) * s - (a - 1) * _log_shortfall(s))
 
     density = sum(saddle.log_gamma_density(x, a))
-    return density + (jnp.log(x) + _log_integral(log_integrand, x - a, jnp.sqrt(x)))
+    return density + (jnp.log(x) + log_integral(log_integrand, x - a, jnp.sqrt(x)))
 
 
-@_of_one_type
+@of_one_type
 def gamma_tails(a: Any, x: Any, log_x: Any) -> Pair:
     """The log CDF and log survival of Gamma(a) at x.
 
@@ -119,7 +72,7 @@ def gamma_tails(a: Any, x: Any, log_x: Any) -> Pair:
     return jnp.where(empty, -INF, jnp.where(whole, 0, lower)), jnp.where(whole, -INF, upper)
 
 
-@_elementwise
+@with_forward_slopes
 def _beta_by_series(a: Any, b: Any, log_x: Any) -> Any:
     x, little = jnp.exp(log_x), jnp.where(a < 1, a, 1)
     precise = saddle.log_rising(1.0, little) - saddle.log_rising(b, little)
@@ -127,7 +80,7 @@ def _beta_by_series(a: Any, b: Any, log_x: Any) -> Any:
     return a * log_x - constant + _log_series(a, x, b * x, jnp.finfo(a.dtype).nmant)
 
 
-@_elementwise
+@with_forward_slopes
 def _beta_by_quadrature(a: Any, b: Any, log_x: Any, log_y: Any) -> Any:
     """The lower tail, for an x below the mean. The variable of integration is `x exp(-s)`."""
     odds = jnp.exp(log_x - log_y)
@@ -137,7 +90,7 @@ def _beta_by_quadrature(a: Any, b: Any, log_x: Any, log_y: Any) -> Any:
         excess = saddle.exp_excess(-s)
         return (pull - a) * s - pull * excess - (b - 1) * _log_shortfall(odds * (s - excess))
 
-    integral = _log_integral(log_integrand, a - b * odds, jnp.sqrt(b * odds) * jnp.sqrt(1 + odds))
+    integral = log_integral(log_integrand, a - b * odds, jnp.sqrt(b * odds) * jnp.sqrt(1 + odds))
     return saddle.log_beta_kernel(log_x, log_y, a, b) + (integral - log_y)
 
 
@@ -145,7 +98,7 @@ def _swapped(flags: Any, first: Any, second: Any) -> tuple[Any, Any]:
     return jnp.where(flags, second, first), jnp.where(flags, first, second)
 
 
-@_of_one_type
+@of_one_type
 def beta_tails(a: Any, b: Any, log_x: Any, log_y: Any) -> Pair:
     """The log CDF and log survival of Beta(a, b), from the logs of x and y = 1 - x. Either may be zero."""
     mirrored = log_x > log_y

@@ -20,6 +20,7 @@ from ppl._src.analysis.ranges import hull
 from ppl._src.density.draws import support_point_of_draw
 from ppl._src.density.measures.finding import pushforward
 from ppl._src.density.model import Model
+from ppl._src.density.redundancy import has_constant_outputs
 from ppl._src.errors import Refusal
 from ppl._src.ir.branches import branches_of
 from ppl._src.ir.compat import vary_like
@@ -59,7 +60,8 @@ def _support_point(circuit: Circuit, parameters: Sequence[Any]) -> Any:
 
 
 def _references(circuit: Circuit) -> set[Reference]:
-    return {law_of(equation).reference for equation in circuit.equations if equation.primitive is draw_p}
+    own = {law_of(equation).reference for equation in circuit.equations if equation.primitive is draw_p}
+    return own | {Reference.COUNTING} if has_constant_outputs(circuit) else own
 
 
 def mixed_branches(equation: JaxprEqn) -> Refusal:

@@ -24,12 +24,20 @@ from ppl._src.density.measures.finding import (
     pushforward,
 )
 from ppl._src.density.measures.pushforward import Pushforward
-from ppl._src.density.model import Model
+from ppl._src.density.model import Model, is_elementwise
 from ppl._src.ir.flatten import Builder
 from ppl._src.ir.indices import clipping, fills
 from ppl._src.ir.markers import custom_inverse_p, draw_p
 from ppl._src.ir.matching import vocabulary
-from ppl._src.ir.primitives import COMPARISONS, IDENTITIES, REARRANGING, indices_of
+from ppl._src.ir.primitives import (
+    COMPARISONS,
+    CUMULATIVE,
+    IDENTITIES,
+    READING,
+    REARRANGING,
+    REDUCING,
+    indices_of,
+)
 from ppl._src.ir.program import attributed_to, bind
 from ppl._src.ir.rewriting import Offer
 from ppl._src.laws.derived import subkey, unsampled
@@ -45,14 +53,27 @@ _LOSSY |= {"select_n", "cond", "reduce_max", "reduce_min", "sort"}
 def _movable(model: Model, var: Var, *readers: JaxprEqn) -> Pushforward | None:
     """The variable as a pushforward whose law and steps hold for any shape.
 
-    A label gives None, since it can be summed out where it is.
+    A label gives None, since it can be summed out where it is, unless it is about to be added up.
     """
     noise = pushforward(model, var, model.cone(*readers))
-    if noise is None or not noise.base.takes_floats:
+    ranks = noise and noise.base.parameter_ranks
+    if noise is None or ranks is None or any(ranks) or not (noise.base.takes_floats or ranks):
         return None
-    if noise.base.discrete and noise.map.intervals[noise.map.source].high < np.inf:
+    if (
+        noise.base.discrete
+        and noise.map.intervals[noise.map.source].high < np.inf
+        and not _is_reduced(model, readers)
+    ):
         return None
     return noise if all(e.primitive is not custom_inverse_p for e in noise.map.steps) else None
+
+
+def _is_reduced(model: Model, readers: Sequence[JaxprEqn]) -> bool:
+    """Whether elements that the readers only move go on to be added up, with no draw or loop between."""
+    moves = all(step.primitive.name in (*REARRANGING, *READING) for step in readers)
+    passes = lambda step: is_elementwise(step) or step.primitive.name in (*REARRANGING, *CUMULATIVE)
+    reached = model.downstream((step.outvars[0] for step in readers), passes) if moves else ()
+    return any(step and step.primitive.name in REDUCING for var in reached for step in model.readers[var])
 
 
 def _inputs(noise: Pushforward) -> list[Var]:

@@ -55,6 +55,7 @@ class Outcome:
     only_moved: list[bool] = dataclasses.field(default_factory=list)
     steps: Sequence[Step] = ()
     refusal: Refusal | None = None
+    is_redundant: bool = False  # the refusal is only of outputs that follow from the others
     unguarded: bool = False
 
 
@@ -108,6 +109,8 @@ class Part:
         if inner.given_count(program.inputs) != count:
             stall = find_stall(inner, outputs=[v for v, given in zip(program.outputs, outputs) if given])
             outcome.refusal = stall.refusal if stall else Refusal("some outputs follow from others")
+            is_spare = lambda e: inner.layout(e) or all(inner.cells[var].top() for var in e.invars)
+            outcome.is_redundant = all(map(is_spare, filter(inner.unconsumed, inner.cells.equations)))
         recovered = [None if cell.given is NONE else Given.of(cell).of_rank(cell.aval.ndim) for cell in cells]
         return recovered, [
             inner.cells[var].value if inner.cells[var].top() else None for var in program.outputs

@@ -175,7 +175,7 @@ class _Inversion:
             types = [None if value is None else var.aval for var, value in zip(carry_vars, start)]
             traced = TracedFunction.of(step, types, _one_step(data))
             kept = [None if new is None else value for value, new in zip(start, traced.results[0])]
-            if outcome.refusal or all(a is b for a, b in zip(kept, start)):
+            if (outcome.refusal and not outcome.is_redundant) or all(a is b for a, b in zip(kept, start)):
                 break
             start = kept
         if not self._accept(outcome, backward=False):
@@ -246,7 +246,9 @@ class _Inversion:
         ]
         if outcome.refusal:
             self.derivation.decline_with(self.equation, outcome.refusal)
-        elif any(mask is not NONE for mask in consts) or any(
+            if backward or not (outcome.is_redundant and recovered and self.derivation.mode.checks_forward):
+                return False
+        if any(mask is not NONE for mask in consts) or any(
             got is not want for got, want in zip(carry, expected)
         ):
             reason = "`scan` has outputs that follow from its state, or from the same unknown at every step"

@@ -61,6 +61,17 @@ def _truncated_normal(x: Any, low: Any, high: Any) -> Pair:
     return from_smaller(log_normal_mass(low, x) - whole, log_normal_mass(x, high) - whole)
 
 
+def log_mills_difference(z: Any, width: Any) -> Any:
+    """log(R(z) - R(z + width)) for Mills's ratio R: from its slope, where the two would cancel."""
+    z, width = jnp.broadcast_arrays(z, width)
+    first, second, narrow = log_mills_ratio(z), log_mills_ratio(z + width), width < jnp.maximum(z, 1) / 2
+    start, width = jnp.where(narrow, z, 0), jnp.where(narrow, width, 1)
+    slope = log_mills_slope(start)
+    mean_slope = _mean_over(lambda steps: jnp.exp(log_mills_slope(start[None] + steps) - slope[None]), width)
+    by_quadrature = slope + jnp.log(width) + jnp.log(mean_slope)
+    return jnp.where(narrow, by_quadrature, first + log_complement(jnp.where(narrow, -1, second - first)))
+
+
 def _wald(x: Any, mean: Any) -> Pair:
     """Wald's log CDF and log survival.
 
@@ -72,15 +83,7 @@ def _wald(x: Any, mean: Any) -> Pair:
     is_lower, overflows = z < -0.7, jnp.abs(z) > math.sqrt(jnp.finfo(z.dtype).max)
     z, w, width = (jnp.where(overflows, 1, v) for v in (z, w, 2 / root))
     first, second = log_mills_ratio(jnp.where(is_lower, -z, z)), log_mills_ratio(w)
-
-    narrow = ~is_lower & (width < jnp.maximum(z, 1) / 2)
-    start, width = jnp.where(narrow, z, 0), jnp.where(narrow, width, 1)
-    slope = log_mills_slope(start)
-    mean_slope = _mean_over(lambda steps: jnp.exp(log_mills_slope(start[None] + steps) - slope[None]), width)
-    by_quadrature = slope + jnp.log(width) + jnp.log(mean_slope)
-    difference = jnp.where(
-        narrow, by_quadrature, first + log_complement(jnp.where(narrow, -1, second - first))
-    )
+    difference = log_mills_difference(jnp.where(is_lower, 0, z), width)
     log_tail = log_normal(z) + jnp.where(is_lower, first + log1p(jnp.exp(second - first)), difference)
     return from_one_tail(jnp.where(overflows, -INF, log_tail), is_lower)
 

@@ -33,7 +33,7 @@ from ppl._src.density.trails import (
 )
 from ppl._src.ir.rewriting import Offer
 from ppl._src.laws.continuous import BETA
-from ppl._src.laws.discrete import BERNOULLI, BINOMIAL, log_binomial
+from ppl._src.laws.discrete import BERNOULLI, BINOMIAL, COINS, log_binomial
 from ppl._src.laws.law import Law, counts, law_of
 
 
@@ -83,7 +83,7 @@ def _mean(a: Any, b: Any) -> Any:
 def beta_binomial(model: Model, hidden: JaxprEqn) -> Offer:
 
     def is_chance(trail: Trail, reader: JaxprEqn) -> bool:
-        return model.is_draw(reader, BINOMIAL, BERNOULLI) and reader.invars[-1] is trail.end
+        return model.is_draw(reader, BINOMIAL, COINS, BERNOULLI) and reader.invars[-1] is trail.end
 
     if not (model.is_draw(hidden, BETA) or is_unit_uniform(model, hidden)):
         return None
@@ -121,6 +121,6 @@ def _private(edit: Edit, trail: Trail, draw: JaxprEqn, priors: list[Var]) -> Var
 
 
 def _part(edit: Edit, trail: Trail, draw: JaxprEqn) -> Member:
-    trials = edit.aligned(draw, 1) if law_of(draw) is BINOMIAL else edit.call(lambda: jnp.ones((), int))
+    trials = edit.aligned(draw, 1) if law_of(draw) is not BERNOULLI else edit.call(lambda: jnp.ones((), int))
     groups = edit.aligned(draw, -1, edit.numbers(trail))
     return Member(draw, draw.outvars[0].aval, [groups, trials, edit.call(lambda: jnp.asarray(trail.form))])

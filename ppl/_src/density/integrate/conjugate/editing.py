@@ -1,4 +1,4 @@
-"""What the conjugate rewrites build their replacements from."""
+"""What the rewrites that collapse draws build their replacements from."""
 
 from __future__ import annotations
 
@@ -11,7 +11,9 @@ import jax.numpy as jnp
 from jax import lax
 from jax.extend.core import JaxprEqn, Var
 
+from ppl._src.analysis.axes import varies_along
 from ppl._src.analysis.layout import on_element_numbers
+from ppl._src.analysis.narrow import bind_elementwise
 from ppl._src.density.model import Model
 from ppl._src.density.trails import (
     MOVES,
@@ -23,8 +25,8 @@ from ppl._src.ir.flatten import Builder
 from ppl._src.ir.markers import batched
 from ppl._src.ir.primitives import is_float
 from ppl._src.ir.program import bind
-from ppl._src.laws.derived import emit_draw
-from ppl._src.laws.law import Law
+from ppl._src.laws.derived import emit_draw, subkey
+from ppl._src.laws.law import Law, law_of, parameter_axes
 
 
 class Member(NamedTuple):
@@ -44,8 +46,11 @@ class Edit:
         self._values: dict[Var, Var] = {}
 
     def call(self, function: Callable[..., Any], *operands: Var) -> Var:
-        (result,) = self._builder.call(function, operands, self._where)
+        (result,) = self.calls(function, *operands)
         return result
+
+    def calls(self, function: Callable[..., Any], *operands: Var) -> list[Var]:
+        return self._builder.call(function, operands, self._where)
 
     def define(self, var: Var, value: Var) -> None:
         self._values[var] = value
@@ -82,6 +87,37 @@ class Edit:
         mapped = batched(spread, tuple((0, axes[position]) for axes in in_axes))
         return self.call(lambda x: mapped(jnp.zeros(aval.shape[: len(in_axes)]), x), value)
 
+    def narrow(self, var: Var) -> Var:
+        """The variable with length one along each axis on which it is seen to be the same."""
+        graph, maker = self._model.graph, self._model.graph.producer.get(var)
+        shape = [
+            size if varies_along(graph, var, axis) else min(size, 1)
+            for axis, size in enumerate(var.aval.shape)
+        ]
+        if tuple(shape) == var.aval.shape:
+            return var
+        if maker and maker.primitive.name == "broadcast_in_dim":
+            inner, axes = self.narrow(maker.invars[0]), maker.params["broadcast_dimensions"]
+            return (
+                self.call(lambda x: lax.broadcast_in_dim(x, shape, axes), inner) if inner.aval.ndim else inner
+            )
+        if maker is None or graph.is_static(var):
+            return self.call(lambda: jnp.asarray(graph.static(var)[tuple(map(slice, shape))]))
+        operands = map(self.narrow, maker.invars)
+        return self.call(lambda *xs: bind_elementwise(maker, xs, spread=False), *operands)
+
+    def parameter(self, draw: JaxprEqn, position: int) -> Var:
+        """An operand with an axis for each of the draw's events, and as narrow as it can be along those."""
+        axes, var = parameter_axes(draw, position), draw.invars[position]
+        is_whole = (law_of(draw).parameter_ranks or [0] * position)[position - 1]
+        var = var if is_whole else self.narrow(var)
+        if var.aval.ndim == 0 or all(own == axis for axis, own in axes.items()):
+            return var
+        order = [own for _, own in sorted(axes.items()) if own is not None]
+        order += [axis for axis in range(var.aval.ndim) if axis not in order]
+        spare = sorted(axis for axis, own in axes.items() if own is None)
+        return self.call(lambda x: jnp.expand_dims(x.transpose(order), spare), var)
+
     def moved(self, trail: Trail, value: Var) -> Var:
         """A scalar as it is; an array of the draw's shape, laid out as the end of the trail is."""
         for step, var in trail.links() if value.aval.shape else ():
@@ -95,8 +131,17 @@ class Edit:
             trail, self.call(lambda: jnp.arange(math.prod(shape), dtype="int32").reshape(shape))
         )
 
-    def draw(self, law: Law, replaced: Sequence[JaxprEqn], parameters: Sequence[Var], aval: Any) -> Var:
+    def draw(
+        self,
+        law: Law,
+        replaced: Sequence[JaxprEqn],
+        parameters: Sequence[Var],
+        aval: Any,
+        index: int | None = None,
+    ) -> Var:
+        """If several draws take the place of those `replaced`, each has an `index` of its own."""
         keys = [draw.invars[0] for draw in replaced]
+        keys = keys if index is None else [self.call(lambda *own: subkey(own, index), *keys)]
         return emit_draw(self._builder, law, keys, parameters, aval, self._where)
 
     def pooled(

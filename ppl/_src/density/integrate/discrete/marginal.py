@@ -105,8 +105,8 @@ class Marginal:
         total = jnp.asarray(self._plates.total(sums) + fault, self.dtype)
         return jnp.where(total == -jnp.inf, -jnp.inf, total)
 
-    def per_element(self, independent: bool = False) -> list[jax.Array]:
-        """A term for each output element. Elements that share a label share a term, unless `independent`."""
+    def per_element(self, most_shared: int | None = None) -> list[jax.Array]:
+        """A term for each output element. Those that share a label share a term, if they are not too many."""
         joint, elimination, fault = self._eliminated(by_output=True)
         outputs = joint.factors[: len(self._outputs)]
         counts: dict[Factor, Any] = {factor: np.ones(factor.shape, np.int32) for factor in outputs}
@@ -119,11 +119,11 @@ class Marginal:
         shares = {}
         for root in (root for root in elimination.roots if root in counts):
             count = counts[root]
-            if independent and not isinstance(count, jax.Array) and (count > 1).any():
+            if most_shared and not isinstance(count, jax.Array) and (count > most_shared).any():
                 reason = "the outputs share a hidden label, so they are not independent"
                 raise Refusal(reason, *(location_of(label.equation) for label in self.hidden.drawn[:3]))
             share = root.logs / jnp.maximum(count, 1).astype(self.dtype)
-            shares[root] = jnp.where(count > 1, jnp.nan, share) if independent else share
+            shares[root] = jnp.where(count > most_shared, jnp.nan, share) if most_shared else share
         for source, owners, target in (link for link in reversed(elimination.links) if link.source in counts):
             share = jnp.where(owners < 0, 0, jnp.broadcast_to(shares[target], target.shape).ravel()[owners])
             shares[source] = shares.get(source, 0) + share

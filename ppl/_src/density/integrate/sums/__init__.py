@@ -1,0 +1,1 @@
+"""Sums of independent draws whose law has a closed form, or a short recursion."""
