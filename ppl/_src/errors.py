@@ -68,6 +68,7 @@ class Cause(enum.IntEnum):
     HIDDEN_DRAW = enum.auto()  # a draw is neither recovered nor integrated out
     UNKNOWN_SAMPLER = enum.auto()
     NO_CDF = enum.auto()
+    ENDLESS_LOOP = enum.auto()
     SHARED_KEY = enum.auto()
     TOO_LARGE = enum.auto()
 

@@ -109,6 +109,13 @@ def _behind(
     )
 
 
+def is_inside_a_sampler(equation: JaxprEqn) -> bool:
+    """Whether the step is a library's own, in a sampler that has no known law."""
+    return is_inside_an_object(equation) or any(
+        frame.file.startswith(_SAMPLER_FOLDERS) for frame in frames(equation)
+    )
+
+
 def _unrecognised(derivation: Derivation, targets: Sequence[Var], made_there: bool = True) -> Refusal | None:
     """Blames a sampler without a law that the variables come from, or with `made_there` lie within."""
     known = {var for var, cell in derivation.cells.cells.items() if cell.top()}.difference(targets)

@@ -16,6 +16,7 @@ from ppl._src.errors import Cause, Refusal
 from ppl._src.ir.source import location_of
 
 MAX_STATES = 10_000  # joint values that one term may depend on
+MAX_CHAIN_STATES = math.isqrt(MAX_STATES)  # a step's term reads the state before it and after it
 
 
 @dataclasses.dataclass(frozen=True, eq=False)

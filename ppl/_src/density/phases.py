@@ -9,6 +9,7 @@ from __future__ import annotations
 
 import functools
 
+from ppl._src.density.integrate.conjugate import polar
 from ppl._src.density.integrate.conjugate.beta_binomial import beta_binomial
 from ppl._src.density.integrate.conjugate.dirichlet_multinomial import dirichlet_multinomial
 from ppl._src.density.integrate.conjugate.gamma_poisson import gamma_poisson
@@ -16,6 +17,7 @@ from ppl._src.density.integrate.conjugate.gumbel import arg_max
 from ppl._src.density.integrate.conjugate.ratios import gamma_ratio
 from ppl._src.density.integrate.conjugate.shares import gamma_shares
 from ppl._src.density.integrate.conjugate.student import student
+from ppl._src.density.integrate.gaussian import conditioning
 from ppl._src.density.integrate.gaussian.merging import MERGING, merged
 from ppl._src.density.integrate.sums import (
     closed,
@@ -29,8 +31,11 @@ from ppl._src.density.integrate.sums import (
 from ppl._src.density.integrate.sums.summation import SUMMING
 from ppl._src.density.model import Model
 from ppl._src.density.rows import Derive
+from ppl._src.density.stopping.absorbing import read_as_padded
 from ppl._src.density.transforms import (
+    arrivals,
     atoms,
+    contests,
     exact_logs,
     extrema,
     folds,
@@ -41,7 +46,9 @@ from ppl._src.density.transforms import (
     margins,
     moves,
     order,
+    races,
     rounding,
+    selection,
     selects,
     separating,
     thresholds,
@@ -49,6 +56,7 @@ from ppl._src.density.transforms import (
 )
 from ppl._src.ir.primitives import COMPARISONS, CUSTOM_CALLS, ELEMENTWISE, READING, REARRANGING
 from ppl._src.ir.rewriting import Phase, Rewrite
+from ppl._src.normalise.accumulators import without_loop
 
 # These lose nothing that inversion could have recovered, so every model gets them.
 BRANCHING = Phase(
@@ -68,6 +76,8 @@ CLOSED_SUMS = Phase(
         Rewrite(["add", "sub"], closed.added),
         Rewrite(["draw"], thinning.thinned),
         Rewrite(["dot_general"], spellings.product_with_weights),
+        Rewrite(["reduce_sum"], spellings.sum_of_parts),
+        Rewrite(spellings.REDUCTIONS, spellings.last_total),
         Rewrite(["hypot"], spellings.length),
         Rewrite(["reduce_prod"], spellings.product_of_terms),
     ],
@@ -85,8 +95,15 @@ SPELLINGS = Phase(
         Rewrite(["cond"], idioms.as_select),
         Rewrite(["mul", "div"], idioms.product_of_exponentials),
         Rewrite(["log", "log1p"], idioms.exponential),
-        Rewrite(["eq", "ne"], idioms.equal_to_least),
+        Rewrite(["eq", "ne"], idioms.equal_to),
         Rewrite(COMPARISONS, idioms.difference_of_normals),
+        Rewrite(COMPARISONS, contests.of_logs),
+        Rewrite(COMPARISONS, contests.contest),
+        Rewrite(["argmax", "argmin"], contests.stacked_field),
+        Rewrite(["max", "min"], idioms.flag_of_clip),
+        Rewrite(["select_n"], idioms.guarded_case),
+        Rewrite(["mul"], polar.along_each_axis),
+        Rewrite(["draw"], polar.box_muller),
     ],
 )
 COINS = Phase("push forward: coins", [Rewrite(COMPARISONS, idioms.coin)])
@@ -100,6 +117,16 @@ MOVES = Phase(
         Rewrite(ELEMENTWISE, moves.ahead_of_layout),
     ],
 )
+ACCUMULATORS = Phase("normalise: a loop that only accumulates", [Rewrite(["scan"], without_loop)])
+DEPENDENT = Phase(
+    "push forward: values that are seen together",
+    [
+        Rewrite(["max", "min", "reduce_max", "reduce_min"], races.raced),
+        Rewrite(["cumsum"], arrivals.until_closing),
+        Rewrite(conditioning.LOSSY, conditioning.conditioned),
+    ],
+)
+PADDING = Phase("push forward: padding after the end", [Rewrite(["scan"], read_as_padded)])
 INTO_LOOPS = Phase("push forward: noise into loops", [Rewrite(["scan"], moves.into_loop)])
 LOSSY_STEPS = Phase(
     "push forward",
@@ -146,4 +173,9 @@ def tables(derive: Derive) -> list[Phase[Model]]:
         asking(["add", "sub"], tabling.tabled_addends),
         asking(first_success.SEEKING, first_success.first_success),
     ]
-    return [Phase("collapse: tallies", counts), Phase("collapse: reductions", totals)]
+    chosen = [asking(["select_n", "mul"], selection.selected_on)]
+    return [
+        Phase("collapse: tallies", counts),
+        Phase("collapse: reductions", totals),
+        Phase("push forward: selection", chosen),
+    ]

@@ -18,12 +18,14 @@ import jax.numpy as jnp
 from jax.extend.core import JaxprEqn
 
 from ppl._src.density import phases
-from ppl._src.density.integrate.discrete.hidden import hidden_labels
+from ppl._src.density.integrate.discrete.hidden import hidden_labels, label_draws
 from ppl._src.density.integrate.discrete.marginal import Marginal
+from ppl._src.density.integrate.discrete.running import opened_as_loops
 from ppl._src.density.integrate.gaussian.integral import integrated
 from ppl._src.density.inverted import Density
 from ppl._src.density.lifting import branches, loops
 from ppl._src.density.model import Model
+from ppl._src.density.stopping.loops import stopped
 from ppl._src.density.transforms.gates import hides_an_atom
 from ppl._src.errors import Cause, Refusal
 from ppl._src.ir.editor import Replacement
@@ -33,7 +35,7 @@ from ppl._src.ir.rewriting import Change, History, Offer, Phase, Rewrite, exhaus
 from ppl._src.ir.stage import numpy_promotion
 from ppl._src.laws.law import Law
 from ppl._src.normalise.idioms import IDIOMS
-from ppl._src.normalise.passes import normalise
+from ppl._src.normalise.passes import LOOPS, normalise
 
 LIFT_LOOPS, LIFT_BRANCHES = "lift draws: loops", "lift draws: branches"
 
@@ -48,7 +50,7 @@ def derive(
     program, lifting = normalise(program, history), history.aside()
     model = in_logs(lift(Model.of_sampler(program), lifting))
     density = Density(model, sample)  # its lineage checks the keys, which the other passes count on
-    if not density.draws or not (density.refusal or hides_an_atom(model, density)):
+    if not (density.refusal or hides_an_atom(model, density)):
         history.changes += lifting.changes
         return density
     model = in_logs(push_forward(Model.of_sampler(program), history))
@@ -73,6 +75,7 @@ def likeliest(refusal: Refusal, history: History) -> Refusal:
 
 def lift(model: Model, history: History, folds: bool = True) -> Model:
     """Takes every draw out of its loops and branches. With `folds`, both preimages of `abs` are summed."""
+    _end_loops(model, history)
     if folds:
         _keep_probabilities(model)
     sweep(model, _lifting("cond", functools.partial(_as_one_draw, history)), history)
@@ -81,6 +84,21 @@ def lift(model: Model, history: History, folds: bool = True) -> Model:
         sweep(model, phases.EARLY_LINKS, History())
         sweep(model, phases.BRANCHING, history)
     return model
+
+
+def _end_loops(model: Model, history: History) -> None:
+    """A loop that stops on its own draws becomes some draws, or a `scan`."""
+    offer = functools.partial(stopped, _of_rows, lambda body: lift(body, history.aside(), folds=False))
+    edits = model.edits
+    history.declines += sweep(
+        model, Phase("lift draws: loops that stop", [Rewrite(["while"], offer)]), history
+    )
+    if model.edits > edits:
+        exhaust(model, LOOPS, history)
+
+
+def _of_rows(program: Program, sample: Sequence[jax.Array]) -> Density | Marginal:
+    return density_of(program, sample, integrates=False)
 
 
 def _keep_probabilities(model: Model) -> None:
@@ -111,14 +129,25 @@ def push_forward(model: Model, history: History) -> Model:
         phases.SPELLINGS,
         phases.COINS,
         phases.MOVES,
+        phases.ACCUMULATORS,
         phases.UNLIKE_SUMS,
-        *phases.tables(functools.partial(density_of, integrates=False)),
+        phases.DEPENDENT,
+        *phases.tables(_of_rows),
     ]
     opening = _lifting("cond", functools.partial(_opened, history))
+    _end_loops(model, history)
     _keep_probabilities(model)
     exhaust(
         model,
-        [*first, phases.INTO_LOOPS, phases.EARLY_LINKS, phases.LOGITS, phases.LOSSY_STEPS, opening],
+        [
+            *first,
+            phases.PADDING,
+            phases.INTO_LOOPS,
+            phases.EARLY_LINKS,
+            phases.LOGITS,
+            phases.LOSSY_STEPS,
+            opening,
+        ],
         history,
     )
     edits = model.edits
@@ -137,6 +166,11 @@ def eliminate(
         new = [draw for draw in model.draws() if draw not in density.draws]
         history.changes += [Change("eliminate: Gaussian draws", draw, [draw]) for draw in new]
         density = Density(model, sample)
+    if density.refusal and (labels := [label.equation.outvars[0] for label in label_draws(density)]):
+        model = Model.of_sampler(density.program)
+        if opened := opened_as_loops(model, labels):
+            history.changes += [Change("eliminate: a reduction is a chain", step, []) for step in opened]
+            density = Density(model, sample)
     hidden = density.refusal and hidden_labels(density)
     return Marginal(density, hidden, sample) if hidden else density
 
@@ -144,6 +178,7 @@ def eliminate(
 def separate(model: Model) -> Program:
     """Makes each draw either a parameter or noise as a whole, for inference. Loops keep their draws."""
     opening = _lifting("cond", _as_one_draw_unless_lossy)
+    _end_loops(model, History())
     for phase in (opening, phases.SLICES, phases.HALVES, phases.COINS):
         sweep(model, phase, History())
     return model.program

@@ -9,6 +9,7 @@ from __future__ import annotations
 import dataclasses
 import functools
 import heapq
+import math
 from collections.abc import Callable, Sequence
 from typing import Any
 
@@ -18,6 +19,7 @@ from jax.extend.core import JaxprEqn, Var
 
 from ppl._src.analysis.axes import axis_after, varies_along
 from ppl._src.analysis.narrow import run_narrow
+from ppl._src.density.integrate.discrete.hidden import HOLDER
 from ppl._src.density.integrate.discrete.marginal import Marginal
 from ppl._src.density.inverted import Density
 from ppl._src.density.model import Model
@@ -27,9 +29,10 @@ from ppl._src.inversion.terms import overwritten
 from ppl._src.ir.flatten import Builder, flatten
 from ppl._src.ir.markers import draw_p
 from ppl._src.ir.primitives import is_key
-from ppl._src.ir.program import Program, trace
+from ppl._src.ir.program import Program, attributed_to, trace
 from ppl._src.ir.source import location_of
-from ppl._src.laws.law import law_of, parameter_axes
+from ppl._src.ir.stage import program_of
+from ppl._src.laws.law import WEIGHT, law_of, parameter_axes
 from ppl._src.simplify.chances import may_saturate, steps_behind
 from ppl._src.special.quotient import quotient
 
@@ -45,6 +48,7 @@ class Rows:
 
     Attributes:
       alike: the axes along which all rows have one law.
+      places: for each draw, its axes that run along the long axes of the rows.
     """
 
     sampler: Program
@@ -52,27 +56,35 @@ class Rows:
     draws: Sequence[JaxprEqn]
     shape: tuple[int, ...]
     alike: frozenset[int] = frozenset()
+    places: Sequence[Sequence[Any]] = ()
 
-    def then(self, function: Callable[..., Any], where: Any, *more: Var) -> Rows:
-        """With the outputs that a function makes of these, and of some `more` leaves."""
-        builder, sampler, own = Builder(), self.sampler, tuple(Var(var.aval) for var in more)
-        made = builder.program((), builder.call(function, [*sampler.outputs, *own], where))
-        equations, constants = sampler.equations + made.equations, sampler.constants | made.constants
-        longer = Program(sampler.inputs + own, equations, made.outputs, constants).pruned()
-        return dataclasses.replace(self, sampler=longer, leaves=[*self.leaves, *more])
+    def then(self, function: Callable[..., Any], *more: Var) -> Rows:
+        """With the outputs of `function(a spare key, *outputs, *more)`."""
+
+        def longer(key: Any, *leaves: Any) -> Any:
+            own, spare = jax.random.split(key)
+            with attributed_to(self.sampler.equations[-1]):
+                return function(
+                    spare, *self.sampler(own, *leaves[: len(self.leaves)]), *leaves[len(self.leaves) :]
+                )
+
+        types = [var.aval for var in (*self.sampler.inputs, *more)]
+        return dataclasses.replace(self, sampler=program_of(longer, *types)[0], leaves=[*self.leaves, *more])
+
+    def derived(self, derive: Derive, sample: Sequence[Any], leaves: Sequence[Any]) -> Density | Marginal:
+        return derive(self.sampler.given(dict(zip(self.sampler.inputs[1:], leaves))), sample)
 
     def log_density(self, derive: Derive, sample: Sequence[Any], leaves: Sequence[Any]) -> Any:
         """A term for each row."""
-        density = derive(self.sampler.given(dict(zip(self.sampler.inputs[1:], leaves))), sample)
+        density = self.derived(derive, sample, leaves)
         if not self.shape:
             return density.total()
         is_summed = isinstance(density, Marginal)
-        circuit = density.hidden.circuit if isinstance(density, Marginal) else density.program
-        for draw in (e for e in circuit.equations if e.primitive is draw_p and law_of(e).event_rank):
-            if draw.outvars[0].aval.ndim - law_of(draw).event_rank < len(self.shape):
+        for draw in scored_draws(density):
+            if law_of(draw).event_rank > max(0, draw.outvars[0].aval.ndim - len(self.shape)):
                 reason = f"`{law_of(draw).name}` is scored for all rows at once, and each is needed by itself"
                 raise Refusal(reason, location_of(draw), cause=Cause.HIDDEN_DRAW)
-        width = sum(y.size for y in sample) // max(1, jnp.zeros(self.shape, bool).size)
+        width = sum(y.size for y in sample) // math.prod(self.shape)
         terms = density.per_element(*[width] * is_summed)
         return functools.reduce(jnp.add, (t.sum(tuple(range(len(self.shape), t.ndim))) for t in terms))
 
@@ -89,6 +101,30 @@ class Rows:
             return jnp.broadcast_to(logs, self.shape)[first] if logs.ndim == 0 else logs[first]
 
         return jax.vmap(at, out_axes=-1)(jnp.asarray(values).astype(output.aval.dtype))
+
+
+def scored_draws(density: Density | Marginal) -> list[JaxprEqn]:
+    circuit = density.hidden.circuit if isinstance(density, Marginal) else density.program
+    return [
+        e for e in circuit.equations if e.primitive is draw_p and law_of(e) not in (HOLDER, WEIGHT.meaning)
+    ]
+
+
+def keeps_rows_apart(model: Model, starts: Sequence[Var], shape: tuple[int, ...]) -> bool:
+    """Whether all that follows from these variables has their leading axes, and reads each row by itself."""
+    rows: Axes = {axis: axis for axis, size in enumerate(shape) if size > 1}
+    reached = model.downstream(starts)
+    reads = (
+        (step, i)
+        for var in reached
+        for step in filter(None, model.readers[var])
+        for i, v in enumerate(step.invars)
+        if v is var
+    )
+    is_apart = lambda step, i: (
+        step.outvars[0].aval.shape[: len(shape)] == shape and _operand_axes(model, step, i, rows) == rows
+    )
+    return not rows or all(is_apart(*read) for read in reads)
 
 
 def _operand_axes(model: Model, equation: JaxprEqn, position: int, axes: Axes) -> Axes:
@@ -174,7 +210,14 @@ def rows_behind(
         if all(is_same(*read, row) for read in reads) and all(is_plain(d, row) for d in draws)
     ]
     sampler, leaves = _sampler(model, inside, outputs, [var for var, _ in reads])
-    return Rows(sampler, leaves, draws, shape, frozenset(alike))
+    return Rows(
+        sampler,
+        leaves,
+        draws,
+        shape,
+        frozenset(alike),
+        [[axes[d.outvars[0]][row] for row in rows] for d in draws],
+    )
 
 
 def _sampler(

@@ -1,4 +1,4 @@
-"""Laws of the sum or difference of two Poisson or binomial counts, and of counts tallied in cells."""
+"""Laws of the sum or difference of two Poisson or binomial counts, of renewals, and of tallies."""
 
 from __future__ import annotations
 
@@ -12,11 +12,12 @@ from jax import lax, nn
 from ppl._src.analysis.intervals import Interval, negated, total
 from ppl._src.errors import Cause, Refusal
 from ppl._src.laws.cdfs.building import piecewise
-from ppl._src.laws.cdfs.steps import from_probability
+from ppl._src.laws.cdfs.steps import from_probability, of_counts
 from ppl._src.laws.discrete import BINOMIAL, COINS, POISSON
-from ppl._src.laws.law import Law, Support, nearest_integer, safe_log
-from ppl._src.laws.logspace import Pair, log_add
+from ppl._src.laws.law import Law, Support, counts, nearest_integer, safe_log
+from ppl._src.laws.logspace import Pair, certain, either, log_add, log_between
 from ppl._src.laws.multivariate import log_multinomial
+from ppl._src.special.incomplete import gamma_tails
 from ppl._src.special.logarithms import from_one_tail
 from ppl._src.special.nodes import log_series, of_one_type, peak_of, with_forward_slopes
 
@@ -113,6 +114,24 @@ def count_sum(first: Law, second: Law, sign: int) -> Law:
         lambda *p: jnp.isnan(first.fault(*split(p)[0]) + second.fault(*split(p)[1])),
         log_tails=piecewise(tails, lambda x, *p: (x < ends(*p)[0], x >= ends(*p)[1]), lambda *p: 0),
     )
+
+
+def _renewed(k: Any, a: Any, x: Any) -> Pair:
+    """The logs of P(N < k) and P(N >= k), where N counts the Gamma(a) gaps that fit within x."""
+    is_sure = (k <= 0) | (x <= 0)
+    inside = jnp.where(is_sure, 1, x)
+    return either(
+        is_sure, certain(k > 0, x.dtype), gamma_tails(jnp.maximum(k, 1) * a, inside, jnp.log(inside))[::-1]
+    )
+
+
+RENEWALS = Law(
+    "count of gamma renewals",
+    lambda k, a, x: log_between(_renewed(k, a, x), _renewed(k + 1, a, x)),
+    counts(0),
+    lambda a, x: (a <= 0) | (x < 0),
+    log_tails=of_counts(lambda k, a, x: _renewed(k + 1, a, x), 0),
+)
 
 
 def _with_rest(x: Any, n: Any) -> Any:

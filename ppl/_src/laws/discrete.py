@@ -82,10 +82,15 @@ def _poisson(deviance: Callable[..., Any], **more: Any) -> Law:
     return Law("poisson", lambda x, rate: saddle.log_poisson_peak(x) - deviance(x, rate), counts(0), **more)
 
 
+def geometric_of_logs(first: int) -> Law:
+    return geometric(from_logs, first, invalid=lambda success, _: success == -jnp.inf)
+
+
 def geometric_of_probability(first: int) -> Law:
-    linked = geometric(from_logs, first, invalid=lambda success, _: success == -jnp.inf)
     invalid = lambda p: _not_probability(p) | (p == 0)
-    return geometric(from_probability, first, invalid=invalid, links=[Link(Via.LOGS, linked)])
+    return geometric(
+        from_probability, first, invalid=invalid, links=[Link(Via.LOGS, geometric_of_logs(first))]
+    )
 
 
 BERNOULLI_OF_LOGS, BINOMIAL_OF_LOGS = bernoulli(from_logs), binomial(from_logs)
@@ -95,12 +100,13 @@ COINS = binomial(from_probability, links=[Link(Via.CLIPPED_LOGS, BINOMIAL_OF_LOG
 BINOMIAL = binomial(
     from_probability, lambda n, p: (n < 0) | _not_probability(p), links=[Link(Via.LOGS, BINOMIAL_OF_LOGS)]
 )
-GEOMETRIC = geometric_of_probability(1)
+GEOMETRIC, GEOMETRIC_OF_LOGS = geometric_of_probability(1), geometric_of_logs(1)
 # The failures before a number of successes, which is the first parameter.
+FAILURES_OF_LOGS = negative_binomial(lambda success, failure: (failure, success))
 FAILURES = negative_binomial(
     lambda p: from_probability(p)[::-1],
     invalid=lambda _, p: _not_probability(p) | (p == 0),
-    links=[Link(Via.LOGS, negative_binomial(lambda success, failure: (failure, success)))],
+    links=[Link(Via.LOGS, FAILURES_OF_LOGS)],
 )
 # A Poisson whose rate is c times a Gamma(a); the parameters are a and c.
 GAMMA_POISSON = negative_binomial(_from_odds, "gamma-Poisson", invalid=lambda a, c: (a < 0) | (c < 0))

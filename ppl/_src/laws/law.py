@@ -128,6 +128,7 @@ class Law:
     log_tails: LogTails | None = None
     # (x, *p) -> the `Atom`s that x may be one of, for a law that has atoms but lies on no lattice.
     atoms: Callable[..., list[Atom]] | None = None
+    atom_bounds: Interval = REALS  # where those can be
     collapses: Callable[..., Any] | None = None  # (*p) -> where all the mass is at zero
     holds_a_flag: bool = False  # its density includes the mass of a flag, so all its elements must be scored
     refusal: Refusal | None = None  # why it cannot be scored as it stands

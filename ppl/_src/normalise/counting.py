@@ -24,7 +24,7 @@ from ppl._src.ir.rewriting import Offer
 MAX_STEPS = 2**26  # a `while` loop that would run for longer is left as it is
 
 
-def _loop_of(equation: JaxprEqn, constants: dict[Var, Any]) -> Loop:
+def while_body(equation: JaxprEqn, constants: dict[Var, Any]) -> Loop:
     """The body of a `while` loop, with a length that has yet to be found."""
     _, consts, carry = while_operands(equation, equation.invars)
     body = body_program(equation.params["body_jaxpr"], equation, consts, constants)
@@ -38,13 +38,21 @@ def _is_pure(program: Program) -> bool:
     return all(map(Graph(program.given(dict.fromkeys(program.inputs))).is_static, program.outputs))
 
 
-def trip_count(equation: JaxprEqn, static: Callable[[int], Any], loop: Loop | None = None) -> int | None:
+def while_test(equation: JaxprEqn, constants: dict[Var, Any]) -> Program:
+    """The test of a `while` loop, as a program of its own constants and then the states."""
+    consts = equation.invars[: equation.params["cond_nconsts"]]
+    return body_program(equation.params["cond_jaxpr"], equation, consts, constants)
+
+
+def trip_count(
+    equation: JaxprEqn, static: Callable[[int], Any], loop: Loop | None = None, test: Program | None = None
+) -> int | None:
     """How many steps a `while` loop takes, if its test follows from operands that are known at trace time.
 
-    `static` gives the value of the operand at a position, or None.
+    `static` gives the value of the operand at a position, or None. A `test` takes the place of the loop's.
     """
-    loop, first = loop or _loop_of(equation, {}), equation.params["cond_nconsts"]
-    test = body_program(equation.params["cond_jaxpr"], equation, equation.invars[:first], {})
+    loop, first = loop or while_body(equation, {}), equation.params["cond_nconsts"]
+    test = test or while_test(equation, {})
     read = {*test.outputs, *(var for step in test.equations for var in step.invars)}
     tested = {own: carry.previous for own, carry in zip(test.inputs[first:], loop.carries) if own in read}
     needed = loop.needs(tested.values())
@@ -70,7 +78,7 @@ def trip_count(equation: JaxprEqn, static: Callable[[int], Any], loop: Loop | No
 
 
 def as_scan(editor: Analysed, equation: JaxprEqn) -> Offer:
-    graph, loop, builder = editor.graph, _loop_of(equation, editor.constants), Builder()
+    graph, loop, builder = editor.graph, while_body(equation, editor.constants), Builder()
     static = lambda var: graph.static(var) if graph.is_static(var) and not is_key(var.aval) else None
     if (length := trip_count(equation, lambda i: static(equation.invars[i]), loop)) is None:
         return None

@@ -119,9 +119,8 @@ def clamped(editor: Analysed, equation: JaxprEqn) -> Offer:
 
 
 def settled_choice(editor: Analysed, equation: JaxprEqn) -> Offer:
-    """`digitize` selects between two searches, for rising and for falling bins. Constant bins settle that."""
-    searches = any(editor.graph.maker(var, ["lookup"]) for var in equation.invars[1:])
-    if (choice := editor.value_of(equation.invars[0]) if searches else None) is None:
+    """A choice that is one constant everywhere, as that of `digitize` between rising and falling bins."""
+    if (choice := editor.value_of(equation.invars[0])) is None:
         return None
     return editor.define(Builder(), {equation.outvars[0]: equation.invars[1 + int(choice)]})
 
@@ -154,23 +153,6 @@ def choice_of_extremum(editor: Analysed, equation: JaxprEqn) -> Offer:
         )
         if fits and all(map(editor.are_equal, cases, order)):
             return editor.rewrite(equation, extremum, order)
-    return None
-
-
-def flag_of_extremum(editor: Analysed, equation: JaxprEqn) -> Offer:
-    """With `y = minimum(t, c)`, the flags `y < c`, `y == c` and the like compare t with c."""
-    name = equation.primitive.name
-    for side, (y, limit) in enumerate((equation.invars, equation.invars[::-1])):
-        extremum = editor.graph.maker(y, ("min", "max"), ())
-        matches = [editor.are_equal(var, limit) for var in extremum.invars] if extremum else []
-        if extremum is None or sum(matches) != 1 or y.aval.shape != equation.outvars[0].aval.shape:
-            continue
-        is_min = extremum.primitive.name == "min"
-        inward, outward = ("lt", "ge") if is_min != bool(side) else ("gt", "le")
-        if name in (inward, "ne", outward, "eq"):
-            beats, ties = (lax.lt, lax.ge) if is_min else (lax.gt, lax.le)
-            operands = extremum.invars if matches[1] else extremum.invars[::-1]
-            return editor.rewrite(equation, beats if name in (inward, "ne") else ties, operands)
     return None
 
 
@@ -221,6 +203,5 @@ IDIOMS = Phase(
         Rewrite(["top_k"], top_values),
         Rewrite(["add"], blend),
         Rewrite(["add"], doubled),
-        Rewrite([*COMPARISONS, "eq", "ne"], flag_of_extremum),
     ],
 )

@@ -42,7 +42,7 @@ def lifted(model: Model, scan: JaxprEqn, body: Model) -> Replacement:
     if not (needed := loop.needs([*draw_keys, *map(inner.get, key_results)])).isdisjoint(noise):
         reason = "a key inside `scan` depends on an earlier draw"
         raise Refusal(reason, location_of(scan), remedy="Make each step's key with `jax.random.split`.")
-    keys = _emit_keys(builder, loop, draw_keys, key_results, needed)
+    keys = emit_keys(builder, loop, draw_keys, key_results, needed)
 
     changing = loop.body.descendants(loop.body.inputs[loop.num_consts :])
     parameters = list(dict.fromkeys(var for draw in draws for var in draw.invars[1:]))
@@ -79,7 +79,7 @@ def lifted(model: Model, scan: JaxprEqn, body: Model) -> Replacement:
     return Replacement.of(builder)
 
 
-def _emit_keys(
+def emit_keys(
     builder: Builder, loop: Loop, keys: Sequence[Var], results: set[Var], needed: set[Var]
 ) -> list[Var]:
     """Every step's keys. Other states that they need run first, so that the loop left carries only keys."""

@@ -142,6 +142,11 @@ class Measure(abc.ABC):
         return self.bounds.is_integer or any(part.has_atoms for part in self.parts)
 
     @property
+    def atom_bounds(self) -> Interval:
+        """Where the atoms can be, if there are any."""
+        return self.bounds
+
+    @property
     def obstacle(self) -> Refusal | None:
         """Why the measure has no `log_tails`, if it has none."""
         return next(filter(None, (part.obstacle for part in self.parts)), None)
@@ -203,6 +208,7 @@ class Measure(abc.ABC):
             takes_floats=False,
             log_tails=None if self.obstacle else log_tails,
             atoms=(lambda x, *p: self.atoms(x, at(p))) if is_mixed else None,
+            atom_bounds=self.atom_bounds,
             holds_a_flag=self.holds_a_flag,
             depth=1 + max((law_of(draw).depth for draw in self.draws), default=0),
         )

@@ -15,6 +15,7 @@ import jax.numpy as jnp
 from jax import lax
 from jax.extend.core import JaxprEqn, Var
 
+from ppl._src.analysis.intervals import Interval
 from ppl._src.density.draws import (
     at_atom,
     for_each_call,
@@ -63,6 +64,10 @@ class Pushforward(Measure):
     @property
     def has_atoms(self) -> bool:
         return self.base.discrete or self.base.atoms is not None
+
+    @property
+    def atom_bounds(self) -> Interval:
+        return self.base.atom_bounds if self.base.atoms and self.map.is_identity else self.bounds
 
     @property
     def is_discrete(self) -> bool:

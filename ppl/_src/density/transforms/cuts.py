@@ -15,6 +15,7 @@ import jax.numpy as jnp
 from jax import lax
 from jax.extend.core import JaxprEqn, Var
 
+from ppl._src.analysis.intervals import Interval
 from ppl._src.density.draws import at_atom
 from ppl._src.density.measures.finding import (
     as_draw,
@@ -30,7 +31,8 @@ from ppl._src.errors import Cause, Refusal
 from ppl._src.ir.primitives import COMPARISONS, ordered
 from ppl._src.ir.rewriting import Offer
 from ppl._src.laws.law import ULPS, Atom
-from ppl._src.laws.logspace import log_add, log_between
+from ppl._src.laws.logspace import Pair, either, log_add, log_between
+from ppl._src.special.logarithms import from_smaller
 
 
 @dataclasses.dataclass(frozen=True, eq=False)
@@ -53,10 +55,34 @@ class Cut(Measure):
         return self.flag is not None
 
     @property
-    def obstacle(self) -> Refusal:
-        return Refusal(
-            f"a distribution function is needed, and none is known for {self.name}", cause=Cause.NO_CDF
+    def atom_bounds(self) -> Interval:
+        return self.parts[2].bounds
+
+    @property
+    def obstacle(self) -> Refusal | None:
+        if self.is_two_sided or self.flag:
+            return Refusal(
+                f"a distribution function is needed, and none is known for {self.name}", cause=Cause.NO_CDF
+            )
+        return self.outer.obstacle
+
+    def log_tails(self, y: Any, at: Values, strict: bool = False) -> Pair:
+        (compared, kept, known), limit = self.parts, jnp.asarray(at[self.limit], self.real)
+        own, (low, high) = {var: at[var] for var in kept.parameters}, compared.ends(at)
+        x, increasing = jnp.broadcast_to(y, self.aval.shape), True
+        if self.outer.steps:
+            ends = (jnp.maximum(limit, low), high) if self.keeps_above else (low, jnp.minimum(limit, high))
+            image, back = self.outer.image_of(ends, own), self.outer.inverse(x, own)
+            increasing, middle = image.increasing, sum(jnp.nan_to_num(end) / 2 for end in image.ends)
+            x = jnp.where(back.outside, jnp.where((y > middle) == increasing, jnp.inf, -jnp.inf), back.x)
+        is_kept = (x > limit) == self.keeps_above
+        edge, here = (
+            compared.log_tails(limit, at),
+            compared.log_tails(jnp.where(is_kept | jnp.isnan(x), x, limit), at),
         )
+        sides = (log_between(edge, here), here[1]) if self.keeps_above else (here[0], log_between(here, edge))
+        pairs = zip(either(increasing, sides, sides[::-1]), known.log_tails(y, at, strict))
+        return from_smaller(*(log_add(side, edge[not self.keeps_above] + atom) for side, atom in pairs))
 
     def atoms(self, y: Any, at: Values) -> list[Atom]:
         (atom,) = self.parts[2].atoms(y, at)
@@ -115,8 +141,16 @@ def cut(model: Model, equation: JaxprEqn) -> Offer:
             compared, outer = pushforward(model, x, cone), _from(kept, x, model)
             if compared is None or outer is None or compared.draw is not kept.draw:
                 continue
+            keeps_above, (low, high, _) = (side is larger) == kept_code, model.ranges[x]
+            if x is side:
+                low, high = (
+                    (max(low, model.ranges[limit].low), high)
+                    if keeps_above
+                    else (low, min(high, model.ranges[limit].high))
+                )
+            outer = outer.tail(x, Interval(low, high), outer.steps)
             parts = [compared, kept, fixed(model, cases[not kept_code])]
-            name, keeps_above = f"{kept.name} cut at a limit", (side is larger) == kept_code
+            name = f"{kept.name} cut at a limit"
             measure = Cut(
                 name,
                 result.aval,
@@ -130,6 +164,5 @@ def cut(model: Model, equation: JaxprEqn) -> Offer:
             )
             if model.only_reader(choice):
                 return as_draw(model, equation, measure, cone, [compared])
-            given = lambda flag, measure=measure: dataclasses.replace(measure, flag=flag)
-            return with_flag(model, equation, comparison, given, 2, cone, [compared])
+            return with_flag(model, equation, choice, measure, cone, [compared])
     return None

@@ -11,6 +11,7 @@ from __future__ import annotations
 
 import dataclasses
 import functools
+import math
 from collections.abc import Sequence
 from typing import Any
 
@@ -26,8 +27,7 @@ from ppl._src.density.measures.finding import (
 from ppl._src.density.measures.measure import Fixed, Measure, Values
 from ppl._src.density.model import Cone, Model
 from ppl._src.density.transforms.columns import Columns, are_independent, columns_of
-from ppl._src.density.transforms.flags import with_flag
-from ppl._src.ir.primitives import COMPARISONS, ordered
+from ppl._src.density.transforms.frailty import with_frailty
 from ppl._src.ir.rewriting import Offer
 from ppl._src.laws.law import Atom
 from ppl._src.laws.logspace import Pair, log_add, log_sum
@@ -58,20 +58,29 @@ def _total(blocks: Sequence[Any]) -> Any:
 
 @dataclasses.dataclass(frozen=True, eq=False)
 class Extremum(Measure):
-    """The law of a minimum or maximum. `which`, if given, holds the winning column's entry of `codes`."""
+    """The law of a minimum or maximum. `flag`, if given, holds the winning column's entry of `codes`."""
 
     columns: Sequence[Columns]
     largest: bool
-    which: Var | None = None
+    flag: Var | None = None
     codes: Sequence[int] = ()
 
     @property
     def own_parameters(self) -> Sequence[Var]:
-        return [self.which] if self.which else []
+        return [self.flag] if self.flag else []
 
     @property
     def holds_a_flag(self) -> bool:
-        return self.which is not None
+        return self.flag is not None
+
+    @property
+    def has_atoms(self) -> bool:
+        """An infinite time never beats one that has a density."""
+        never = (-math.inf if self.largest else math.inf,) * 2
+        with_atoms = [part for part in self.parts if part.has_atoms]
+        if len(with_atoms) < len(self.parts) and all(part.atom_bounds[:2] == never for part in with_atoms):
+            return False
+        return super().has_atoms
 
     def _best(self, values: Sequence[Any]) -> Any:
         each = jnp.concatenate([column.collect(x) for column, x in zip(self.columns, values)], -1)
@@ -83,17 +92,17 @@ class Extremum(Measure):
         pairs = [tuple(map(column.collect, pair)) for column, pair in zip(self.columns, found)]
         return [pair[::-1] if self.largest else pair for pair in pairs]  # type: ignore[misc]
 
-    def _chosen(self, at: Values) -> list[Any]:
-        if self.which is None:
+    def chosen(self, at: Values) -> list[Any]:
+        if self.flag is None:
             return [True] * len(self.columns)
         codes = np.split(np.array(self.codes), np.cumsum([column.count for column in self.columns])[:-1])
-        return [at[self.which][..., None].astype(int) == own for own in codes]
+        return [at[self.flag][..., None].astype(int) == own for own in codes]
 
     def _atoms(self, y: Any, at: Values) -> list[list[Atom]]:
         found = (column.part.atoms(column.spread(y), at) for column in self.columns)
         return [
             [Atom(c.collect(a.place), c.collect(a.size), c.collect(a.present) & chosen) for a in atoms]
-            for c, atoms, chosen in zip(self.columns, found, self._chosen(at))
+            for c, atoms, chosen in zip(self.columns, found, self.chosen(at))
         ]
 
     def atoms(self, y: Any, at: Values) -> list[Atom]:
@@ -120,8 +129,8 @@ class Extremum(Measure):
         for column, mass, (firmly, before, after) in zip(self.columns, is_mass, rivals):
             own = column.collect(column.part.scored(column.spread(y), at))
             terms.append(own + after + (before if strict is lenient else jnp.where(mass, firmly, before)))
-        if self.which is not None:
-            picked = (jnp.where(chosen, term, 0).sum(-1) for chosen, term in zip(self._chosen(at), terms))
+        if self.flag is not None:
+            picked = (jnp.where(chosen, term, 0).sum(-1) for chosen, term in zip(self.chosen(at), terms))
             return functools.reduce(jnp.add, picked)
         if self.has_atoms and not self.bounds.is_integer:
             terms = [jnp.where(is_atom[..., None] & ~mass, -jnp.inf, t) for mass, t in zip(is_mass, terms)]
@@ -132,8 +141,8 @@ class Extremum(Measure):
         (atom,) = known.atoms(y, at)
         is_limit = is_near = at_atom(y, [atom])[0]
         impossible = ((y < atom.place) if self.largest else (y > atom.place)) & ~is_near
-        if self.which is not None:
-            is_limit = self._chosen(at)[self.parts[1] is known][..., 0]
+        if self.flag is not None:
+            is_limit = self.chosen(at)[self.parts[1] is known][..., 0]
             impossible |= is_limit & ~is_near & ~jnp.isnan(y)
         return random.censored(y, atom.place, is_limit & ~jnp.isnan(y), impossible, int(not self.largest), at)
 
@@ -159,8 +168,7 @@ class Extremum(Measure):
         return self._best(lows), self._best(highs)
 
 
-def _extremum(model: Model, equation: JaxprEqn, columns: Sequence[Columns]) -> Extremum:
-    (result,), largest = equation.outvars, equation.primitive.name.endswith("max")
+def extremum(model: Model, result: Var, largest: bool, columns: Sequence[Columns]) -> Extremum:
     parts = [column.part for column in columns]
     random = " and ".join(dict.fromkeys(part.name for part in parts if part.draws))
     name = f"{'greatest' if largest else 'least'} of {random}"
@@ -169,25 +177,19 @@ def _extremum(model: Model, equation: JaxprEqn, columns: Sequence[Columns]) -> E
     return Extremum(name, result.aval, model.ranges[result], parts, columns, largest)
 
 
-def _draw(model: Model, equation: JaxprEqn, measure: Extremum, cone: Cone, flag: JaxprEqn | None) -> Offer:
+def _draw(model: Model, equation: JaxprEqn, measure: Extremum, cone: Cone) -> Offer:
     if not are_independent(measure.columns):
         return None
-    if flag is None:
-        return as_draw(model, equation, measure, cone, measure.parts)
-    given = lambda which: dataclasses.replace(measure, which=which)
-    return with_flag(model, equation, flag, given, len(measure.codes), cone, measure.parts)
+    return with_frailty(model, measure, lambda whole: as_draw(model, equation, whole, cone, measure.parts))
 
 
 def of_operands(model: Model, equation: JaxprEqn) -> Offer:
     """Rewrites `max` or `min` as a draw from an `Extremum`. Nested calls of one kind are taken together."""
     name, (result,) = equation.primitive.name, equation.outvars
     operands, tree = list(equation.invars), [equation]
-    comparing = (e for var in operands for e in model.readers[var] if e and e.primitive.name in COMPARISONS)
-    same = lambda sides: all(map(model.are_equal, sides, operands))
-    flag = next((e for e in comparing if same(e.invars) or same(e.invars[::-1])), None)
-    if flag is None and (outer := model.only_reader(result, name)) and _joins(model, outer, result):
+    if (outer := model.only_reader(result, name)) and _joins(model, outer, result):
         return None
-    for var in operands if flag is None else ():
+    for var in operands:
         if (
             (maker := model.graph.maker(var, [name], ()))
             and model.only_reader(var)
@@ -195,16 +197,9 @@ def of_operands(model: Model, equation: JaxprEqn) -> Offer:
         ):
             tree.append(maker)
             operands.extend(maker.invars)
-    inner = {step.outvars[0] for step in tree}
-    leaves, codes = [var for var in operands if var not in inner], ()
-    if flag is not None:
-        smaller, _, is_strict = ordered(flag)
-        leaves = leaves if model.are_equal(leaves[0], smaller) == (name == "min") else leaves[::-1]
-        leaves, codes = (leaves[::-1], (0, 1)) if is_strict else (leaves, (1, 0))  # type: ignore[assignment]
-    cone, shape = model.cone(*tree, *filter(None, [flag])), result.aval.shape
-    columns = [Columns(part_of(model, var, cone, shape), shape) for var in leaves]
-    measure = dataclasses.replace(_extremum(model, equation, columns), codes=codes)
-    return _draw(model, equation, measure, cone, flag)
+    inner, cone, shape = {step.outvars[0] for step in tree}, model.cone(*tree), result.aval.shape
+    columns = [Columns(part_of(model, var, cone, shape), shape) for var in operands if var not in inner]
+    return _draw(model, equation, extremum(model, result, name == "max", columns), cone)
 
 
 def _joins(model: Model, outer: JaxprEqn, var: Var) -> bool:
@@ -213,12 +208,10 @@ def _joins(model: Model, outer: JaxprEqn, var: Var) -> bool:
 
 def along_axes(model: Model, equation: JaxprEqn) -> Offer:
     """Rewrites `reduce_max` or `reduce_min` as a draw from an `Extremum`."""
-    (operand,), axes = equation.invars, tuple(equation.params["axes"])
-    index = "arg" + equation.primitive.name.removeprefix("reduce_")
-    asks = lambda e: e is not None and e.primitive.name == index and tuple(e.params["axes"]) == axes
-    flag = next(filter(asks, model.readers[operand]), None)
-    columns, cone = columns_of(model, operand, axes, [equation, *filter(None, [flag])])
-    codes = range(sum(column.count for column in columns)) if flag else ()
+    columns, cone = columns_of(model, equation.invars[0], equation.params["axes"], [equation])
     return _draw(
-        model, equation, dataclasses.replace(_extremum(model, equation, columns), codes=codes), cone, flag
+        model,
+        equation,
+        extremum(model, equation.outvars[0], equation.primitive.name == "reduce_max", columns),
+        cone,
     )

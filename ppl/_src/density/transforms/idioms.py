@@ -9,19 +9,24 @@ import jax.numpy as jnp
 from jax import lax, random
 from jax.extend.core import JaxprEqn, jaxpr_as_fun
 
+from ppl._src.density.integrate.conjugate.editing import Edit
 from ppl._src.density.measures.finding import (
     is_private,
     pushforward,
 )
-from ppl._src.density.model import Model
+from ppl._src.density.model import Model, is_elementwise
+from ppl._src.ir.compat import vary_like
 from ppl._src.ir.flatten import Builder
 from ppl._src.ir.markers import draw_p
-from ppl._src.ir.primitives import body_of, is_key, ordered
+from ppl._src.ir.primitives import COMPARISONS, body_of, is_key, ordered
 from ppl._src.ir.rewriting import Offer
 from ppl._src.laws import continuous
 from ppl._src.laws.derived import emit_draw
 from ppl._src.laws.discrete import BERNOULLI
 from ppl._src.laws.law import law_of
+
+_TESTS = (*COMPARISONS, "eq", "ne")
+_TOTAL = ("add", "sub", "mul", "div", "neg", "copy", "sow", "convert_element_type", "exp", "logistic", "tanh")
 
 
 def opened(model: Model, equation: JaxprEqn) -> Offer:
@@ -46,17 +51,88 @@ def as_select(model: Model, equation: JaxprEqn) -> Offer:
     return model.rewrite(equation, selected, [index, *operands])
 
 
-def equal_to_least(model: Model, equation: JaxprEqn) -> Offer:
-    """`count == 0` is `count <= 0`."""
+def equal_to(model: Model, equation: JaxprEqn) -> Offer:
+    """A count equals k if it lies on neither side. A value with a density equals nothing, and is no NaN."""
+    is_equal, aval = equation.primitive.name == "eq", equation.outvars[0].aval
     for x, limit in (equation.invars, equation.invars[::-1]):
-        low, high, is_integer = model.ranges[x]
+        (low, high, is_integer), maker = model.ranges[x], model.graph.producer.get(x)
+        noise = pushforward(model, x, model.cone(maker)) if maker and x in model.varying else None
+        if noise is None or None in model.readers[x]:
+            continue
         if (
             is_integer
-            and high == math.inf
-            and model.value_of(limit) == low
-            and is_private(model, x, equation)
+            and high - low == math.inf
+            and x is not limit
+            and all(e.primitive.name in _TESTS for e in model.readers[x])
         ):
-            return model.rewrite(equation, lax.le if equation.primitive.name == "eq" else lax.gt, [x, limit])
+            if model.value_of(limit) == low:
+                return model.rewrite(equation, lax.le if is_equal else lax.gt, [x, limit])
+            between = lambda x, k: (x >= k) & (x <= k) if is_equal else (x < k) | (x > k)
+            return model.rewrite(equation, between, [x, limit])
+        is_plain = (
+            not noise.has_atoms
+            and all(step.primitive.name in _TOTAL for step in noise.map.steps)
+            and not noise.map.obstacle
+        )
+        if (
+            is_plain
+            and set(model.readers[x]) != {equation}
+            and (x is limit or limit not in model.downstream([x]))
+        ):
+            never = lambda value=is_equal == (x is limit): vary_like(jnp.full(aval.shape, value), aval)
+            return model.rewrite(equation, never, [])
+    return None
+
+
+def flag_of_clip(model: Model, outer: JaxprEqn) -> Offer:
+    """A value with a density is at or past one of `clip`'s limits exactly where the result is."""
+    is_min = outer.primitive.name == "min"
+    for var, second in (outer.invars, outer.invars[::-1]):
+        inner = model.graph.maker(var, ["max" if is_min else "min"], ()) if model.only_reader(var) else None
+        for x, first in (inner.invars, inner.invars[::-1]) if inner and var in model.varying else ():
+            tests = [step for step in model.readers[x] if step and step.primitive.name in COMPARISONS]
+            noise = pushforward(model, x, model.cone(inner, *tests))
+            if not tests or noise is None or noise.has_atoms:
+                continue
+            edit, (low, high) = Edit(model, outer), (first, second) if is_min else (second, first)
+            if model.ranges[low].high >= model.ranges[high].low:  # limits that cross would hide the tests
+                second = edit.call(lambda c, low, high: jnp.where(low < high, c, jnp.nan), second, low, high)
+            clipped = edit.call(lax.min if is_min else lax.max, var, second)
+            for test in tests:
+                smaller, larger, _ = ordered(test)
+                limit = larger if smaller is x else smaller
+                if not (at_low := model.are_equal(limit, low)) and not model.are_equal(limit, high):
+                    return None
+                compare = {
+                    (True, True): lax.le,
+                    (True, False): lax.gt,
+                    (False, True): lax.lt,
+                    (False, False): lax.ge,
+                }
+                edit.define(
+                    test.outvars[0], edit.call(compare[at_low, smaller is x], outer.outvars[0], limit)
+                )
+            edit.define(outer.outvars[0], clipped)
+            return edit.done()
+    return None
+
+
+def guarded_case(model: Model, equation: JaxprEqn) -> Offer:
+    """In `where(ok, f(where(ok, x, 1)), y)`, the inner choice only guards a gradient."""
+    choice, *cases = equation.invars
+    onward = list(equation.outvars)
+    while (step := model.only_reader(onward[-1])) and is_elementwise(step):
+        if (
+            step.primitive.name == "select_n"
+            and step.invars[0] is choice
+            and len(step.invars) == len(equation.invars)
+        ):
+            kept = cases[step.invars.index(onward[-1]) - 1]
+            is_cut = pushforward(
+                model, kept, model.cone(equation, step, *filter(None, [model.graph.producer.get(choice)]))
+            )
+            return model.define(Builder(), {equation.outvars[0]: kept}) if is_cut else None
+        onward.append(step.outvars[0])
     return None
 
 

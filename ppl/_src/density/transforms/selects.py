@@ -15,6 +15,7 @@ import jax.numpy as jnp
 from jax import lax
 from jax.extend.core import JaxprEqn, Var
 
+from ppl._src.analysis.intervals import Interval, hull
 from ppl._src.density.measures.finding import (
     as_draw,
     part_of,
@@ -35,6 +36,11 @@ class Selected(Measure):
     @property
     def own_parameters(self) -> Sequence[Var]:
         return [self.choice]
+
+    @property
+    def atom_bounds(self) -> Interval:
+        own = [part.atom_bounds for part in self.parts if part.has_atoms]
+        return hull(*own) if own else self.bounds
 
     def _pick(self, cases: Sequence[Any], at: Values, dtype: Any = None) -> Any:
         full = (jnp.broadcast_to(jnp.asarray(case, dtype or self.real), self.aval.shape) for case in cases)

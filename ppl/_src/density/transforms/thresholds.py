@@ -1,7 +1,7 @@
 """Comparisons, `searchsorted` and `digitize`: all that they see of a value is the cell that it falls in.
 
 One comparison, one search, or a count of the thresholds passed, becomes a draw of that cell. If a
-continuous value is asked several things, its cell becomes a hidden label, and a point of the cell stands in
+value is asked several things, its cell becomes a hidden label, and a point of the cell stands in
 for it. Nothing else may read the value, and it must have a distribution function.
 """
 
@@ -14,6 +14,7 @@ import jax.numpy as jnp
 from jax.extend.core import JaxprEqn, Var
 
 from ppl._src.analysis.ranges import Interval
+from ppl._src.density.label import count_of
 from ppl._src.density.measures.finding import (
     emitted,
     if_sound,
@@ -26,6 +27,8 @@ from ppl._src.ir.editor import Replacement
 from ppl._src.ir.flatten import Builder
 from ppl._src.ir.primitives import COMPARISONS, ordered
 from ppl._src.ir.rewriting import Offer
+
+_FEW = 64  # values of a count, up to which it is summed out as it is
 
 
 class Question(NamedTuple):
@@ -126,7 +129,10 @@ def _cells(part: Pushforward, thresholds: Var, aval: Any, ties_are_above: bool, 
     return Stairs(name, aval, Interval(0, count, True), [part], step, edge, [thresholds], top)
 
 
-def _inside(cell: Any, edges: Any) -> Any:
+def _inside(cell: Any, edges: Any, is_count: bool) -> Any:
+    if is_count:
+        points = jnp.clip(jnp.concatenate([edges[..., :1] - 0.5, edges + 0.5], -1), -(2**30), 2**30)
+        return jnp.take_along_axis(points, cell[..., None], -1, mode="clip")[..., 0]
     far = jnp.finfo(edges.dtype).max
     edges = jnp.clip(edges, -far / 2, far / 2)
     ends = jnp.full_like(edges[..., :1], far)
@@ -139,12 +145,19 @@ def _ask(model: Model, x: Var, questions: Sequence[Question]) -> Offer:
         return None
     cone, (first, *others) = model.cone(model.graph.producer[x]), questions
     part, steps = pushforward(model, x, cone), None if others else _counted(model, first, x)
-    if part is None or (steps is None and part.has_atoms):
+    is_count = steps is None and part is not None and part.bounds.is_integer
+    if part is None or (steps is None and part.has_atoms and not is_count):
+        return None
+    if is_count and count_of(part.bounds) <= _FEW:
         return None
     builder, where = Builder(), first.equation.source_info
 
     def thresholds(*limits: Any) -> Any:
         each = [question.thresholds(own, x).astype(part.real) for question, own in zip(questions, limits)]
+        if is_count:  # between integers, ties need no rule
+            each = [
+                jnp.ceil(t) - 0.5 if q.ties_are_above else jnp.floor(t) + 0.5 for q, t in zip(questions, each)
+            ]
         rows = jnp.broadcast_shapes(*(array.shape[:-1] for array in each))
         joined = jnp.concatenate([jnp.broadcast_to(array, (*rows, array.shape[-1])) for array in each], -1)
         return joined if joined.shape[-1] == 1 or (steps and first.is_search) else jnp.sort(joined)
@@ -156,7 +169,9 @@ def _ask(model: Model, x: Var, questions: Sequence[Question]) -> Offer:
 
     def replace() -> Replacement:
         cell = emitted(model, builder, measure, where)
-        shown = lambda cell, edges: cell.reshape(result.aval.shape) if steps else _inside(cell, edges)
+        shown = lambda cell, edges: (
+            cell.reshape(result.aval.shape) if steps else _inside(cell, edges, is_count)
+        )
         (value,) = builder.call(lambda *a: shown(*a).astype(result.aval.dtype), [cell, edges], where)
         return model.define(builder, {result: value})
 

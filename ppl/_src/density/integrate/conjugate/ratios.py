@@ -30,10 +30,11 @@ from ppl._src.density.integrate.conjugate.powers import (
     powers_of_gammas,
     set_to_one,
 )
-from ppl._src.density.model import Model
+from ppl._src.density.model import Model, is_elementwise
 from ppl._src.density.trails import (
     Trail,
 )
+from ppl._src.ir.primitives import COMPARISONS, REARRANGING
 from ppl._src.ir.rewriting import Offer
 from ppl._src.laws.continuous import FISHER
 from ppl._src.laws.law import positive
@@ -59,16 +60,32 @@ def _are_opposite(form: Power, other: Power) -> bool:
     return form == other._replace(exponent=-other.exponent)
 
 
+def ratios_over(model: Model, hidden: Trail) -> list[tuple[Trail, Trail]]:
+    """The trails of the hidden gamma and of each numerator, if nothing else reads it."""
+    numerators = lambda: [trail for trail in powers_of_gammas(model) if not trail.may_repeat]
+    return meetings(model, hidden, numerators, _are_opposite)
+
+
+def _is_censored(model: Model, var: Var) -> bool:
+    """Then the gamma is a frailty, and is integrated out once the censoring is known."""
+    later = model.downstream([var], lambda step: is_elementwise(step) or step.primitive.name in REARRANGING)
+    return any(
+        step and step.primitive.name in ("min", "reduce_min", *COMPARISONS)
+        for v in later
+        for step in model.readers[v]
+    )
+
+
 def gamma_ratio(model: Model, draw: JaxprEqn) -> Offer:
     if (hidden := as_gamma(model, draw)) is None:
         return None
-    numerators = lambda: [trail for trail in powers_of_gammas(model) if not trail.may_repeat]
-    pairs = meetings(model, hidden, numerators, _are_opposite)
-    if not pairs:
+    if not (pairs := ratios_over(model, hidden)):
         return None
     (trail, numerator), *others = pairs
     is_private = not (others or trail.may_repeat)
     if is_private and numerator.form.exponent < 0:  # it is simpler the other way up
+        return None
+    if not is_private and _is_censored(model, trail.end) and not model.readers[trail.end].count(None):
         return None
     edit = Edit(model, trail.steps[-1])
     set_to_one(edit, hidden)

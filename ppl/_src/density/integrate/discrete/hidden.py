@@ -91,10 +91,25 @@ def _requiring(condition: Any) -> Any:
     return jnp.where(condition, 0.0, -jnp.inf)
 
 
+def _joined(model: Model, chains: list[MarkovChain], new: MarkovChain, scan: JaxprEqn) -> list[MarkovChain]:
+    """A loop that steps through the states of an earlier one makes one chain with it."""
+    shape = lambda chain: (chain.states[0].before.var.aval.shape, chain.reverse)
+    for chain in chains:
+        moved = model.downstream(label.var for label in chain.labels)
+        if shape(chain) == shape(new) and not moved.keys().isdisjoint(scan.invars):
+            both = MarkovChain([*chain.states, *new.states], new.reverse)
+            return [both if other is chain else other for other in chains]
+    return [*chains, new]
+
+
+def label_draws(density: Density) -> list[Label]:
+    return [label for draw in density.draws if (label := _label_of(density.derivation, draw))]
+
+
 def hidden_labels(density: Density) -> Hidden | None:
     """Treats as hidden every draw with finitely many values that the derivation did not recover."""
     derivation, program = density.derivation, density.program
-    found = [label for draw in density.draws if (label := _label_of(derivation, draw))]
+    found = label_draws(density)
     drawn = [label for label in found if label.count <= MAX_STATES]
     if found and not drawn:
         raise too_many_states(found)
@@ -102,14 +117,14 @@ def hidden_labels(density: Density) -> Hidden | None:
         return None
     for draw in (draw for draw in density.draws if law_of(draw).support.varies):
         raise mixed_branches(draw)
-    model, draws, chains = Model.of_sampler(program), [label.equation for label in drawn], []
+    model, draws, chains = Model.of_sampler(program), [label.equation for label in drawn], list[MarkovChain]()
     labels = [draw.outvars[0] for draw in draws]
     labelled = model.downstream(labels, is_computed)
     for scan in (e for e in program.equations if e.primitive.name == "scan"):
         is_labelled = scan in model.rank and any(var in labelled for var in scan.invars)
         if is_labelled and (cut := cut_loose(model, scan, labelled, drawn, derivation.ranges)):
+            chains = _joined(model, chains, cut[1], scan)
             model.apply(cut[0])
-            chains.append(cut[1])
     others = (draw.outvars[0] for draw in density.draws if draw not in draws)
     noisy = model.downstream((var for var in others if not derivation.cells[var].top()), is_computed)
     states = (label.var for chain in chains for label in chain.labels)

@@ -6,13 +6,14 @@ loose from the last, and `markov` ties them together again.
 
 from __future__ import annotations
 
+import math
 from collections.abc import Collection, Sequence
 
 from jax.extend.core import JaxprEqn, Var
 
 from ppl._src.analysis.intervals import REALS, Interval, hull, point
 from ppl._src.analysis.ranges import Ranges, output_intervals
-from ppl._src.density.label import MAX_STATES, Label, MarkovChain, State, count_of
+from ppl._src.density.label import MAX_CHAIN_STATES, MAX_STATES, Label, MarkovChain, State, count_of
 from ppl._src.density.model import Model
 from ppl._src.ir.editor import Replacement
 from ppl._src.ir.flatten import Builder
@@ -20,7 +21,6 @@ from ppl._src.ir.graph import Graph
 from ppl._src.ir.loops import Loop, stacked_type
 
 _SAME_NUMBER = ("copy", "convert_element_type", "pvary", "stop_gradient")
-_MAX_WIDENINGS = 20
 
 
 def _spans(loop: Loop, operands: Sequence[Interval], moved: Collection[Var]) -> dict[Var, Interval]:
@@ -41,12 +41,14 @@ def _spans(loop: Loop, operands: Sequence[Interval], moved: Collection[Var]) -> 
     }
     spans = {var: hull(*found) if found else point(0) for var, found in starts.items()}
     while spans:
-        for _ in range(_MAX_WIDENINGS):
+        for turn in range(1, MAX_CHAIN_STATES + 1):
             after = following(spans)
             wider = {var: hull(span, after[var]) for var, span in spans.items()}
             growing = {var for var, span in wider.items() if span != spans[var] or not is_few(span)}
             spans = wider
-            if not growing:
+            # A count has room enough once every step has had its turn.
+            is_counted = turn >= loop.length and math.prod(map(count_of, spans.values())) <= MAX_CHAIN_STATES
+            if not growing or is_counted:
                 return spans
             if not all(map(is_few, spans.values())):
                 growing = {var for var, span in spans.items() if not is_few(span)}
@@ -73,11 +75,9 @@ def cut_loose(
     stacked = lambda var: Var(stacked_type(var.aval.update(weak_type=False), loop.length))
     befores = {var: stacked(var) for var in spans}
     cut, afters = loop.having(scanned=befores).stacking([successors[var] for var in spans])
-    cut.emit(builder, cut.results, keeps_loop=False)
+    cut.emit(builder, afters, keeps_loop=False)
     by_var, states = {label.var: label for label in labels}, []
     for (var, span), computed in zip(spans.items(), afters):
-        (last,) = builder.call(lambda each: each[0 if loop.reverse else -1], [computed], loop.where)
-        builder.alias(finals[var], last, loop.where)
         source = outer.get(Graph(loop.body).origin(successors[var], _SAME_NUMBER))
         drawn = by_var.pop(model.graph.origin(source, _SAME_NUMBER), None) if source else None
         is_drawn = drawn is not None and drawn.span == span and drawn.var.aval.shape == computed.aval.shape
@@ -86,5 +86,14 @@ def cut_loose(
         states.append(
             State(Label(befores[var], span, scan), after, start, None if is_drawn else computed, outer[var])
         )
+        (last,) = builder.call(lambda each: each[0 if loop.reverse else -1], [after.var], loop.where)
+        builder.alias(finals[var], last, loop.where)
+    # What else the step computes reads the new state, and not all that went into it.
+    assumed = {successors[var]: state.after.var for var, state in zip(spans, states) if state.computed}
+    rest = loop.having(
+        scanned=befores | {v: label for v, label in assumed.items() if v not in loop.body.inputs}
+    )
+    rest.emit(builder, rest.results, keeps_loop=False)
     needed = [var for state in states for var in (state.computed or state.after.var, state.first)]
-    return Replacement.of(builder, list(befores.values()), needed), MarkovChain(states, loop.reverse)
+    inputs = [*befores.values(), *(state.after.var for state in states if state.computed)]
+    return Replacement.of(builder, inputs, needed), MarkovChain(states, loop.reverse)

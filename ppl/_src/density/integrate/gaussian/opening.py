@@ -47,7 +47,7 @@ def standardised(draw: JaxprEqn) -> Program | None:
     if law is MULTIVARIATE_NORMAL:
         builder = Builder()
         z = emit_draw(builder, NORMAL, draw.invars[:1], [], result.aval, where)
-        coloured = batched(_coloured, tuple((0, *axes[1:]) for axes in draw.params["in_axes"]))
+        coloured = batched(with_covariance, tuple((0, *axes[1:]) for axes in draw.params["in_axes"]))
         builder.alias(result, builder.call(coloured, [z, *draw.invars[1:]], where)[0], where)
         return builder.program(draw.invars, draw.outvars)
     if law.takes_floats or law.discrete or law.support.manifold:
@@ -70,7 +70,7 @@ def standardised(draw: JaxprEqn) -> Program | None:
     )
 
 
-def _coloured(z: Any, mean: Any, covariance: Any) -> Any:
+def with_covariance(z: Any, mean: Any, covariance: Any) -> Any:
     factor = jnp.linalg.cholesky(covariance).astype(z.dtype)
     return mean.astype(z.dtype) + jnp.einsum("...ij,...j->...i", factor, z, precision=lax.Precision.HIGHEST)
 

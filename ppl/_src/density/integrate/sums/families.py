@@ -46,6 +46,8 @@ FAMILIES = {
     discrete.BINOMIAL_OF_LOGS: Family(discrete.BINOMIAL_OF_LOGS, _whole, [2, 3]),
     discrete.POISSON: Family(discrete.POISSON, _same),
     discrete.GEOMETRIC: Family(discrete.FAILURES, 1, [1], counts_trials=True),
+    discrete.GEOMETRIC_OF_LOGS: Family(discrete.FAILURES_OF_LOGS, 1, [1, 2], counts_trials=True),
+    discrete.FAILURES_OF_LOGS: Family(discrete.FAILURES_OF_LOGS, _same, [2, 3]),
     discrete.FAILURES: Family(discrete.FAILURES, _same, [2]),
     discrete.GAMMA_POISSON: Family(discrete.GAMMA_POISSON, _same, [2]),
     continuous.EXPONENTIAL: Family(continuous.GAMMA, 1),

@@ -14,6 +14,7 @@ import jax.numpy as jnp
 from jax import lax
 from jax.extend.core import JaxprEqn, Var
 
+from ppl._src.analysis.flags import restated, root_flag
 from ppl._src.density.integrate.conjugate.editing import Edit
 from ppl._src.density.integrate.sums.tabling import table_of
 from ppl._src.density.model import Model
@@ -30,54 +31,57 @@ SEEKING = {
 }
 
 
-def _negates(model: Model, step: JaxprEqn | None) -> tuple[Var, bool] | None:
-    """For a step that makes a flag of one flag alone: that operand, and whether it is negated."""
-    flags = [var for var in step.invars if model.value_of(var) is None] if step else []
-    if not step or len(flags) != 1 or not all(map(model.is_flag, (flags[0], step.outvars[0]))):
-        return None
-    name, (flag,) = step.primitive.name, flags
-    numbers = [model.value_of(var) for var in step.invars if var is not flag]
-    if flag.aval.shape != step.outvars[0].aval.shape:
-        return None
-    if name in ("convert_element_type", "copy", "not") or (
-        name == "sub" and numbers == [1] and flag is step.invars[1]
-    ):
-        return flag, name in ("not", "sub")
-    return (
-        (flag, (name == "eq") == (numbers == [0])) if name in ("eq", "ne") and numbers in ([0], [1]) else None
-    )
-
-
 class _Question(NamedTuple):
     """A step that reads the flags, or their running result. To it, a success has the value `shown`."""
 
     step: JaxprEqn
     shown: bool
+    window: range  # the places that it sees
 
 
 def _axes(step: JaxprEqn) -> tuple[int, ...]:
     return (step.params["axis"],) if "axis" in step.params else tuple(step.params.get("axes", ()))
 
 
+def _part(step: JaxprEqn, axis: int, window: range) -> range | None:
+    """The places that a slice along the axis keeps."""
+    if step.primitive.name != "slice" or step.params["strides"]:
+        return None
+    part, shape = (
+        window[step.params["start_indices"][axis] : step.params["limit_indices"][axis]],
+        step.invars[0].aval.shape,
+    )
+    return part if step.outvars[0].aval.shape == (*shape[:axis], len(part), *shape[axis + 1 :]) else None
+
+
 def _questions(model: Model, flags: Var, success: bool, axes: tuple[int, ...]) -> list[_Question] | None:
     """None if some reader sees more than the first success."""
-    found, pending = [], [(flags, success, False)]
-    for var, shown, is_running in pending:
+    whole = range(math.prod(flags.aval.shape[axis] for axis in axes))
+    found, pending = [], [(flags, success, False, whole)]
+    for var, shown, is_running, window in pending:
         for step in dict.fromkeys(model.readers[var]):
             name = step and step.primitive.name
             is_along = step and _axes(step) == axes and not step.params.get("reverse")
-            if step and (negation := _negates(model, step)):
-                pending.append((step.outvars[0], shown != negation[1], is_running))
-            elif step and is_along and (SEEKING.get(name) == shown or (is_running and name == "reduce_sum")):
-                found.append(_Question(step, shown))
-                pending += [(step.outvars[0], shown, True)] * name.startswith("cum")
+            if step and (negation := restated(model, step)):
+                pending.append((step.outvars[0], shown != negation[1], is_running, window))
+            elif (
+                step
+                and is_along
+                and (
+                    (is_running and name == "reduce_sum") or (SEEKING.get(name) == shown and window == whole)
+                )
+            ):
+                found.append(_Question(step, shown, window))
+                pending += [(step.outvars[0], shown, True, window)] * name.startswith("cum")
+            elif step and is_running and (part := _part(step, axes[0], window)):
+                pending.append((step.outvars[0], shown, True, part))
             elif not is_running:
                 return None
     return found
 
 
 def _answer(question: _Question, count: int) -> Callable[[Any], Any]:
-    (step, shown), name, aval = question, question.step.primitive.name, question.step.outvars[0].aval
+    (step, shown, window), name, aval = question, question.step.primitive.name, question.step.outvars[0].aval
 
     def answer(place: Any) -> Any:
         if name.startswith("cum"):
@@ -86,16 +90,18 @@ def _answer(question: _Question, count: int) -> Callable[[Any], Any]:
                 lax.broadcasted_iota(place.dtype, aval.shape, axis) >= jnp.expand_dims(place, axis)
             ) == shown
         if name == "reduce_sum":
-            return count - place if shown else place
+            before = jnp.clip(place - window.start, 0, len(window)) if len(window) < count else place
+            return len(window) - before if shown else before
         return jnp.where(place < count, place, 0) if name.startswith("arg") else (place < count) == shown
 
     return lambda place: answer(place).astype(aval.dtype)
 
 
 def first_success(derive: Derive, model: Model, equation: JaxprEqn) -> Offer:
-    flags, success, axes = equation.invars[0], SEEKING[equation.primitive.name], _axes(equation)
-    while negation := _negates(model, model.graph.producer.get(flags)):
-        flags, success = negation[0], success != negation[1]
+    (flags, success), axes = (
+        root_flag(model, equation.invars[0], SEEKING[equation.primitive.name]),
+        _axes(equation),
+    )
     shape = flags.aval.shape
     count = math.prod(shape[axis] for axis in axes)
     questions = _questions(model, flags, success, axes) if model.is_flag(flags) and count > 1 else None
@@ -111,7 +117,7 @@ def first_success(derive: Derive, model: Model, equation: JaxprEqn) -> Offer:
     if all(name.startswith("reduce") and name != "reduce_sum" for name in names):
         odds = edit.calls(lambda logs: _any(logs, axes, count), logs)
         succeeds = edit.draw(BERNOULLI_OF_LOGS, rows.draws, odds, aval.update(dtype=jnp.dtype(bool)))
-        for step, shown in questions:
+        for step, shown, _ in questions:
             shows = lambda x, shown=shown, step=step: (x if shown else ~x).astype(step.outvars[0].aval.dtype)
             edit.define(step.outvars[0], edit.call(shows, succeeds))
         return edit.done()

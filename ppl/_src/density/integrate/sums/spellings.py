@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import functools
 from typing import Any
 
 import jax.numpy as jnp
@@ -9,12 +10,23 @@ import numpy as np
 from jax import lax
 from jax.extend.core import JaxprEqn, Var
 
+from ppl._src.analysis.layout import layout_of
+from ppl._src.analysis.masks import ALL
+from ppl._src.analysis.narrow import bind_elementwise
 from ppl._src.density.integrate.sums import terms
 from ppl._src.density.measures.finding import is_private, pushforward
-from ppl._src.density.model import Model
+from ppl._src.density.model import Model, is_elementwise
+from ppl._src.ir.primitives import ELEMENTWISE
 from ppl._src.ir.rewriting import Offer
 from ppl._src.laws.continuous import NORMAL
 from ppl._src.laws.law import law_of
+
+REDUCTIONS = {
+    "cumsum": lax.reduce_sum,
+    "cumprod": lax.reduce_prod,
+    "cummin": lax.reduce_min,
+    "cummax": lax.reduce_max,
+}
 
 
 def _is_summable(model: Model, var: Var, reader: JaxprEqn) -> bool:
@@ -96,3 +108,57 @@ def product_of_terms(model: Model, product: JaxprEqn) -> Offer:
         model.ranges[x].low >= 0 and model.graph.maker(x, ["draw"]) and not model.ranges[x].is_integer
     )
     return model.rewrite(product, lambda x: jnp.exp(jnp.log(x).sum(axes)), [x]) if is_positive else None
+
+
+def sum_of_parts(model: Model, total: JaxprEqn) -> Offer:
+    """A sum over arrays that were joined is the sum of their sums. Elementwise steps may lie between."""
+    (var,), axes, steps = total.invars, tuple(total.params["axes"]), list[tuple[JaxprEqn, Var]]()
+    while (step := model.graph.producer.get(var)) and model.only_reader(var) and is_elementwise(step):
+        random = [operand for operand in step.invars if operand in model.varying]
+        if len(random) != 1 or random[0].aval.shape != var.aval.shape:
+            return None
+        steps, var = [(step, random[0]), *steps], random[0]
+    joined = model.graph.maker(var, ("concatenate", "stack"), ())
+    axis = joined and joined.params.get("dimension", joined.params.get("axis"))
+    if joined is None or axis not in axes or not model.only_reader(var):
+        return None
+    known = [operand for step, own in steps for operand in step.invars if operand is not own]
+    layout = layout_of(joined, model.graph)
+    assert layout
+
+    def summed(*values: Any) -> Any:
+        sums, given = [], dict(zip(known, values))
+        for index, x in enumerate(values[len(known) :]):
+            back = layout.backward(index, ALL)[1]
+            part = lambda array, back=back: (
+                back(jnp.broadcast_to(array, var.aval.shape)) if array.size > 1 else array.reshape(())
+            )
+            for step, own in steps:
+                x = bind_elementwise(
+                    step, [x if v is own else part(given[v]) for v in step.invars], spread=False
+                )
+            own_axes = (
+                [a - (a > axis) for a in axes if a != axis] if joined.primitive.name == "stack" else axes
+            )
+            sums.append(lax.reduce_sum(x, tuple(own_axes)) if own_axes else x)
+        return functools.reduce(jnp.add, sums)
+
+    is_plain = all(step.primitive.name in ELEMENTWISE or step.primitive.name == "copy" for step, _ in steps)
+    return model.rewrite(total, summed, [*known, *joined.invars]) if is_plain else None
+
+
+def last_total(model: Model, running: JaxprEqn) -> Offer:
+    """One element of a running result is the result of the elements up to it."""
+    (x,), axis = running.invars, running.params["axis"]
+    cut = model.only_reader(running.outvars[0], "slice")
+    if cut is None or cut.outvars[0].aval.shape[axis] != 1 or running.params["reverse"]:
+        return None
+    reduced, params = REDUCTIONS[running.primitive.name], cut.params
+    window = [
+        slice(*ends)
+        for ends in zip(
+            params["start_indices"], params["limit_indices"], params["strides"] or [1] * x.aval.ndim
+        )
+    ]
+    window[axis] = slice(params["start_indices"][axis] + 1)
+    return model.rewrite(cut, lambda x: jnp.expand_dims(reduced(x[tuple(window)], (axis,)), axis), [x])

@@ -76,7 +76,7 @@ def scattered(derive: Derive, model: Model, equation: JaxprEqn) -> Offer:
         return None
     count, order = math.prod(cells), np.argsort(numbers.scatter_dims_to_operand_dims)
 
-    def cell(places: Any) -> Any:
+    def cell(_: Any, places: Any) -> Any:
         each = [places[..., column] for column in order]
         flat = jnp.ravel_multi_index(each, cells, mode="clip")
         if equation.params["mode"] is lax.GatherScatterMode.CLIP:
@@ -85,10 +85,7 @@ def scattered(derive: Derive, model: Model, equation: JaxprEqn) -> Offer:
         return jnp.where(is_in, flat, count)
 
     dice = _weights(model, edit, weight, axes, shape) if count <= MAX_OUTCOMES else None
-    if (
-        dice is None
-        or (logs := table_of(derive, edit, rows.then(cell, equation.source_info), range(count + 1))) is None
-    ):
+    if dice is None or (logs := table_of(derive, edit, rows.then(cell), range(count + 1))) is None:
         return None
     logs = edit.call(lambda logs: logs.squeeze(tuple(axes)), logs)
     drawn = edit.draw(

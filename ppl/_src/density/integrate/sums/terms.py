@@ -9,6 +9,7 @@ from typing import Any, NamedTuple
 import jax.numpy as jnp
 from jax.extend.core import JaxprEqn, Var
 
+from ppl._src.analysis.flags import is_binary, root_flag
 from ppl._src.analysis.narrow import bind_elementwise
 from ppl._src.density.integrate.conjugate.editing import Edit
 from ppl._src.density.model import Model
@@ -42,20 +43,6 @@ class Form(NamedTuple):
         return self.fold and ("abs" if self.fold.primitive.name == "abs" else "square")
 
 
-def _mask(model: Model, var: Var, passes: bool = True) -> tuple[Var, bool]:
-    """The flag before any casts and negations."""
-    while step := model.graph.maker(var, ("convert_element_type", "copy", "not", "sub"), ()):
-        is_flag = model.ranges[step.invars[-1]].is_integer and model.ranges[step.invars[-1]].within(0, 1)
-        if not is_flag or (step.primitive.name == "sub" and model.value_of(step.invars[0]) != 1):
-            break
-        var, passes = step.invars[-1], passes != (step.primitive.name in ("not", "sub"))
-    return var, passes
-
-
-def _is_mask(model: Model, var: Var) -> bool:
-    return model.ranges[var].is_integer and model.ranges[var].within(0, 1)
-
-
 def _folded(step: JaxprEqn, form: Form) -> Form | None:
     is_abs = step.primitive.name == "abs"
     if form.fold or (form.is_shifted and (is_abs or form.masks)) or step.params.get("y", 2) != 2:
@@ -74,11 +61,11 @@ def _advanced(model: Model, draw: JaxprEqn, step: JaxprEqn, position: int, form:
         return form
     if name == "convert_element_type":
         keeps = (
-            _is_mask(model, x) if dtype.kind == "b" else is_float(result.aval) or model.ranges[x].is_integer
+            is_binary(model, x) if dtype.kind == "b" else is_float(result.aval) or model.ranges[x].is_integer
         )
         return form if keeps else None
-    if name in ("mul", "and") and _is_mask(model, other) and (name == "mul" or dtype.kind == "b"):
-        return form._replace(masks=(*form.masks, _mask(model, other)))
+    if name in ("mul", "and") and is_binary(model, other) and (name == "mul" or dtype.kind == "b"):
+        return form._replace(masks=(*form.masks, root_flag(model, other)))
     if name == "mul" or (name == "div" and position == 0 and is_float(result.aval)):
         return form._replace(factors=(*form.factors, Factor(other, 1 if name == "mul" else -1)))
     if name == "neg":
@@ -89,7 +76,7 @@ def _advanced(model: Model, draw: JaxprEqn, step: JaxprEqn, position: int, form:
     if name == "select_n" and len(step.invars) == 3 and position:
         is_shifted = form.is_shifted or model.value_of(step.invars[3 - position]) != 0
         return form._replace(
-            masks=(*form.masks, _mask(model, step.invars[0], position == 2)), is_shifted=is_shifted
+            masks=(*form.masks, root_flag(model, step.invars[0], position == 2)), is_shifted=is_shifted
         )
     if name == "select_n" and len(step.invars) == 3 and dtype.kind != "b":
         return form._replace(

@@ -1,0 +1,1 @@
+"""Loops that stop on their own draws."""

@@ -1,0 +1,114 @@
+"""The law of a try, given that it is accepted:  p(y) = p(y, accepted) / P(accepted).
+
+Both come from the pipeline, as does the distribution function, so the test may be anything that it can score.
+"""
+
+from __future__ import annotations
+
+from collections.abc import Callable
+from typing import Any
+
+import jax
+import jax.numpy as jnp
+from jax import lax
+from jax.extend.core import Var
+
+from ppl._src.density.model import Model
+from ppl._src.density.redundancy import has_constant_outputs
+from ppl._src.density.rows import Derive, Rows, scored_draws
+from ppl._src.errors import Refusal
+from ppl._src.ir.markers import draw_p
+from ppl._src.ir.program import trace
+from ppl._src.laws.law import ODD_FRACTION, WEIGHT, Law, LogTails, Reference, Support, law_of, nearest_integer
+from ppl._src.laws.logspace import Pair
+from ppl._src.special.logarithms import from_smaller
+
+_NEVER = 14  # minus the log of a chance below which a sampler that may be idle does not wait
+
+
+def odds_of(derive: Derive, rows: Rows, *leaves: Any) -> Pair:
+    """The logs of the chances that the last output holds, and that it does not."""
+    logs = rows.then(lambda _, *outputs: outputs[-1]).table(derive, [True, False], *leaves)
+    return from_smaller(logs[..., 0], logs[..., 1])
+
+
+def _weighed(key: Any, value: Any, is_kept: Any) -> list[Any]:
+    return [value, *draw_p.bind(key, jnp.where(is_kept, 0.0, -jnp.inf), mark=WEIGHT, in_axes=())]
+
+
+def accepted(derive: Derive, rows: Rows, may_be_empty: bool) -> tuple[Law, Callable[..., Any]]:
+    """For rows of a value and whether it is kept: the law of a kept value, and its sampler.
+
+    If nothing can be kept the law is NaN, unless it `may_be_empty` since it is then never drawn from.
+    """
+    value, joint, lanes = rows.sampler.outputs[0], rows.then(_weighed), rows.shape
+    bounds, rank = Model.of_sampler(rows.sampler).ranges[value], value.aval.ndim - len(lanes)
+    sample_of = lambda y: [y, jnp.zeros(lanes, joint.sampler.outputs[1].aval.dtype)]
+
+    def require_one_kind(y: Any, *leaves: Any) -> None:
+        references = {
+            law_of(draw).reference for draw in scored_draws(joint.derived(derive, sample_of(y), leaves))
+        }
+        if references != {Reference.VOLUME} or has_constant_outputs(rows.sampler):
+            reason = "a loop redraws a value that is neither a whole number nor free of atoms"
+            raise Refusal(
+                reason, remedy="Redraw the value before it is scaled or censored, and do that after the loop."
+            )
+
+    if not bounds.is_integer:
+        trace(require_one_kind, value.aval, *(var.aval for var in rows.leaves))
+
+    def given_kept(logs: Any, *leaves: Any) -> Any:
+        kept = odds_of(derive, rows, *leaves)[0]
+        return jnp.where(
+            kept == -jnp.inf,
+            -jnp.inf if may_be_empty else jnp.nan,
+            logs - jnp.where(kept == -jnp.inf, 0, kept),
+        )
+
+    def log_density(y: Any, *leaves: Any) -> Any:
+        return given_kept(joint.log_density(derive, sample_of(y), leaves), *leaves)
+
+    def tail(is_lower: bool, y: Any, *leaves: Any) -> Any:
+        y = jnp.broadcast_to(y, lanes)
+        beyond = rows.then(
+            lambda _, x, is_kept, y: (x <= y if is_lower else x > y) & is_kept, Var(jax.typeof(y))
+        )
+        return given_kept(beyond.table(derive, [True], *leaves, y)[..., 0], *leaves)
+
+    def both(y: Any, *leaves: Any) -> Pair:
+        return from_smaller(*(jnp.where(jnp.isnan(y), y, tail(side, y, *leaves)) for side in (True, False)))
+
+    def sampler(key: Any, *leaves: Any) -> list[Any]:
+        def again(state: tuple[Any, Any, Any]) -> tuple[Any, Any, Any]:
+            key, own = jax.random.split(state[0])
+            y, is_kept = rows.sampler(own, *leaves)
+            return key, jnp.where(state[2].reshape(lanes + (1,) * rank), state[1], y), state[2] | is_kept
+
+        is_empty = odds_of(derive, rows, *leaves)[0] < -_NEVER if may_be_empty else False
+        start = (
+            key.ravel()[0],
+            jnp.zeros(value.aval.shape, value.aval.dtype),
+            jnp.zeros(lanes, bool) | is_empty,
+        )
+        return [lax.while_loop(lambda state: ~state[2].all(), again, start)[1]]
+
+    support = Support(
+        lambda y, *leaves: log_density(y, *leaves) == -jnp.inf,
+        lambda y, *_: min(max(1 if bounds.is_integer else ODD_FRACTION, bounds.low), bounds.high),
+        lambda *_: bounds,
+        nearest_integer if bounds.is_integer else None,
+        is_implicit=True,
+    )
+    tails = LogTails(lambda *xs: both(*xs)[0], lambda *xs: both(*xs)[1])
+    law = Law(
+        "accepted try",
+        log_density,
+        support,
+        None,
+        rank,
+        takes_floats=False,
+        log_tails=None if rank else tails,
+        depth=1,
+    )
+    return law, sampler

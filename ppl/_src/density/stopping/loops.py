@@ -1,0 +1,44 @@
+"""Chooses what takes the place of a `while` loop that stops on its own draws."""
+
+from __future__ import annotations
+
+from collections.abc import Callable
+
+from jax.extend.core import JaxprEqn
+
+from ppl._src.density.diagnosis import is_inside_a_sampler
+from ppl._src.density.model import Model
+from ppl._src.density.rows import Derive
+from ppl._src.density.stopping import bounded, passage, tries
+from ppl._src.density.stopping.counts import Outcome
+from ppl._src.density.stopping.view import Stopping
+from ppl._src.errors import Cause, Refusal
+from ppl._src.ir.rewriting import Offer
+from ppl._src.ir.source import location_of
+
+
+def stopped(derive: Derive, lift: Callable[[Model], Model], model: Model, equation: JaxprEqn) -> Offer:
+    """The loop draws for itself, or else reads draws that were made for it alone."""
+    takes_keys = model.takes_keys(equation)
+    reads_noise = any(
+        model.graph.maker(var, ["draw"]) and model.only_reader(var) and var.aval.ndim
+        for var in equation.invars
+    )
+    if not (takes_keys or reads_noise) or is_inside_a_sampler(equation):
+        return None
+    loop, refusal = Stopping(model, equation), Refusal("", cause=Cause.ENDLESS_LOOP)
+    for rule in (tries.redrawn, passage.passed) if takes_keys and loop.is_random else ():
+        try:
+            outcome = Outcome(loop, lift(Model(loop.step)))
+            if rule(derive, outcome):
+                return outcome.done()
+        except Refusal as stall:
+            refusal = stall
+    if loop.bound is not None:
+        return bounded.as_scan(loop)
+    if refusal.cause is Cause.ENDLESS_LOOP:
+        refusal = Refusal(
+            "`while_loop` has no bound, and its steps are neither fresh tries nor a total that passes a limit"
+        )
+    refusal.locations = list(dict.fromkeys(filter(None, [location_of(equation), *refusal.locations])))
+    return refusal

@@ -1,0 +1,191 @@
+"""A `while` loop that stops on its own draws, as one step that is taken while it still goes on."""
+
+from __future__ import annotations
+
+import functools
+import math
+from collections.abc import Sequence
+from typing import Any
+
+import jax
+import jax.numpy as jnp
+from jax.extend.core import JaxprEqn, Var
+
+from ppl._src.analysis.flags import assuming, conjuncts, root_flag
+from ppl._src.density.lifting.loops import emit_keys
+from ppl._src.density.model import Model
+from ppl._src.density.rows import Rows, keeps_rows_apart, rows_behind
+from ppl._src.errors import Refusal
+from ppl._src.ir.compat import while_operands
+from ppl._src.ir.flatten import Builder
+from ppl._src.ir.loops import Loop
+from ppl._src.ir.markers import draw_p
+from ppl._src.ir.primitives import is_key
+from ppl._src.ir.program import Program, reachable
+from ppl._src.ir.source import location_of
+from ppl._src.ir.stage import program_of
+from ppl._src.normalise.accumulators import increment_of
+from ppl._src.normalise.counting import trip_count, while_test
+
+Flag = tuple[Var, bool]  # with the value that it has while the loop goes on
+_CHECKED_KEYS = 4096  # over all lanes; those of 3 to 64 steps are checked against one another
+
+
+def _all_hold(flags: Sequence[Flag], *values: Any) -> Any:
+    each = (x.astype(bool) if value else ~x.astype(bool) for x, (_, value) in zip(values, flags))
+    return functools.reduce(jnp.logical_and, each)
+
+
+class Stopping:
+    """Under `vmap`, each of the `lanes` stops by itself. So it does if the loop leaves finished ones alone.
+
+    Attributes:
+      goes: maps the operands to whether the loop goes on, as far as its draws decide that.
+      step: maps the operands to the new states, and then to whether it goes on after those.
+      bound: the greatest number of steps, if a count sets one.
+    """
+
+    def __init__(self, model: Model, equation: JaxprEqn) -> None:
+        self.model, self.equation, self.where = model, equation, equation.source_info
+        tests, consts, self.firsts = while_operands(equation, equation.invars)
+        self.consts, self.bound, builder = [*tests, *consts], None, Builder()
+        statics = {var: x for var in self.consts if (x := self._static(var)) is not None}
+        given, states = builder.inputs_for(self.consts, statics), [Var(var.aval) for var in equation.outvars]
+        test = while_test(equation, {})
+        flags = [flag for flag in conjuncts(Model(test), test.outputs[0]) if not self._counts(test, flag)]
+        following = builder.inline(equation.params["body_jaxpr"], [*given[len(tests) :], *states], self.where)
+
+        def tested(flags: Sequence[Flag]) -> tuple[Program, list[Flag]]:
+            """The step with these flags as its test. What they say of the states before it is settled."""
+            part = test.computing(var for var, _ in flags)
+            before, after = (
+                builder.call(part, [*given[: len(tests)], *now], self.where) for now in (states, following)
+            )
+            joined = (
+                builder.call(functools.partial(_all_hold, flags), each, self.where)[0]
+                for each in (before, after)
+            )
+            whole = builder.program([*given, *states], [*following, *joined])
+            return whole, [root_flag(Model(whole), var, value) for var, (_, value) in zip(before, flags)]
+
+        self.is_random = bool(flags)
+        whole, settled = tested(flags or [(test.outputs[0], True)])
+        if lanes := _flags_of_lanes(test, flags):
+            by_lane, own = tested(lanes)
+            whole, settled = (by_lane, own) if self._leaves_lanes_alone(by_lane, own) else (whole, settled)
+        self.goes, self.lanes = whole.computing(whole.outputs[-2:-1]), whole.outputs[-1].aval.shape
+        self.step = assuming(whole.computing([*following, whole.outputs[-1]]), dict(settled))
+        self.states = self.step.inputs[len(self.consts) :]
+        self.inner = Model(self.step)
+
+    def _static(self, var: Var) -> Any:
+        graph = self.model.graph
+        return graph.static(var) if graph.is_static(var) and not is_key(var.aval) else None
+
+    def _counts(self, test: Program, flag: Flag) -> bool:
+        """Whether that part of the test follows from a count, which then bounds the loop."""
+        holds = lambda *xs: _all_hold([flag], *test.computing(flag[:1])(*xs)).any()
+        part, operands = program_of(holds, *(var.aval for var in test.inputs))[0], self.equation.invars
+        if (count := trip_count(self.equation, lambda i: self._static(operands[i]), test=part)) is not None:
+            self.bound = count if self.bound is None else min(count, self.bound)
+        return count is not None
+
+    def _leaves_lanes_alone(self, whole: Program, flags: Sequence[Flag]) -> bool:
+        """Whether a lane that has finished stays as it is, and each draws for itself."""
+        ((flag, value),), count, lanes = flags, len(self.firsts), whole.outputs[-1].aval.shape
+        read = {var for step in whole.computing([flag]).equations for var in step.invars} | {flag}
+        own = [
+            i
+            for i, var in enumerate(whole.inputs[-count:])
+            if var in read or (self.is_used(i) and not is_key(var.aval))
+        ]
+        done, going = (assuming(whole, {flag: setting}) for setting in (not value, value))
+        stays = lambda i: (
+            done.outputs[i] is done.inputs[i - count]
+            or (whole.inputs[i - count] is flag and Model(done).value_of(done.outputs[i]) == (not value))
+        )
+        if not all(stays(i) and whole.outputs[i].aval.shape[: len(lanes)] == lanes for i in own):
+            return False
+        inner = Model(going.computing(dict.fromkeys([*(going.outputs[i] for i in own), going.outputs[-1]])))
+        rows = rows_behind(inner, inner.outputs, lanes)
+        is_own = rows is not None and len(rows.draws) == len(inner.draws())
+        return is_own and keeps_rows_apart(inner, [going.inputs[i - count] for i in own], lanes)
+
+    def is_used(self, index: int) -> bool:
+        return bool(self.model.readers[self.equation.outvars[index]])
+
+    @property
+    def wanted(self) -> list[int]:
+        """The states, other than keys, that are read after the loop."""
+        return [i for i, var in enumerate(self.states) if self.is_used(i) and not is_key(var.aval)]
+
+    def is_fresh(self, program: Program, var: Var) -> bool:
+        """Whether the variable has the same law at every step: it reads no state but by way of keys."""
+        producer = {made: step for step in program.equations for made in step.outvars}
+        behind = lambda v: [w for w in producer[v].invars if not is_key(w.aval)] if v in producer else []
+        return reachable([var], behind).keys().isdisjoint(self.states)
+
+    def increment(self, index: int) -> tuple[str, Program] | None:
+        """For a state that accumulates something fresh: the operation, and a program of that."""
+        found = increment_of(self.step, self.states[index], self.step.outputs[index])
+        return found if found and self.is_fresh(found[1], found[1].outputs[0]) else None
+
+    def rows(self, program: Program) -> Rows:
+        """One try, for a program of the step's inputs whose outputs are fresh."""
+        program, operands = program.pruned(), [*self.consts, *self.firsts]
+        read = {*program.outputs, *(var for step in program.equations for var in step.invars)}
+        is_leaf = lambda var, outer: var in read and not is_key(var.aval) and self._static(outer) is None
+        leaves = {var: outer for var, outer in zip(program.inputs, operands) if is_leaf(var, outer)}
+
+        def sampler(key: Any, *values: Any) -> Any:
+            given = {var: self._static(outer) for var, outer in zip(program.inputs, operands)} | dict(
+                zip(leaves, values)
+            )
+            for var, own in zip(program.inputs, jax.random.split(key, len(program.inputs))):
+                if is_key(var.aval):
+                    given[var] = jax.random.split(own, var.aval.shape) if var.aval.ndim else own
+            return program(*map(given.get, program.inputs))
+
+        key = next(var.aval for var in operands if is_key(var.aval)).update(shape=())
+        return Rows(
+            program_of(sampler, key, *(var.aval for var in leaves))[0], list(leaves.values()), [], self.lanes
+        )
+
+    def keys(self, builder: Builder, lifted: Model) -> list[Var]:
+        """The keys of the first steps' draws, to be checked like any others. It defines the last keys."""
+        circuit, count = lifted.circuit, len(self.firsts)
+        keys = [
+            e.invars[0] for e in circuit.equations if e.primitive is draw_p and e.invars[0] in lifted.varying
+        ]
+        body = Program(circuit.inputs, circuit.equations, circuit.outputs[:count], circuit.constants)
+        length = max(3, min(64, _CHECKED_KEYS // math.prod(self.lanes)))
+        loop = Loop(
+            body,
+            len(self.consts),
+            count,
+            length,
+            False,
+            self.equation.invars,
+            self.equation.outvars,
+            self.where,
+        )
+        results = {var for var in self.model.used(self.equation) if is_key(var.aval)}
+        needed = loop.needs([*keys, *(state for state, var in loop.finals.items() if var in results)])
+        moved = [loop.successors[var] for var in needed if var in loop.successors]
+        if not keys or any(step.primitive is draw_p for step in lifted.graph.ancestry([*keys, *moved])):
+            reason = "a key inside `while_loop` depends on an earlier draw, or goes to no known sampler"
+            raise Refusal(
+                reason, location_of(self.equation), remedy="Make each step's key with `jax.random.split`."
+            )
+        return emit_keys(builder, loop, keys, results, needed)
+
+
+def _flags_of_lanes(test: Program, flags: Sequence[Flag]) -> list[Flag] | None:
+    """For a test of whether any element goes on: the flag of each."""
+    model = Model(test)
+    step = len(flags) == 1 and model.graph.maker(
+        flags[0][0], ["reduce_or" if flags[0][1] else "reduce_and"], ()
+    )
+    return (
+        [root_flag(model, step.invars[0], flags[0][1])] if step and not step.outvars[0].aval.shape else None
+    )
