@@ -259,7 +259,7 @@ def generate(seed):
     def sampler(key, traced):
         return root.sample((random.fold_in(key, i) for i in itertools.count()), traced)
 
-    return sampler, np.array(build.constants or [1], np.float32).astype(float), root.text
+    return sampler, np.array(build.constants or [1], float), root.text
 
 
 def samples_of(sampler, parameters, count):

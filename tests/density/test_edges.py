@@ -221,3 +221,11 @@ def test_an_atom_at_the_end_of_a_maps_range_survives_a_shift(bend, transform, fl
     score = jax.jit(jax.vmap(transform(sampler), (0, None, 0)))
     np.testing.assert_allclose(score(program(0.0, c, shift), c, shift), -1.2, rtol=1e-6)
     assert np.all(score(program(0.0, c, shift) - 1e-3, c, shift) == -np.inf)
+
+
+def test_a_pole_on_an_atom_leaves_the_gradient_alone():
+    sampler = keyed(lambda k, a: jnp.hypot((a + random.normal(next(k))) * random.bernoulli(next(k), a), 1.5))
+    density = lambda x, y, a: a * (stats.norm.pdf(x, a) + stats.norm.pdf(-x, a)) * y / x
+    check(
+        sampler, lambda y, a: np.log(density(np.sqrt(y * y - 2.25), y, a) if y > 1.5 else 1 - a), [1.5, 2.0]
+    )

@@ -54,6 +54,17 @@ class Folded(Measure):
         return self.formula.mirror(*others)  # type: ignore[misc]
 
     def scored(self, y: Any, at: Values) -> Any:
+        """A smooth fold has a pole at its vertex. That must put no NaN in the gradient of a mixture."""
+        if self.fold.steps[0].primitive.name in ("abs", "pow") or self.bounds.is_integer:
+            return self._scored(y, at)
+        (part,), fixed = self.parts, dict(zip(at, lax.stop_gradient(list(at.values()))))
+        vertex, elsewhere = (self.fold(x, self.only_own(fixed)) for x in (0.0, ODD_FRACTION))
+        is_pole = (y == vertex) & ~at_atom(y, self.atoms(y, fixed))[0]
+        height = part.scored(jnp.zeros(self.aval.shape, self.real), fixed)
+        pole = jnp.where(height == -jnp.inf, height, height + jnp.inf)
+        return jnp.where(is_pole, pole, self._scored(jnp.where(is_pole, elsewhere, y), at))
+
+    def _scored(self, y: Any, at: Values) -> Any:
         (part,) = self.parts
         if not part.has_atoms:
             return log_add(*(self.whole.scored(y, at, {self.fold.result: sign}) for sign in (1, -1)))
