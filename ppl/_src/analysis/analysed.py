@@ -10,7 +10,7 @@ from jax.extend.core import JaxprEqn, Var
 from ppl._src.analysis.ranges import Ranges
 from ppl._src.ir.editor import Editor, Replacement
 from ppl._src.ir.loops import Loop
-from ppl._src.ir.primitives import ELEMENTWISE, REARRANGING
+from ppl._src.ir.primitives import ELEMENTWISE, READING, REARRANGING
 from ppl._src.ir.program import Circuit
 
 _SAME_VALUE = ("copy", "pvary", "stop_gradient", "convert_element_type", "broadcast_in_dim")
@@ -59,7 +59,7 @@ class Analysed(Editor):
         first, second = (self.graph.producer.get(var) for var in (one, other))
         if one is other or not (first and second and depth and first.primitive is second.primitive):
             return one is other
-        is_plain = first.primitive.name in ELEMENTWISE or first.primitive.name in REARRANGING
+        is_plain = first.primitive.name in ELEMENTWISE or first.primitive.name in REARRANGING | READING
         return (
             is_plain
             and first.params == second.params

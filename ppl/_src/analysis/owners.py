@@ -124,9 +124,6 @@ class Marking:
             return {axis: axis for axis in range(len(shape) - 1 - (name in _BY_MATRIX))}
         if name == "sort":
             return {axis: axis for axis in range(len(shape)) if axis != equation.params["dimension"]}
-        if name == "lookup" and not equation.params["in_axes"]:
-            is_query = index == (equation.params["mark"].name == "searchsorted")
-            return {axis: axis for axis in range(len(shape) * is_query)}
         if len(equation.outvars) > 1 or layout_of(equation, self._graph):
             return {}
         found = {axis: axis_after(equation, self._graph, {index: axis}) for axis in range(len(shape))}

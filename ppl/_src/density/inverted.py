@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import functools
 import itertools
-from collections.abc import Callable, Mapping, Sequence
+from collections.abc import Callable, Iterator, Mapping, Sequence
 from typing import Any
 
 import jax
@@ -13,6 +13,7 @@ from jax import lax
 from jax.extend.core import JaxprEqn, Var
 
 from ppl._src.analysis import masks
+from ppl._src.analysis.layout import layout_of
 from ppl._src.analysis.masks import NONE, Mask
 from ppl._src.analysis.plates import summed_over
 from ppl._src.density import lattice, redundancy
@@ -37,7 +38,7 @@ from ppl._src.inversion.terms import (
 )
 from ppl._src.ir.compat import vary_like
 from ppl._src.ir.primitives import is_float
-from ppl._src.ir.program import Circuit
+from ppl._src.ir.program import Circuit, reachable
 from ppl._src.ir.source import location_of
 from ppl._src.ir.stage import numpy_promotion
 from ppl._src.laws.law import ODD_FRACTION, Atom, law_of
@@ -55,12 +56,11 @@ class Density:
         """`signs` picks one preimage at each fold."""
         self._sample, self._signs = sample, signs
         self._lineage = model.lineage
-        self.program, graph = model.circuit, model.graph
+        self.program = model.circuit
         program, self.draws = self.program, self._lineage.draws
         self._plates = model.plates
         atoms = lattice.made_of_atoms(program, self.draws)
-        makers = ((var, graph.maker(var, ["draw"])) for var in program.outputs)
-        atoms |= {var for var, draw in makers if draw and law_of(draw).atoms}
+        atoms |= _moved_from(model, [draw.outvars[0] for draw in self.draws if law_of(draw).atoms])
         self._outputs = [
             _admitted(var, y, var in atoms) for var, y in zip(program.outputs, sample, strict=True)
         ]
@@ -300,6 +300,22 @@ class Density:
 
         collides = self._lineage.collides(value_of)
         return 0.0 if collides is None else summed_over(self._plates.axes, jnp.where(collides, jnp.nan, 0.0))
+
+
+def _moved_from(model: Model, variables: Sequence[Var]) -> set[Var]:
+    """The variables, and the arrays into which their elements are put as they are."""
+
+    def onward(var: Var) -> Iterator[Var]:
+        for step in filter(None, model.readers[var]):
+            if step.primitive.name == "scan":
+                loop = model.loop(step)
+                body = Model(loop.body, [])
+                moved = _moved_from(body, [inner for inner in loop.xs if loop.outer[inner] is var])
+                yield from (outer for outer, inner in loop.stacks.items() if inner in moved)
+            elif layout_of(step, model.graph):
+                yield step.outvars[0]
+
+    return set(reachable(variables, onward))
 
 
 def _masses(derivation: Derivation, draw: JaxprEqn) -> Any:

@@ -53,7 +53,8 @@ class Label:
 class State:
     """One carry: before each step, after it (`computed`), and at the start (`first`).
 
-    `computed` is None where `after` is simply the label that the step draws.
+    `computed` is None where `after` is simply the label that the step draws. For a counter, `after` is what
+    the step adds, which has few values however far the count goes.
     """
 
     before: Label
@@ -61,6 +62,7 @@ class State:
     start: Label
     computed: Var | None
     first: Var
+    is_counter: bool = False
 
 
 @dataclasses.dataclass(frozen=True, eq=False)

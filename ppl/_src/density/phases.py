@@ -21,8 +21,11 @@ from ppl._src.density.integrate.gaussian import conditioning
 from ppl._src.density.integrate.gaussian.merging import MERGING, merged
 from ppl._src.density.integrate.sums import (
     closed,
+    compounds,
     first_success,
+    head_counts,
     pairs,
+    samples,
     spellings,
     tabling,
     tallies,
@@ -44,6 +47,7 @@ from ppl._src.density.transforms import (
     links,
     logits,
     margins,
+    mixtures,
     moves,
     order,
     races,
@@ -75,6 +79,9 @@ CLOSED_SUMS = Phase(
         Rewrite(["draw"], closed.summed),
         Rewrite(["add", "sub"], closed.added),
         Rewrite(["draw"], thinning.thinned),
+        Rewrite(["draw"], compounds.compounded),
+        Rewrite(["draw"], samples.without_replacement),
+        Rewrite(["sub"], samples.about_the_mean),
         Rewrite(["dot_general"], spellings.product_with_weights),
         Rewrite(["reduce_sum"], spellings.sum_of_parts),
         Rewrite(spellings.REDUCTIONS, spellings.last_total),
@@ -96,13 +103,15 @@ SPELLINGS = Phase(
         Rewrite(["mul", "div"], idioms.product_of_exponentials),
         Rewrite(["log", "log1p"], idioms.exponential),
         Rewrite(["eq", "ne"], idioms.equal_to),
-        Rewrite(COMPARISONS, idioms.difference_of_normals),
+        Rewrite([*COMPARISONS, "eq", "ne"], idioms.difference),
+        Rewrite(["pow"], idioms.scaled_power),
         Rewrite(COMPARISONS, contests.of_logs),
         Rewrite(COMPARISONS, contests.contest),
         Rewrite(["argmax", "argmin"], contests.stacked_field),
         Rewrite(["max", "min"], idioms.flag_of_clip),
         Rewrite(["select_n"], idioms.guarded_case),
         Rewrite(["mul"], polar.along_each_axis),
+        Rewrite(["hypot"], polar.radius),
         Rewrite(["draw"], polar.box_muller),
     ],
 )
@@ -121,7 +130,8 @@ ACCUMULATORS = Phase("normalise: a loop that only accumulates", [Rewrite(["scan"
 DEPENDENT = Phase(
     "push forward: values that are seen together",
     [
-        Rewrite(["max", "min", "reduce_max", "reduce_min"], races.raced),
+        Rewrite(["max", "min", "reduce_max", "reduce_min", "select_n"], races.raced),
+        Rewrite(["min"], functools.partial(extrema.of_operands, only_frail=True)),
         Rewrite(["cumsum"], arrivals.until_closing),
         Rewrite(conditioning.LOSSY, conditioning.conditioned),
     ],
@@ -167,13 +177,18 @@ HALVES = Phase("separate: half laws", [Rewrite(["draw"], separating.halved)])
 def tables(derive: Derive) -> list[Phase[Model]]:
     """These ask the pipeline for the law of one element."""
     asking = lambda names, offer: Rewrite[Model](names, functools.partial(offer, derive))
-    counts = [asking(["scatter-add"], tallies.scattered), asking(["reduce_sum"], tallies.counted)]
+    counts = [asking(["scatter-add"], tallies.scattered), asking(["reduce_sum"], head_counts.counted)]
     totals = [
         asking(SUMMING, tabling.tabled_terms),
         asking(["add", "sub"], tabling.tabled_addends),
+        asking(["and", "or", "xor", "select_n"], tabling.tabled_state),
         asking(first_success.SEEKING, first_success.first_success),
     ]
-    chosen = [asking(["select_n", "mul"], selection.selected_on)]
+    chosen = [
+        asking(["select_n", "mul"], selection.selected_on),
+        asking(["select_n", "mul"], mixtures.mixed),
+        Rewrite(["max", "min"], selection.best_of_two),
+    ]
     return [
         Phase("collapse: tallies", counts),
         Phase("collapse: reductions", totals),

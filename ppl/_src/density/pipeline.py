@@ -129,6 +129,7 @@ def push_forward(model: Model, history: History) -> Model:
         phases.SPELLINGS,
         phases.COINS,
         phases.MOVES,
+        phases.PADDING,
         phases.ACCUMULATORS,
         phases.UNLIKE_SUMS,
         phases.DEPENDENT,

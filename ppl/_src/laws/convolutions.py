@@ -9,13 +9,13 @@ from typing import Any
 import jax.numpy as jnp
 from jax import lax
 
-from ppl._src.analysis.intervals import POSITIVE, product, total
+from ppl._src.analysis.intervals import POSITIVE, Interval, product, total
 from ppl._src.laws.cdfs.building import on_positives, piecewise
 from ppl._src.laws.cdfs.special import log_mills_difference
 from ppl._src.laws.continuous import GAMMA
 from ppl._src.laws.discrete import POISSON
-from ppl._src.laws.law import Law, Support, positive, safe_log
-from ppl._src.laws.logspace import Pair, either, log_add, log_minus
+from ppl._src.laws.law import Atom, Law, LogTails, Support, positive, safe_log
+from ppl._src.laws.logspace import Pair, certain, either, log_add, log_minus
 from ppl._src.special.incomplete import gamma_tails
 from ppl._src.special.logarithms import LOG_2, from_one_tail, from_smaller, log_complement
 from ppl._src.special.nodes import log_integral, log_series, of_one_type, peak_of, with_forward_slopes
@@ -147,6 +147,45 @@ def _noncentral_tails(x: Any, a: Any, rate: Any) -> Pair:
     return from_one_tail(jnp.minimum(jnp.where(x < a + rate, smaller(0), smaller(1)), 0), x < a + rate)
 
 
+def _compound(term: Function) -> Function:
+    """A sum over a Poisson number of gammas, from one on."""
+
+    @of_one_type
+    @with_forward_slopes
+    def summed(x: Any, rate: Any, a: Any) -> Any:
+        y, mean, shape = lax.stop_gradient((x, rate, a))
+        log_ratio = lambda k: safe_log(mean) - jnp.log1p(k) + shape * jnp.log(y / (shape * (k + 0.5)))
+        each = lambda k: POISSON.log_density(k, rate) + term(x, a * k)
+        return log_series(each, jnp.ones_like(y), jnp.inf, peak_of(log_ratio, jnp.ones_like(y), jnp.inf))
+
+    return summed
+
+
+def _compound_tails(x: Any, is_strict: bool, rate: Any, a: Any) -> Pair:
+    inside, is_lower = jnp.where((x > 0) & (x < jnp.inf) | jnp.isnan(x), x, 1), x < rate * a
+    lower, upper = (
+        _compound(lambda x, a, side=side: gamma_tails(a, x, jnp.log(x))[side])(inside, rate, a)
+        for side in (0, 1)
+    )
+    found = from_one_tail(jnp.minimum(jnp.where(is_lower, log_add(lower, -rate), upper), 0), is_lower)
+    found = either((x == 0) & (not is_strict), from_one_tail(-rate, True), found)
+    return either((x < 0) | ((x == 0) & is_strict) | (x == jnp.inf), certain(x > 0, x.dtype), found)
+
+
+_compound_density = _compound(lambda x, a: sum(GAMMA.log_density(x, a)))
+# The sum of a Poisson number of gammas, which is Tweedie's law. The parameters are the rate and the shape.
+COMPOUND_POISSON = Law(
+    "compound Poisson of gammas",
+    lambda x, rate, a: jnp.where(x == 0, -rate, _compound_density(jnp.where(x == 0, 1, x), rate, a)),
+    positive(),
+    lambda rate, a: (rate < 0) | (a <= 0),
+    log_tails=LogTails(
+        *(lambda x, *p, side=side: _compound_tails(x, False, *p)[side] for side in (0, 1)),
+        both=_compound_tails,
+    ),
+    atoms=lambda x, *_: [Atom(jnp.zeros_like(x), 0.0, True)],
+    atom_bounds=Interval(0, 0),
+)
 NORMAL_PLUS_EXPONENTIAL = _normal_plus(
     "normal plus exponential", lambda x, t: _exponential_term(x, t) - jnp.log(t), _exponential_tails, 1.0
 )

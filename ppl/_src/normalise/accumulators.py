@@ -127,7 +127,12 @@ def without_loop(editor: Analysed, scan: JaxprEqn) -> Offer:
         return None
     loop, builder, where = editor.loop(scan), Builder(), scan.source_info
     states = _all_accumulate(loop) if loop.carries and _loses_steps(editor, scan, loop) else None
-    if not states or not editor.downstream(scan.outvars).keys().isdisjoint(scan.invars):
+    steady = [
+        outer for outer, inner in loop.stacks.items() if loop.needs([inner]).isdisjoint(loop.successors)
+    ]
+    if not states or not editor.downstream(set(scan.outvars).difference(steady)).keys().isdisjoint(
+        scan.invars
+    ):
         return None
     firsts, scanned = {carry.previous: carry.first for carry in loop.carries}, dict[Var, Var]()
 

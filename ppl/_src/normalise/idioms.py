@@ -111,7 +111,8 @@ def angle(editor: Analysed, equation: JaxprEqn) -> Offer:
 def doubled(editor: Analysed, equation: JaxprEqn) -> Offer:
     """`x + x`."""
     x, other = equation.invars
-    return editor.rewrite(equation, lambda x: x * np.asarray(2, x.dtype), [x]) if x is other else None
+    is_same = x.aval.shape == other.aval.shape and editor.are_equal(x, other)
+    return editor.rewrite(equation, lambda x: x * np.asarray(2, x.dtype), [x]) if is_same else None
 
 
 def clamped(editor: Analysed, equation: JaxprEqn) -> Offer:

@@ -9,7 +9,7 @@ from jax.extend.core import JaxprEqn
 from ppl._src.density.diagnosis import is_inside_a_sampler
 from ppl._src.density.model import Model
 from ppl._src.density.rows import Derive
-from ppl._src.density.stopping import bounded, passage, tries
+from ppl._src.density.stopping import bounded, passage, repeats, tries
 from ppl._src.density.stopping.counts import Outcome
 from ppl._src.density.stopping.view import Stopping
 from ppl._src.errors import Cause, Refusal
@@ -27,7 +27,7 @@ def stopped(derive: Derive, lift: Callable[[Model], Model], model: Model, equati
     if not (takes_keys or reads_noise) or is_inside_a_sampler(equation):
         return None
     loop, refusal = Stopping(model, equation), Refusal("", cause=Cause.ENDLESS_LOOP)
-    for rule in (tries.redrawn, passage.passed) if takes_keys and loop.is_random else ():
+    for rule in (repeats.repeated, tries.redrawn, passage.passed) if takes_keys and loop.is_random else ():
         try:
             outcome = Outcome(loop, lift(Model(loop.step)))
             if rule(derive, outcome):

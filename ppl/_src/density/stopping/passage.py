@@ -6,7 +6,6 @@ are Poisson, and the overshoot is one more gap. With gamma gaps, n steps fall sh
 
 from __future__ import annotations
 
-import dataclasses
 import functools
 from collections.abc import Callable, Sequence
 from typing import Any
@@ -16,53 +15,22 @@ from jax import lax, random
 from jax.extend.core import JaxprEqn, Var
 
 from ppl._src.analysis.flags import root_flag
-from ppl._src.density.integrate.conjugate.editing import Edit
-from ppl._src.density.integrate.sums import terms
-from ppl._src.density.integrate.sums.families import family_of, sizes_of
 from ppl._src.density.model import Model
 from ppl._src.density.rows import Derive, Rows, rows_behind
 from ppl._src.density.stopping.accepted import odds_of
 from ppl._src.density.stopping.counts import Outcome
-from ppl._src.density.trails import extensions
-from ppl._src.density.transforms.idioms import exponential
+from ppl._src.density.stopping.repeats import as_member
 from ppl._src.ir.primitives import COMPARISONS, ordered
 from ppl._src.ir.program import Program
-from ppl._src.ir.rewriting import History, Phase, Rewrite, sweep
 from ppl._src.laws.continuous import EXPONENTIAL, GAMMA
 from ppl._src.laws.count_sums import RENEWALS
 from ppl._src.laws.discrete import FAILURES_OF_LOGS, POISSON
-from ppl._src.laws.law import law_of
-
-_LOGS = Phase("push forward: spellings of a law", [Rewrite(["log", "log1p"], exponential)])
 
 
 def gamma_gaps(rows: Rows) -> Program | None:
-    """If the rows are `start + scale * gamma`: a program from the leaves to start, scale and shape.
-
-    The shape is left out for an exponential.
-    """
-    model = Model.of_sampler(rows.sampler)
-    sweep(model, _LOGS, History())
-    if len(draws := model.draws()) != 1:
-        return None
-    term = extensions(model, terms.start(draws[0]), terms.affine(model, draws[0]))[-1]
-    family, edit, dtype = family_of(term), Edit(model, draws[0]), term.end.aval.dtype
-    if (
-        term.end is not model.outputs[0]
-        or not family
-        or family.law is not GAMMA
-        or term.form.masks
-        or term.form.fold
-    ):
-        return None
-    scale = edit.call(
-        lambda x: x * family.unit if family.unit > 1 else x, terms.factor_of(edit, term.form, dtype)
-    )
-    sizes = [] if law_of(draws[0]) is EXPONENTIAL else sizes_of(model, edit, term, family, dtype)
-    found = [terms.offset(edit, term) or edit.call(lambda: jnp.zeros((), dtype)), scale, *sizes]
-    model.apply(dataclasses.replace(edit.done(), pinned=found))
-    model.returning(found)
-    return dataclasses.replace(model.program, inputs=model.inputs[1:]) if len(sizes) < 2 else None
+    """`as_member`, for rows that are gammas."""
+    found = as_member(rows)
+    return found[1] if found and found[0] is GAMMA else None
 
 
 def renewals(draw: Callable[..., Var], room: Var, shape: Sequence[Var], aval: Any) -> Var:
@@ -119,11 +87,7 @@ def passed(derive: Derive, outcome: Outcome) -> bool:
         before = before.then(lambda _, x: scaled(x))
         own = gamma_gaps(before)
         origin, *others = outcome.calls(own, *before.leaves) if own else [None]
-        if (
-            origin is None
-            or not outcome.are_equal(others, [scale, *shape])
-            or not _tests_first(outcome, index, test)
-        ):
+        if origin is None or not outcome.are_equal(others, [scale, *shape]) or not loop.tests_first(index):
             return False
         outcome.keys += [draw.invars[0] for draw in before.draws]
     else:
@@ -144,11 +108,7 @@ def passed(derive: Derive, outcome: Outcome) -> bool:
     if before:
         has_stopped = outcome.call(lambda stopped, n: stopped & (n > 0), has_stopped, steps)
     if index in loop.wanted:
-        if (
-            shape
-            or loop.bound is not None
-            or (not outcome.is_sure(goes) and not _tests_first(outcome, index, test))
-        ):
+        if shape or loop.bound is not None or (not outcome.is_sure(goes) and not loop.tests_first(index)):
             return False
         gap = outcome.draw(
             EXPONENTIAL, [], first.aval, lambda key: random.exponential(key, loop.lanes, first.aval.dtype)
@@ -166,12 +126,6 @@ def passed(derive: Derive, outcome: Outcome) -> bool:
     return all(outcome.tally(other, flags, steps, last) for other in loop.wanted if other != index)
 
 
-def _tests_first(outcome: Outcome, index: int, test: JaxprEqn) -> bool:
-    """Whether the loop's test reads the total itself, and so applies to its first value too."""
-    loop = outcome.loop
-    return loop.goes.descendants([loop.goes.inputs[len(loop.consts) + index]]).issuperset(loop.goes.outputs)
-
-
 def _by_coins(
     derive: Derive,
     outcome: Outcome,
@@ -186,7 +140,7 @@ def _by_coins(
     falls = moves.ranges[increment.outputs[0]].within(-1, 0)
     if (
         loop.bound is not None
-        or not _tests_first(outcome, index, test)
+        or not loop.tests_first(index)
         or not (falls or moves.is_flag(increment.outputs[0]))
     ):
         return False

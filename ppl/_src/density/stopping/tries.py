@@ -16,6 +16,7 @@ from ppl._src.analysis.flags import root_flag
 from ppl._src.density.rows import Derive, Rows, rows_behind
 from ppl._src.density.stopping.accepted import accepted, odds_of
 from ppl._src.density.stopping.counts import Outcome
+from ppl._src.density.stopping.repeats import totalled
 from ppl._src.density.stopping.view import Stopping
 from ppl._src.errors import Refusal
 from ppl._src.laws.discrete import BERNOULLI_OF_LOGS, GEOMETRIC_OF_LOGS
@@ -120,4 +121,5 @@ def redrawn(derive: Derive, outcome: Outcome) -> bool:
             )
             outcome.values[index] = outcome.call(part, value) if len(places) > 1 else value
     steps, last = outcome.started(steps, goes), outcome.started(has_stopped, goes)
-    return all(outcome.tally(index, {flag: not goes_on}, steps, last) for index in counts)
+    random_terms = [index for index in counts if not outcome.tally(index, {flag: not goes_on}, steps, last)]
+    return totalled(derive, outcome, random_terms, steps, [flag, *(step.outputs[i] for i in places)])

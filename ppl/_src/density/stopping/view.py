@@ -111,6 +111,12 @@ class Stopping:
         is_own = rows is not None and len(rows.draws) == len(inner.draws())
         return is_own and keeps_rows_apart(inner, [going.inputs[i - count] for i in own], lanes)
 
+    def tests_first(self, index: int) -> bool:
+        """Whether the test reads that state itself, and so applies to its first value too."""
+        return self.goes.descendants([self.goes.inputs[len(self.consts) + index]]).issuperset(
+            self.goes.outputs
+        )
+
     def is_used(self, index: int) -> bool:
         return bool(self.model.readers[self.equation.outvars[index]])
 

@@ -177,13 +177,18 @@ def extremum(model: Model, result: Var, largest: bool, columns: Sequence[Columns
     return Extremum(name, result.aval, model.ranges[result], parts, columns, largest)
 
 
-def _draw(model: Model, equation: JaxprEqn, measure: Extremum, cone: Cone) -> Offer:
+def _draw(model: Model, equation: JaxprEqn, measure: Extremum, cone: Cone, only_frail: bool = False) -> Offer:
     if not are_independent(measure.columns):
         return None
-    return with_frailty(model, measure, lambda whole: as_draw(model, equation, whole, cone, measure.parts))
+    offer = lambda whole, plain: (
+        None
+        if only_frail and whole is plain
+        else as_draw(model, equation, whole, [equation] if whole is not plain else cone, plain.parts)
+    )
+    return with_frailty(model, measure, offer)
 
 
-def of_operands(model: Model, equation: JaxprEqn) -> Offer:
+def of_operands(model: Model, equation: JaxprEqn, only_frail: bool = False) -> Offer:
     """Rewrites `max` or `min` as a draw from an `Extremum`. Nested calls of one kind are taken together."""
     name, (result,) = equation.primitive.name, equation.outvars
     operands, tree = list(equation.invars), [equation]
@@ -199,7 +204,7 @@ def of_operands(model: Model, equation: JaxprEqn) -> Offer:
             operands.extend(maker.invars)
     inner, cone, shape = {step.outvars[0] for step in tree}, model.cone(*tree), result.aval.shape
     columns = [Columns(part_of(model, var, cone, shape), shape) for var in operands if var not in inner]
-    return _draw(model, equation, extremum(model, result, name == "max", columns), cone)
+    return _draw(model, equation, extremum(model, result, name == "max", columns), cone, only_frail)
 
 
 def _joins(model: Model, outer: JaxprEqn, var: Var) -> bool:

@@ -13,11 +13,13 @@ from typing import Any
 import jax.numpy as jnp
 from jax.extend.core import JaxprEqn, Var
 
+from ppl._src.analysis.intervals import POSITIVE
 from ppl._src.density.draws import at_atom
 from ppl._src.density.integrate.conjugate.editing import Edit
 from ppl._src.density.integrate.conjugate.pooling import gamma_posterior, group_sums
 from ppl._src.density.integrate.conjugate.powers import as_gamma, concentration, set_to_one
 from ppl._src.density.integrate.conjugate.ratios import ratios_over
+from ppl._src.density.integrate.sums.terms import known_operands
 from ppl._src.density.measures.measure import Fixed, Measure, Size, Values
 from ppl._src.density.measures.pushforward import Pushforward
 from ppl._src.density.model import Model
@@ -55,6 +57,7 @@ class Frail(Measure):
     gamma: JaxprEqn
     shape: Var
     groups: Mapping[int, Var]
+    factors: Sequence[Var]  # of the hazards, which must be positive
     flag: Var | None = None
 
     @property
@@ -104,7 +107,8 @@ class Frail(Measure):
         is_endless = exposure == jnp.inf
         mean, ratio = gamma_posterior(a, events, exposure := jnp.where(is_endless, 1, exposure))
         pooled = jnp.where(is_endless, -jnp.inf, events * jnp.log(mean) - mean * exposure + ratio)
-        return least.scored(y, at).sum() + jnp.where(a > 0, pooled, jnp.nan).sum()
+        faults = sum(jnp.where(at[var] > 0, 0, jnp.nan).sum() for var in (self.shape, *self.factors))
+        return least.scored(y, at).sum() + pooled.sum() + faults
 
     def law(self, operands: Sequence[Var | Size]) -> Law:
         law, total = super().law(operands), lambda x, *p: self.scored(x, dict(zip(operands, p)))
@@ -114,8 +118,11 @@ class Frail(Measure):
         )
 
 
-def with_frailty(model: Model, least: Any, offer: Callable[[Measure], Offer]) -> Offer:
-    """The offer for a least time, with any gamma that only its hazards read integrated out."""
+def with_frailty(model: Model, least: Any, offer: Callable[[Measure, Measure], Offer]) -> Offer:
+    """The offer for a least time, with any gamma that only its hazards read integrated out.
+
+    `offer` takes the measure, and that of the time if the gamma is given.
+    """
     parts = {
         part.draw: index
         for index, part in enumerate(least.parts)
@@ -139,7 +146,21 @@ def with_frailty(model: Model, least: Any, offer: Callable[[Measure], Offer]) ->
             lambda a, like=hidden.start.aval: jnp.broadcast_to(a, like.shape), concentration(edit, hidden)
         )
         groups = {parts[top.draw]: edit.numbers(trail) for trail, top in pairs}
-        first = edit.done()
+        first, columns, factors = edit.done(), list(least.columns), list[Var]()
+        for _, top in pairs:
+            part, own = (
+                least.parts[parts[top.draw]],
+                [var for var in known_operands(top) if model.ranges[var].low < 0],
+            )
+            own = [var for var in own if var in part.map.intervals]
+            positive = dataclasses.replace(
+                part.map, intervals=part.map.intervals | dict.fromkeys(own, POSITIVE)
+            )
+            columns[parts[top.draw]] = columns[parts[top.draw]]._replace(
+                part=dataclasses.replace(part, map=positive)
+            )
+            factors += own
+        least = dataclasses.replace(least, columns=columns, parts=[column.part for column in columns])
         whole = Frail(
             f"{least.name}, with a shared gamma",
             least.aval,
@@ -148,8 +169,9 @@ def with_frailty(model: Model, least: Any, offer: Callable[[Measure], Offer]) ->
             hidden.draw,
             shape,
             groups,
+            factors,
         )
-        if isinstance(second := offer(whole), Replacement):
+        if isinstance(second := offer(whole, least), Replacement):
             return Replacement([*first.equations, *second.equations], {**first.constants, **second.constants})
         return second
-    return offer(least)
+    return offer(least, least)

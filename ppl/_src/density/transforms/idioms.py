@@ -9,7 +9,10 @@ import jax.numpy as jnp
 from jax import lax, random
 from jax.extend.core import JaxprEqn, jaxpr_as_fun
 
+from ppl._src.analysis.narrow import bind_elementwise
 from ppl._src.density.integrate.conjugate.editing import Edit
+from ppl._src.density.integrate.gaussian.conditioning import are_correlated
+from ppl._src.density.integrate.sums.terms import factor_of, terms_at
 from ppl._src.density.measures.finding import (
     is_private,
     pushforward,
@@ -18,14 +21,19 @@ from ppl._src.density.model import Model, is_elementwise
 from ppl._src.ir.compat import vary_like
 from ppl._src.ir.flatten import Builder
 from ppl._src.ir.markers import draw_p
-from ppl._src.ir.primitives import COMPARISONS, body_of, is_key, ordered
+from ppl._src.ir.primitives import COMPARISONS, body_of, is_float, is_key, ordered
 from ppl._src.ir.rewriting import Offer
 from ppl._src.laws import continuous
+from ppl._src.laws.count_sums import COUNTS
 from ppl._src.laws.derived import emit_draw
 from ppl._src.laws.discrete import BERNOULLI
 from ppl._src.laws.law import law_of
 
 _TESTS = (*COMPARISONS, "eq", "ne")
+_DIFFERENCES = [
+    ({continuous.NORMAL}, {continuous.NORMAL, continuous.EXPONENTIAL}),
+    (set(COUNTS), set(COUNTS)),
+]
 _TOTAL = ("add", "sub", "mul", "div", "neg", "copy", "sow", "convert_element_type", "exp", "logistic", "tanh")
 
 
@@ -57,7 +65,11 @@ def equal_to(model: Model, equation: JaxprEqn) -> Offer:
     for x, limit in (equation.invars, equation.invars[::-1]):
         (low, high, is_integer), maker = model.ranges[x], model.graph.producer.get(x)
         noise = pushforward(model, x, model.cone(maker)) if maker and x in model.varying else None
-        if noise is None or None in model.readers[x]:
+        if (
+            noise is None
+            or None in model.readers[x]
+            or (x is not limit and is_private(model, limit, equation))
+        ):
             continue
         if (
             is_integer
@@ -136,14 +148,39 @@ def guarded_case(model: Model, equation: JaxprEqn) -> Offer:
     return None
 
 
-def difference_of_normals(model: Model, equation: JaxprEqn) -> Offer:
-    """`a > b` is `a - b > 0`, which may be one normal."""
-    cone = model.cone(equation)
-    sides = [pushforward(model, var, cone) for var in equation.invars]
-    if not all(side and side.base is continuous.NORMAL for side in sides) or sides[0].draw is sides[1].draw:  # type: ignore[union-attr]
+def difference(model: Model, equation: JaxprEqn) -> Offer:
+    """`a > b` is `a - b > 0`, which may be one draw."""
+    sides, compare = equation.invars, getattr(lax, equation.primitive.name)
+    if not model.varying.issuperset(sides) or sides[0].aval.shape != sides[1].aval.shape:
         return None
-    compare = getattr(lax, equation.primitive.name)
-    return model.rewrite(equation, lambda a, b: compare(a - b, jnp.zeros((), a.dtype)), equation.invars)
+    kinds = [{law_of(term.draw) for term in terms_at(model, var, equation)} for var in sides]
+    has_a_law = any(a & kinds[0] and b & kinds[1] for pair in _DIFFERENCES for a, b in (pair, pair[::-1]))
+    if not (has_a_law or (is_float(sides[0].aval) and are_correlated(model, *sides))):
+        return None
+    return model.rewrite(equation, lambda a, b: compare(a - b, jnp.zeros((), a.dtype)), sides)
+
+
+def scaled_power(model: Model, power: JaxprEqn) -> Offer:
+    """`(c * x) ** p` is `c ** p * x ** p` for a positive draw x. It is no fold, whatever the sign of c."""
+    x, exponent = power.invars
+    for term in (
+        terms_at(model, x, power)
+        if model.ranges[x].low < 0 and x.aval.shape == power.outvars[0].aval.shape
+        else ()
+    ):
+        form, is_positive = (
+            term.form,
+            model.ranges[term.start].low >= 0 and term.start.aval.dtype == x.aval.dtype,
+        )
+        is_known = all(factor.var not in model.varying for factor in form.factors)
+        if is_positive and is_known and not (form.is_shifted or form.masks or form.fold):
+            edit, raised = Edit(model, power), lambda x, p: bind_elementwise(power, [x, p], spread=False)
+            parts = (
+                edit.call(raised, var, exponent) for var in (factor_of(edit, form, x.aval.dtype), term.start)
+            )
+            edit.define(power.outvars[0], edit.call(jnp.multiply, *parts))
+            return edit.done()
+    return None
 
 
 def product_of_exponentials(model: Model, equation: JaxprEqn) -> Offer:

@@ -5,6 +5,7 @@ from __future__ import annotations
 import dataclasses
 import functools
 import itertools
+import math
 from collections.abc import Sequence
 from typing import Any
 
@@ -12,6 +13,7 @@ import jax.numpy as jnp
 import numpy as np
 from jax.extend.core import JaxprEqn, Var
 
+from ppl._src.density.label import count_of
 from ppl._src.density.measures.finding import fixed, if_sound, pushforward
 from ppl._src.density.model import Cone, Model
 from ppl._src.density.transforms.columns import Columns, are_independent, columns_of
@@ -25,6 +27,7 @@ from ppl._src.ir.primitives import COMPARISONS
 from ppl._src.ir.rewriting import Offer
 
 MAX_ENTRANTS = 5  # written apart; any number may stand along an axis
+_FEW = 4  # values of the entrants, up to which they are summed out as they are
 _TESTS = (*COMPARISONS, "eq", "ne")
 _Field = dict[Entrant, tuple[list[Columns], Cone]]
 
@@ -53,9 +56,9 @@ def _entered(
     return Entrant(var, 1, part.has_atoms), [Columns(part, shape)], cone if part.draws else []
 
 
-def _field(model: Model, best: Var, kind: str) -> tuple[_Field, bool]:
+def _field(model: Model, first: Var, kind: str) -> tuple[_Field, bool]:
     """The entrants, and whether the program compares any of them."""
-    shape, field, pending, is_tested = best.aval.shape, _Field(), [best], False
+    shape, field, pending, is_tested = first.aval.shape, _Field(), [first], False
     for var in pending:
         step = model.graph.maker(var, [kind, "copy"], ())
         if step and var in model.varying and var.aval.shape == shape:
@@ -68,17 +71,37 @@ def _field(model: Model, best: Var, kind: str) -> tuple[_Field, bool]:
         else:
             continue
         for reader in (e for e in model.readers[var] if e and e.outvars[0].aval.shape == shape):
-            is_tested |= reader.primitive.name in _TESTS
+            if reader.primitive.name in _TESTS:
+                is_tested, rivals = True, (v for v in reader.invars if v not in pending)
+                pending += rivals if not step else ()
             if reader.primitive.name in (kind, "copy") and reader.outvars[0] not in pending:
                 pending.append(reader.outvars[0])
     return field, is_tested
 
 
 def raced(model: Model, equation: JaxprEqn) -> Offer:
-    kind = equation.primitive.name.removeprefix("reduce_")
-    field, is_tested = _field(model, equation.outvars[0], kind)
+    if equation.primitive.name != "select_n":
+        return _raced(
+            model, equation, equation.outvars[0], equation.primitive.name.removeprefix("reduce_"), 1
+        )
+    is_compared = lambda var: any(step and step.primitive.name in COMPARISONS for step in model.readers[var])
+    cases = [var for var in equation.invars[1:] if var in model.varying and is_compared(var)]
+    # One draw against a limit is a cut.
+    return next(
+        filter(None, (_raced(model, equation, var, kind, 2) for var in cases[:1] for kind in ("min", "max"))),
+        None,
+    )
+
+
+def _raced(model: Model, equation: JaxprEqn, first: Var, kind: str, fewest: int) -> Offer:
+    field, is_tested = _field(model, first, kind)
     racing = [entrant.var for entrant, (_, cone) in field.items() if cone]
-    if not is_tested or not racing or len(field) > MAX_ENTRANTS:
+    are_labels = all(
+        e.count == 1
+        and math.prod(count_of(model.ranges[d.outvars[0]]) for c in columns for d in c.part.draws) <= _FEW
+        for e, (columns, _) in field.items()
+    )
+    if not is_tested or len(racing) < fewest or len(field) > MAX_ENTRANTS or are_labels:
         return None
     # Which entrant wins a tie is up to the program.
     has_ties = sum(entrant.may_tie for entrant in field) > 1
@@ -116,7 +139,7 @@ def _replaced(model: Model, race: Race, measure: Extremum, cone: Cone, equation:
     return with_frailty(
         model,
         measure,
-        lambda whole: if_sound(measure, [*cone, equation], measure.parts, lambda: replace(whole)),
+        lambda whole, plain: if_sound(plain, [*cone, equation], plain.parts, lambda: replace(whole)),
     )
 
 

@@ -15,6 +15,7 @@ import jax.numpy as jnp
 from jax.extend.core import JaxprEqn, Var
 
 from ppl._src.analysis.flags import restated
+from ppl._src.density.integrate.gaussian.conditioning import are_correlated
 from ppl._src.density.label import count_of
 from ppl._src.density.measures.finding import fixed
 from ppl._src.density.measures.measure import Measure, Values
@@ -22,6 +23,7 @@ from ppl._src.density.model import Model
 from ppl._src.density.rows import Derive, Rows, rows_behind, scored_draws
 from ppl._src.density.transforms.flags import with_flag
 from ppl._src.errors import Cause, Refusal
+from ppl._src.ir.primitives import COMPARISONS, ordered
 from ppl._src.ir.program import trace
 from ppl._src.ir.rewriting import Offer
 from ppl._src.laws.law import ODD_FRACTION, Atom, Reference, law_of
@@ -128,3 +130,28 @@ def _has_one_kind(derive: Derive, rows: Rows, is_discrete: bool) -> bool:
 
     trace(look, *(var.aval for var in (*rows.sampler.outputs, *rows.leaves)))
     return is_discrete or (Reference.VOLUME in references and Reference.MIXED not in references)
+
+
+def best_of_two(model: Model, equation: JaxprEqn) -> Offer:
+    """`maximum(a, b)` of correlated normals is a choice by the sign of their difference."""
+    sides = equation.invars
+    if (
+        sides[0].aval.shape != sides[1].aval.shape
+        or not model.varying.issuperset(sides)
+        or not are_correlated(model, *sides)
+    ):
+        return None
+    gaps = (
+        step
+        for step in model.readers[sides[0]]
+        if step and step.primitive.name == "sub" and set(step.invars) == set(sides)
+    )
+    tests = ((gap, model.only_reader(gap.outvars[0], *COMPARISONS)) for gap in gaps)
+    gap, test = next(
+        ((gap, test) for gap, test in tests if test and 0 in map(model.value_of, test.invars)), (None, None)
+    )
+    if gap is None or test is None:
+        chosen = lambda a, b: jnp.where(a - b > 0 if equation.primitive.name == "max" else a - b < 0, a, b)
+        return model.rewrite(equation, chosen, sides)
+    is_first = (ordered(test)[1] is gap.outvars[0]) == (equation.primitive.name == "max")
+    return model.rewrite(equation, jnp.where, [test.outvars[0], *gap.invars[:: 1 if is_first else -1]])

@@ -6,6 +6,7 @@ independent normals. That is the method of Box and Muller.
 
 from __future__ import annotations
 
+import itertools
 import math
 
 import jax.numpy as jnp
@@ -29,8 +30,8 @@ _SPREADING = ("broadcast_in_dim", "reshape", "copy")
 def along_each_axis(model: Model, product: JaxprEqn) -> Offer:
     """`r * stack([cos(a), sin(a)])` is `stack([r * cos(a), r * sin(a)])`."""
     graph, shape = model.graph, product.outvars[0].aval.shape
-    for radius, waves in (product.invars, product.invars[::-1]):
-        joined, source = graph.maker(waves, ("concatenate", "stack")), graph.origin(radius, _SPREADING)
+    for scale, waves in (product.invars, product.invars[::-1]):
+        joined, source = graph.maker(waves, ("concatenate", "stack")), graph.origin(scale, _SPREADING)
         legs = [graph.maker(var, ("cos", "sin"), _SPREADING) for var in joined.invars] if joined else []
         if not joined or not all(legs) or waves.aval.shape != shape or source not in model.varying:
             continue
@@ -40,7 +41,7 @@ def along_each_axis(model: Model, product: JaxprEqn) -> Offer:
         ):
             continue
         numbers = spread = np.arange(source.aval.size).reshape(source.aval.shape)
-        for step in graph.ancestry([radius], [source]):
+        for step in graph.ancestry([scale], [source]):
             spread = layout_of(step, graph).forward([spread], -1)  # type: ignore[union-attr]
         if (
             layout_of(joined, graph).forward([numbers.reshape(var.aval.shape) for _, var in pairs], -1)
@@ -50,6 +51,22 @@ def along_each_axis(model: Model, product: JaxprEqn) -> Offer:
                 joined, [(r * x).reshape(v.aval.shape) for x, v in zip(own, joined.invars)]
             )
             return model.rewrite(product, apart, [source, *(wave for wave, _ in pairs)])
+    return None
+
+
+def radius(model: Model, hypot: JaxprEqn) -> Offer:
+    """`hypot(r * cos(a), r * sin(a))` is `abs(r)`."""
+    products = [model.graph.maker(var, ["mul"]) for var in hypot.invars]
+    legs = [
+        [(r, wave) for r, x in (p.invars, p.invars[::-1]) if (wave := model.graph.maker(x, ("cos", "sin")))]
+        for p in products
+        if p
+    ]
+    for (r, one), (s, other) in itertools.product(*legs) if len(legs) == 2 else ():
+        if r is s and one.invars == other.invars and one.primitive is not other.primitive:
+            return model.rewrite(
+                hypot, lambda r: jnp.broadcast_to(jnp.abs(r), hypot.outvars[0].aval.shape), [r]
+            )
     return None
 
 
@@ -97,9 +114,9 @@ def box_muller(model: Model, draw: JaxprEqn) -> Offer:
             else None
         )
 
-    if (radius := as_gamma(model, draw)) is None or not _is_exponential(model, draw):
+    if (start := as_gamma(model, draw)) is None or not _is_exponential(model, draw):
         return None
-    arrivals = arrivals_of(model, radius, powers(model), lambda *at: wave_of(*at) is not None)
+    arrivals = arrivals_of(model, start, powers(model), lambda *at: wave_of(*at) is not None)
     waves = [wave for arrival in arrivals if (wave := wave_of(*arrival))]
     if (
         not waves
@@ -110,7 +127,7 @@ def box_muller(model: Model, draw: JaxprEqn) -> Offer:
     if (turn := _turn_behind(model, waves[0].invars[0])) is None or not model.in_same_plates(draw, turn):
         return None
     edit = Edit(model, waves[0])
-    set_to_one(edit, radius)
+    set_to_one(edit, start)
     for index, wave in enumerate(waves):
         z = edit.draw(NORMAL, [draw, turn], [], wave.outvars[0].aval, index)
         edit.define(wave.outvars[0], edit.call(lambda z: z * math.sqrt(0.5), z))

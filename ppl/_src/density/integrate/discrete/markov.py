@@ -67,7 +67,7 @@ def _filtered_jvp(length: int, reverse: bool, primals: Any, tangents: Any) -> tu
 class Forward:
     """The forward algorithm over the terms of one Markov chain.
 
-    `shape` is that of a state at every step: time, and then independent chains.
+    A state's axes are time, and then independent chains.
 
     A table has `lead` axes for other labels, then an axis for each state, then axes that broadcast to the
     chains. One in `by_step` has each state twice, before the step and after it, and has time too.
@@ -78,18 +78,17 @@ class Forward:
         at_start: Sequence[Any],
         by_step: Sequence[Any],
         lead: int,
-        counts: tuple[int, ...],
-        shape: tuple[int, ...],
-        reverse: bool,
+        chain: MarkovChain,
     ) -> None:
-        self._counts, self._length, self._reverse = counts, shape[0], reverse
-        states = len(counts)
+        shape, states = chain.states[0].before.shape, len(chain.states)
+        counts, self._moves = (tuple(label.count for label in chain.labels[side::3]) for side in range(2))
+        self._chain, self._counts, self._length, self._reverse = chain, counts, shape[0], chain.reverse
 
         def joint(logs: Any, sides: int) -> Any:
             """The log terms with one leading axis for all the states on each side of a step."""
             logs = jnp.moveaxis(logs, range(lead, lead + sides * states), range(sides * states))
             each = (logs.shape[side * states : (side + 1) * states] for side in range(sides))
-            wide = [counts if math.prod(own) > 1 else own for own in each]
+            wide = [whole if math.prod(own) > 1 else own for own, whole in zip(each, (counts, self._moves))]
             rest = logs.shape[sides * states :]
             return jnp.broadcast_to(logs, (*sum(wide, ()), *rest)).reshape(*map(math.prod, wide), *rest)
 
@@ -129,6 +128,60 @@ class Forward:
         final = jax.random.categorical(keys[0], last, 0)
         start, paths = lax.scan(back, final, (keys[1:], states, self._timed), reverse=not self._reverse)
         return [jnp.unravel_index(path, self._counts) for path in (*paths, start)]
+
+
+class Counting(Forward):
+    """For a chain with counters. Few states lead to each, so a step costs only as much as the states."""
+
+    @functools.cached_property
+    def _ways(self) -> np.ndarray:
+        """For each state, the flat pairs of an earlier state and a move that lead to it; or -1."""
+        places, states = (
+            np.indices((*self._counts, *self._moves)).reshape(2, len(self._counts), -1),
+            self._chain.states,
+        )
+        lands = [b + a + int(s.after.span.low) if s.is_counter else a for s, b, a in zip(states, *places)]
+        pairs = np.flatnonzero(np.all([(x >= 0) & (x < count) for x, count in zip(lands, self._counts)], 0))
+        lands = np.ravel_multi_index([x[pairs] for x in lands], self._counts)
+        order = np.argsort(lands, kind="stable")
+        turns = np.arange(order.size) - np.searchsorted(lands[order], lands[order])
+        ways = np.full((math.prod(self._counts), turns.max() + 1), -1)
+        ways[lands[order], turns] = pairs[order]
+        return ways
+
+    def _arriving(self, state: Any, terms: list[Any]) -> Any:
+        paired = functools.reduce(jnp.add, [*terms, *self._fixed], state[:, None])
+        paired = jnp.broadcast_to(paired, (len(state), math.prod(self._moves), *state.shape[1:])).reshape(
+            -1, *state.shape[1:]
+        )
+        return jnp.concatenate([paired, jnp.full_like(paired[:1], -jnp.inf)])[self._ways]
+
+    def _states(self) -> tuple[Any, Any]:
+        @jax.checkpoint
+        def step(state: Any, terms: list[Any]) -> tuple[Any, Any]:
+            following = log_sum(self._arriving(state, terms), 1)
+            peak = finite_peak(following.max(0))
+            return following - peak, (following - peak, peak)
+
+        return lax.scan(step, self._first, self._timed, self._length, self._reverse)[1]
+
+    def sample(self, key: Any) -> list[Sequence[Any]]:
+        afters, keys = self._states()[0], jax.random.split(key, self._length + 1)
+
+        def back(after: Any, sliced: Any) -> tuple[Any, Any]:
+            key, state, terms = sliced
+            way = jax.random.categorical(
+                key, jnp.take_along_axis(self._arriving(state, terms), after[None, None], 0)[0], 0
+            )
+            before, move = jnp.divmod(
+                jnp.asarray(self._ways)[after, way].astype(after.dtype), math.prod(self._moves)
+            )
+            return before, (before, move)
+
+        final = jax.random.categorical(keys[0], afters[0 if self._reverse else -1], 0)
+        steps = keys[1:], _befores(self._first, afters, self._reverse), self._timed
+        start, paths = lax.scan(back, final, steps, reverse=not self._reverse)
+        return list(map(jnp.unravel_index, (*paths, start), (self._counts, self._moves, self._counts)))
 
 
 @dataclasses.dataclass(frozen=True)
@@ -172,8 +225,8 @@ class ForwardAlgorithm:
             is_start = not factor.owners.keys().isdisjoint(starts)
             axes, shape = ([*others, *starts], rows) if is_start else ([*others, *befores, *afters], steps)
             (at_start if is_start else by_step).append(gathered(factor.on(axes), factor.shape, mine, shape))
-        counts = tuple(label.count for label in befores)
-        forward = lambda first, rest, lead: Forward(first, rest, lead, counts, steps, chain.reverse)
+        kind = Counting if any(state.is_counter for state in chain.states) else Forward
+        forward = lambda first, rest, lead: kind(first, rest, lead, chain)
         total = forward(at_start, by_step, len(others)).total()
         result = Factor(total, others, rows, next(iter(places)).plate)
 

@@ -11,7 +11,7 @@ from jax import lax
 from jax.extend.core import JaxprEqn, Var
 
 from ppl._src.analysis.axes import axis_after
-from ppl._src.density.label import MAX_CHAIN_STATES, count_of
+from ppl._src.density.label import MAX_STATES, count_of
 from ppl._src.density.model import Model, is_computed
 from ppl._src.density.trails import long_axes
 from ppl._src.ir.editor import Replacement
@@ -52,11 +52,7 @@ def _as_loop(model: Model, step: JaxprEqn, labelled: Container[Var]) -> Replacem
     name, (x,), (result,) = step.primitive.name, step.invars, step.outvars
     axes = [axis for axis in step.params.get("axes", [step.params.get("axis")]) if x.aval.shape[axis] > 1]
     is_first, values = name.startswith("arg"), count_of(model.ranges[x])
-    if (
-        len(axes) != 1
-        or (is_first and not model.is_flag(x))
-        or count_of(model.ranges[result]) > MAX_CHAIN_STATES
-    ):
+    if len(axes) != 1 or (is_first and not model.is_flag(x)) or values > MAX_STATES:
         return None
     (axis,), length = axes, x.aval.shape[axes[0]]
     if values ** min(length, 64) <= _FEW or not _has_labels_along(model, x, axis, labelled):
@@ -65,10 +61,12 @@ def _as_loop(model: Model, step: JaxprEqn, labelled: Container[Var]) -> Replacem
     def looped(x: Any) -> Any:
         x = jnp.moveaxis(x, axis, 0)
         if is_first:  # the place of the first success is the count of steps before it
-            waits = lambda count, now: (count + ((count == now[0]) & (now[1] != (name == "argmax"))), None)
-            place = lax.scan(
-                waits, jnp.zeros(x.shape[1:], jnp.int32), (jnp.arange(length, dtype=jnp.int32), x)
-            )[0]
+
+            def waits(state: tuple[Any, Any], now: Any) -> tuple[Any, None]:
+                is_waiting = state[0] & (now != (name == "argmax"))
+                return (is_waiting, state[1] + is_waiting), None
+
+            place = lax.scan(waits, (jnp.ones(x.shape[1:], bool), jnp.zeros(x.shape[1:], jnp.int32)), x)[0][1]
             return jnp.where(place < length, place, 0).astype(result.aval.dtype)
         join, first = OPERATIONS[_JOINED_BY[name]].joined, neutral_of(_JOINED_BY[name], jax.typeof(x[0]))
         if name.endswith(("min", "max")):

@@ -67,6 +67,11 @@ def _region(model: Model, var: Var) -> tuple[list[JaxprEqn], list[Var]]:
     ]
 
 
+def are_correlated(model: Model, one: Var, other: Var) -> bool:
+    """Whether both are affine in normal draws of which they share some."""
+    return other in (step.outvars[0] for step in _region(model, one)[0])
+
+
 def _is_lost(model: Model, var: Var) -> bool:
     """Whether it goes on to a step that loses information, and is not returned on the way."""
     onward = model.downstream(
@@ -83,8 +88,7 @@ def conditioned(model: Model, equation: JaxprEqn) -> Offer:
         last = model.graph.origin(operand, ("exp", "logistic", "broadcast_in_dim", "copy"))
         steps, ends = _region(model, last)
         lost = [end for end in ends if _is_lost(model, end)]
-        is_joint = len(ends) > 1 or any(model.is_draw(step, MULTIVARIATE_NORMAL) for step in steps)
-        if len(lost) != 1 or not is_joint:
+        if len(lost) != 1:
             continue
         (last,), seen = lost, [end for end in ends if end not in lost]
         shape, draws = last.aval.shape, [step for step in steps if step.primitive is draw_p]

@@ -72,9 +72,6 @@ def tabled_terms(derive: Derive, model: Model, equation: JaxprEqn) -> Offer:
             odds = edit.calls(lambda logs: from_smaller(logs[..., 1], logs[..., 0]), logs)
             edit.define(core, edit.draw(BERNOULLI_OF_LOGS, rows.draws, odds, core.aval))
             return edit.done()
-    values, rows = _values(model, top), rows_behind(model, [top], shape)
-    if values is None or rows is None or (logs := table_of(derive, edit, rows, values)) is None:
-        return None
     if (
         drawn
         and is_table(drawn[0])
@@ -82,8 +79,29 @@ def tabled_terms(derive: Derive, model: Model, equation: JaxprEqn) -> Offer:
         and model.graph.producer[top].primitive.name == "add"
     ):
         return None  # it is what this rewrite makes
-    edit.define(top, _from_table(edit, rows.draws, logs, values[0], top.aval))
+    return _as_table(derive, model, equation, top) or (
+        None if drawn and is_table(drawn[0]) else _as_table(derive, model, equation, core)
+    )
+
+
+def _as_table(derive: Derive, model: Model, site: JaxprEqn, var: Var, fewest: int = 1) -> Offer:
+    edit, values, rows = Edit(model, site), _values(model, var), rows_behind(model, [var], var.aval.shape)
+    if (
+        values is None
+        or rows is None
+        or len(rows.draws) < fewest
+        or (logs := table_of(derive, edit, rows, values)) is None
+    ):
+        return None
+    edit.define(var, _from_table(edit, rows.draws, logs, values[0], var.aval))
     return edit.done()
+
+
+def tabled_state(derive: Derive, model: Model, equation: JaxprEqn) -> Offer:
+    """A value that a loop both emits and reads on is seen whole, though the draws that made it are not."""
+    readers = model.readers[equation.outvars[0]]
+    is_in_a_loop = len(model.inputs) > 1 and None in readers and len(readers) > 1
+    return _as_table(derive, model, equation, equation.outvars[0], 2) if is_in_a_loop else None
 
 
 def _from_table(edit: Edit, draws: Sequence[JaxprEqn], logs: Var, least: float, aval: Any) -> Var:

@@ -43,6 +43,21 @@ class Form(NamedTuple):
         return self.fold and ("abs" if self.fold.primitive.name == "abs" else "square")
 
 
+def _times(model: Model, form: Form, var: Var, depth: int = 3) -> Form:
+    """A product is taken apart if a mask is among its factors."""
+    if is_binary(model, var):
+        return form._replace(masks=(*form.masks, root_flag(model, var)))
+    if depth and (step := model.graph.maker(var, ["mul", "div"] if is_float(var.aval) else ["mul"])):
+        own = _times(model, form, step.invars[0], depth - 1)
+        if step.primitive.name == "mul":
+            own = _times(model, own, step.invars[1], depth - 1)
+        else:
+            own = own._replace(factors=(*own.factors, Factor(step.invars[1], -1)))
+        if len(own.masks) > len(form.masks):
+            return own
+    return form._replace(factors=(*form.factors, Factor(var)))
+
+
 def _folded(step: JaxprEqn, form: Form) -> Form | None:
     is_abs = step.primitive.name == "abs"
     if form.fold or (form.is_shifted and (is_abs or form.masks)) or step.params.get("y", 2) != 2:
@@ -64,10 +79,10 @@ def _advanced(model: Model, draw: JaxprEqn, step: JaxprEqn, position: int, form:
             is_binary(model, x) if dtype.kind == "b" else is_float(result.aval) or model.ranges[x].is_integer
         )
         return form if keeps else None
-    if name in ("mul", "and") and is_binary(model, other) and (name == "mul" or dtype.kind == "b"):
-        return form._replace(masks=(*form.masks, root_flag(model, other)))
-    if name == "mul" or (name == "div" and position == 0 and is_float(result.aval)):
-        return form._replace(factors=(*form.factors, Factor(other, 1 if name == "mul" else -1)))
+    if name == "mul" or (name == "and" and dtype.kind == "b"):
+        return _times(model, form, other)
+    if name == "div" and position == 0 and is_float(result.aval):
+        return form._replace(factors=(*form.factors, Factor(other, -1)))
     if name == "neg":
         return form._replace(sign=-form.sign)
     if name in ("add", "sub") or (name == "not" and dtype.kind == "b"):
