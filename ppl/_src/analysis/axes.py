@@ -26,7 +26,12 @@ def followed(equations: Iterable[JaxprEqn], graph: Graph, start: dict[Var, int])
 def axis_after(equation: JaxprEqn, graph: Graph, operands: dict[int, int]) -> int | None:
     """The output's axis, given the axis of some operands by position; None if its indices get mixed."""
     name, layout = equation.primitive.name, layout_of(equation, graph)
-    if layout and name not in IDENTITIES and name not in ("select_n", "broadcast_in_dim"):
+    if (
+        layout
+        and set(operands) <= set(layout.operands)
+        and name not in IDENTITIES
+        and name not in ("select_n", "broadcast_in_dim")
+    ):
         return _through_layout(layout, operands)
     found = {_through(equation, index, axis) for index, axis in operands.items()}
     return found.pop() if len(found) == 1 else None

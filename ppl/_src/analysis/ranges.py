@@ -40,7 +40,7 @@ from ppl._src.ir.flatten import flatten
 from ppl._src.ir.graph import Graph, evaluate
 from ppl._src.ir.loops import Loop
 from ppl._src.ir.markers import draw_p, lookup_p
-from ppl._src.ir.primitives import IDENTITIES, body_of, is_key
+from ppl._src.ir.primitives import IDENTITIES, body_of, is_float, is_key
 from ppl._src.ir.program import Program
 
 
@@ -49,14 +49,16 @@ class Ranges:
 
     def __init__(self, graph: Graph, inputs: dict[Var, Interval] | None = None) -> None:
         self._graph = graph
-        self._found = dict(inputs or {})
+        self._found = {
+            var: fitted(x, var.aval) if var.aval.dtype == bool else x for var, x in (inputs or {}).items()
+        }
         self._integer_inputs = {var for var, interval in self._found.items() if interval.is_integer}
 
     def __getitem__(self, var: Var) -> Interval:
         for equation in self._graph.ancestry([var], self):
             results = _propagate(equation, [self._leaf(operand) for operand in equation.invars])
             for output, interval in zip(equation.outvars, results):
-                self._found[output] = _fitted(interval, output.aval)
+                self._found[output] = fitted(interval, output.aval)
         return self._leaf(var)
 
     def narrow(self, var: Var, interval: Interval) -> None:
@@ -82,7 +84,7 @@ class Ranges:
             is_real = not is_key(var.aval) and var.aval.dtype.kind != "c"
             values = self._graph.static(var).astype(float) if is_real and self._graph.is_static(var) else None
             if values is None or not values.size:
-                self._found[var] = _fitted(REALS, var.aval)
+                self._found[var] = fitted(REALS, var.aval)
             else:
                 self._found[var] = spanning(
                     [values.min(), values.max()], bool((values == values.round()).all())
@@ -93,11 +95,11 @@ class Ranges:
 _MAX_FOLDED = 100_000  # larger constants are bounded from their operands, not computed
 
 
-def _fitted(interval: Interval, aval: Any) -> Interval:
+def fitted(interval: Interval, aval: Any) -> Interval:
     if is_key(aval) or jnp.issubdtype(aval.dtype, jnp.complexfloating):
         return REALS
     if aval.dtype == bool:
-        return Interval(0, 1, True)
+        return interval if interval.is_integer and interval.within(0, 1) else Interval(0, 1, True)
     if not jnp.issubdtype(aval.dtype, jnp.integer):
         return interval
     limits = jnp.iinfo(aval.dtype)
@@ -124,7 +126,9 @@ _ARITHMETIC: dict[str, Callable[..., Interval]] = {
     "max": larger,
     "min": smaller,
     "clamp": lambda low, x, high: smaller(larger(x, low), high),
-    "select_n": lambda _, *cases: hull(*cases),
+    "select_n": lambda which, *cases: hull(
+        *cases[int(max(which.low, 0)) : int(min(which.high, len(cases))) + 1] or cases
+    ),
     "sin": lambda x: wave(x, math.pi / 2),
     "cos": lambda x: wave(x, 0),
     "cosh": lambda x: Interval(1, INF),
@@ -136,6 +140,18 @@ _ARITHMETIC: dict[str, Callable[..., Interval]] = {
     "cumprod": lambda x: UNIT if x.within(0, 1) else POSITIVE if x.low >= 0 else REALS,
 }
 
+# Whether each is sure to hold, and whether it may. They are for integers, since a NaN fails every test.
+_TESTS: dict[str, Callable[..., tuple[Any, Any]]] = {
+    "lt": lambda a, b: (a.high < b.low, a.low < b.high),
+    "le": lambda a, b: (a.high <= b.low, a.low <= b.high),
+    "gt": lambda a, b: _TESTS["lt"](b, a),
+    "ge": lambda a, b: _TESTS["le"](b, a),
+    "eq": lambda a, b: (a.low == a.high == b.low == b.high, a.low <= b.high and b.low <= a.high),
+    "ne": lambda a, b: tuple(not side for side in _TESTS["eq"](a, b)[::-1]),
+    "and": lambda a, b: (a.low and b.low, a.high and b.high),
+    "or": lambda a, b: (a.low or b.low, a.high or b.high),
+    "not": lambda a: (not a.high, not a.low),
+}
 # Monotone in every operand, on this domain.
 _MONOTONE = {
     **dict.fromkeys(["exp", "exp2", "expm1", "exp2m1", "logistic", "tanh", "sinh", "asinh", "atan"], REALS),
@@ -186,6 +202,12 @@ def _propagate(equation: JaxprEqn, operands: Sequence[Interval]) -> Sequence[Int
         ]
     if name in IDENTITIES:
         return operands
+    if (
+        name in _TESTS
+        and equation.outvars[0].aval.dtype == bool
+        and not any(is_float(v.aval) for v in equation.invars)
+    ):
+        return [Interval(*map(float, _TESTS[name](*operands)), True)]
     if name in _ARITHMETIC:
         return [_ARITHMETIC[name](*operands)]
     if name in _MONOTONE:

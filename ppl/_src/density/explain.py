@@ -137,7 +137,7 @@ def _change_rows(history: History) -> list[Row]:
         laws = ", ".join(dict.fromkeys(law_of(e).name for e in added if e.primitive is draw_p))
         return _row(equation, name_of(equation), "rewritten", f"{phase}; draws {laws}" if laws else phase)
 
-    return list(dict.fromkeys(row(*change) for change in history.changes))
+    return list(dict.fromkeys(row(*change) for change in history.changes if change.phase))
 
 
 def _explain_density(program: Program, rows: list[Row], *sample: Any) -> None:

@@ -52,6 +52,7 @@ from ppl._src.density.transforms import (
     order,
     races,
     rounding,
+    saturation,
     selection,
     selects,
     separating,
@@ -136,6 +137,7 @@ DEPENDENT = Phase(
         Rewrite(conditioning.LOSSY, conditioning.conditioned),
     ],
 )
+SATURATION = Phase("push forward: counts past a limit", [Rewrite(["draw"], saturation.saturated)])
 PADDING = Phase("push forward: padding after the end", [Rewrite(["scan"], read_as_padded)])
 INTO_LOOPS = Phase("push forward: noise into loops", [Rewrite(["scan"], moves.into_loop)])
 LOSSY_STEPS = Phase(

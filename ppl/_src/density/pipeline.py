@@ -34,7 +34,7 @@ from ppl._src.ir.program import Program, trace
 from ppl._src.ir.rewriting import Change, History, Offer, Phase, Rewrite, exhaust, sweep
 from ppl._src.ir.stage import numpy_promotion
 from ppl._src.laws.law import Law
-from ppl._src.normalise.idioms import IDIOMS
+from ppl._src.normalise.idioms import COPIES, IDIOMS
 from ppl._src.normalise.passes import LOOPS, normalise
 
 LIFT_LOOPS, LIFT_BRANCHES = "lift draws: loops", "lift draws: branches"
@@ -122,6 +122,7 @@ def require_independent_keys(program: Program) -> None:
 def push_forward(model: Model, history: History) -> Model:
     """Lifts the draws, once each step that loses information has become a draw from a derived law."""
     first: list[Phase[Model]] = [
+        COPIES,
         phases.CLOSED_SUMS,
         phases.CONJUGATE,
         phases.NORMAL_SUMS,
@@ -130,6 +131,7 @@ def push_forward(model: Model, history: History) -> Model:
         phases.COINS,
         phases.MOVES,
         phases.PADDING,
+        phases.SATURATION,
         phases.ACCUMULATORS,
         phases.UNLIKE_SUMS,
         phases.DEPENDENT,
@@ -142,7 +144,6 @@ def push_forward(model: Model, history: History) -> Model:
         model,
         [
             *first,
-            phases.PADDING,
             phases.INTO_LOOPS,
             phases.EARLY_LINKS,
             phases.LOGITS,
@@ -151,10 +152,16 @@ def push_forward(model: Model, history: History) -> Model:
         ],
         history,
     )
+    lifting = _lifting("scan", functools.partial(_out_of_loop, push_forward, history))
     edits = model.edits
-    sweep(model, _lifting("scan", functools.partial(_out_of_loop, push_forward, history)), history)
+    sweep(model, lifting, history)
     if model.edits > edits:
-        exhaust(model, [*first, phases.EARLY_LINKS, phases.LOSSY_STEPS], history)
+        count, later = len(history.changes), [*first, phases.EARLY_LINKS, phases.LOSSY_STEPS]
+        exhaust(model, later, history)
+        if any(change.equation.primitive.name == "cumsum" for change in history.changes[count:]):
+            sweep(model, phases.INTO_LOOPS, history)  # arrival times have become a loop again
+            sweep(model, lifting, history)
+            exhaust(model, later, history)
     exhaust(model, [phases.LAST_MAPS], history)
     return model
 
@@ -265,7 +272,7 @@ def _as_one_draw_unless_lossy(model: Model, cond: JaxprEqn) -> Offer:
         return None
     for program in branches.used_branches(model, cond):
         push_forward(Model(program), history)
-    is_lossy = any(change.phase != LIFT_LOOPS for change in history.changes)
+    is_lossy = any(change.phase not in ("", LIFT_LOOPS) for change in history.changes)
     return (
         _opened(history.aside(), model, cond)
         if is_lossy or law.refusal or law.support.manifold

@@ -18,6 +18,7 @@ import jax.numpy as jnp
 from jax.extend.core import JaxprEqn, Var
 
 from ppl._src.analysis.axes import axis_after, varies_along
+from ppl._src.analysis.layout import moved_operands
 from ppl._src.analysis.narrow import run_narrow
 from ppl._src.density.integrate.discrete.hidden import HOLDER
 from ppl._src.density.integrate.discrete.marginal import Marginal
@@ -28,7 +29,7 @@ from ppl._src.errors import Cause, Refusal
 from ppl._src.inversion.terms import overwritten
 from ppl._src.ir.flatten import Builder, flatten
 from ppl._src.ir.markers import draw_p
-from ppl._src.ir.primitives import is_key
+from ppl._src.ir.primitives import WRITING, is_key
 from ppl._src.ir.program import Program, attributed_to, trace
 from ppl._src.ir.source import location_of
 from ppl._src.ir.stage import program_of
@@ -132,6 +133,8 @@ def _operand_axes(model: Model, equation: JaxprEqn, position: int, axes: Axes) -
     shape, after = equation.invars[position].aval.shape, equation.outvars[0].aval.shape
     if equation.primitive is draw_p:
         own = parameter_axes(equation, position)
+    elif equation.primitive.name in WRITING and position not in moved_operands(equation):
+        own = {}
     else:
         moved = {
             axis_after(equation, model.graph, {position: a}): a for a in long_axes(equation.invars[position])

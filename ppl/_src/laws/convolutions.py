@@ -172,11 +172,16 @@ def _compound_tails(x: Any, is_strict: bool, rate: Any, a: Any) -> Pair:
     return either((x < 0) | ((x == 0) & is_strict) | (x == jnp.inf), certain(x > 0, x.dtype), found)
 
 
-_compound_density = _compound(lambda x, a: sum(GAMMA.log_density(x, a)))
+def _compound_log_density(x: Any, rate: Any, a: Any) -> Any:
+    is_off = (x < 0) | (x == jnp.inf)
+    inside = _compound(lambda x, a: sum(GAMMA.log_density(x, a)))(jnp.where(is_off | (x == 0), 1, x), rate, a)
+    return jnp.where(x == 0, -rate, jnp.where(is_off, -jnp.inf, inside))
+
+
 # The sum of a Poisson number of gammas, which is Tweedie's law. The parameters are the rate and the shape.
 COMPOUND_POISSON = Law(
     "compound Poisson of gammas",
-    lambda x, rate, a: jnp.where(x == 0, -rate, _compound_density(jnp.where(x == 0, 1, x), rate, a)),
+    _compound_log_density,
     positive(),
     lambda rate, a: (rate < 0) | (a <= 0),
     log_tails=LogTails(

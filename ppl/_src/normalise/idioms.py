@@ -190,6 +190,19 @@ def top_values(editor: Analysed, equation: JaxprEqn) -> Offer:
     return editor.define(builder, {values: builder.call(top, [x], equation.source_info)[0]})
 
 
+def read_directly(editor: Analysed, copy: JaxprEqn) -> Offer:
+    """Rewrites leave copies behind. Their readers take the original."""
+    (source,), (var,) = copy.invars, copy.outvars
+    readers = {
+        e: None
+        for e in editor.readers[var]
+        if e and source.aval.update(weak_type=False) == var.aval.update(weak_type=False)
+    }
+    new = {e.replace(invars=[source if v is var else v for v in e.invars]): e for e in readers}
+    return Replacement(list(new), {}, at=new) if new else None
+
+
+COPIES = Phase("", [Rewrite(["copy"], read_directly)])
 IDIOMS = Phase(
     "normalise: idioms",
     [

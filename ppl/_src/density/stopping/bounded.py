@@ -88,7 +88,9 @@ def as_scan(loop: Stopping) -> Replacement:
         start = loop.goes(*operands)[0], jnp.zeros(lanes, int), firsts
         _, taken, last = lax.scan(advance, start, length=loop.bound)[0]
         for index, stride in strides.items():
-            by = jnp.asarray(dataclasses.replace(stride.pruned(), inputs=stride.inputs[: len(consts)])(*consts)[0])
+            by = jnp.asarray(
+                dataclasses.replace(stride.pruned(), inputs=stride.inputs[: len(consts)])(*consts)[0]
+            )
             steps = (
                 taken.reshape(lanes + (1,) * (by.ndim - len(lanes))) if by.ndim >= len(lanes) else taken.max()
             )

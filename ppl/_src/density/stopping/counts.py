@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-import dataclasses
 from collections.abc import Callable, Mapping, Sequence
 from typing import Any
 
@@ -25,7 +24,12 @@ class Outcome:
     """Collects what takes the place of the loop. `values` holds each state's last value, by its place."""
 
     def __init__(self, loop: Stopping, lifted: Model) -> None:
-        self.loop, self.builder, self.values = loop, Builder(), dict[int, Var]()
+        self.loop, self.builder = loop, Builder()
+        self.values = {
+            i: first
+            for i, first in enumerate(loop.firsts)
+            if loop.states[i] not in loop.changing and not is_key(first.aval)
+        }
         self.keys, self._drawn = loop.keys(self.builder, lifted), 0
 
     def calls(self, function: Callable[..., Any], *operands: Var) -> list[Var]:
@@ -56,14 +60,11 @@ class Outcome:
     def known(self, program: Program) -> Var | None:
         """The program's output, if it follows from the loop's constants."""
         program, loop = program.pruned(), self.loop
-        changing = [
-            var for place, var in enumerate(program.inputs) if place >= len(loop.consts) or is_key(var.aval)
-        ]
-        if not program.descendants(changing).isdisjoint(program.outputs):
+        keys = [var for var in program.inputs if is_key(var.aval)]
+        moving = [var for var, own in zip(program.inputs, loop.step.inputs) if own in loop.changing]
+        if not program.descendants([*keys, *moving]).isdisjoint(program.outputs):
             return None
-        return self.call(
-            dataclasses.replace(program, inputs=program.inputs[: len(loop.consts)]), *loop.consts
-        )
+        return self.call(program, *loop.equation.invars)
 
     def started(self, steps: Var, goes: Var) -> Var:
         """No steps, where the loop never began."""

@@ -11,6 +11,7 @@ import jax.numpy as jnp
 from jax import random
 from jax.extend.core import Var
 
+from ppl._src.analysis.flags import root_flag
 from ppl._src.density.integrate.conjugate.editing import Edit
 from ppl._src.density.integrate.sums import terms
 from ppl._src.density.integrate.sums.families import FAMILIES, sizes_of
@@ -30,6 +31,7 @@ from ppl._src.laws.law import Law, law_of
 _SPELLINGS = Phase(
     "push forward: spellings of a law", [Rewrite(["log", "log1p"], exponential), Rewrite(COMPARISONS, coin)]
 )
+_SAME = ("copy", "convert_element_type")
 _SAMPLERS: dict[Law, Any] = {
     GAMMA: random.gamma,
     POISSON: random.poisson,
@@ -139,11 +141,12 @@ def repeated(derive: Derive, outcome: Outcome) -> bool:
     """Whether the loop counts up to a limit that it is given. If so, the outcome is filled in."""
     loop = outcome.loop
     step, graph = loop.step, loop.inner.graph
-    test = graph.maker(step.outputs[-1], COMPARISONS, ("copy", "convert_element_type"))
+    test = graph.maker(root_flag(loop.inner, step.outputs[-1])[0], COMPARISONS, ())
     if (
         test is None
+        or not root_flag(loop.inner, step.outputs[-1])[1]
         or loop.bound is not None
-        or (counter := graph.origin(ordered(test)[0], ("copy", "convert_element_type"))) not in step.outputs
+        or (counter := graph.origin(ordered(test)[0], _SAME)) not in step.outputs
     ):
         return False
     index, limit = step.outputs.index(counter), outcome.known(step.computing([ordered(test)[1]]))
@@ -156,12 +159,8 @@ def repeated(derive: Derive, outcome: Outcome) -> bool:
     ) or not loop.tests_first(index):
         return False
     first, model = loop.firsts[index], loop.model
-    origin = (
-        model.graph.origin(loop.consts[step.inputs.index(own)], ("copy", "convert_element_type"))
-        if (own := graph.origin(ordered(test)[1], ("copy", "convert_element_type")))
-        in step.inputs[: len(loop.consts)]
-        else None
-    )
+    given = dict(zip(step.inputs, loop.equation.invars)).get(graph.origin(ordered(test)[1], _SAME))
+    origin = given and model.graph.origin(given, _SAME)
     if (
         origin
         and ordered(test)[2]

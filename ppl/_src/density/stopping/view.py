@@ -77,6 +77,9 @@ class Stopping:
         self.step = assuming(whole.computing([*following, whole.outputs[-1]]), dict(settled))
         self.states = self.step.inputs[len(self.consts) :]
         self.inner = Model(self.step)
+        self.changing = [
+            var for var, new in zip(self.states, self.step.outputs) if self.inner.graph.origin(new) is not var
+        ]
 
     def _static(self, var: Var) -> Any:
         graph = self.model.graph
@@ -122,14 +125,18 @@ class Stopping:
 
     @property
     def wanted(self) -> list[int]:
-        """The states, other than keys, that are read after the loop."""
-        return [i for i, var in enumerate(self.states) if self.is_used(i) and not is_key(var.aval)]
+        """The states that change, and are read after the loop. Keys are left out."""
+        return [
+            i
+            for i, var in enumerate(self.states)
+            if self.is_used(i) and var in self.changing and not is_key(var.aval)
+        ]
 
     def is_fresh(self, program: Program, var: Var) -> bool:
         """Whether the variable has the same law at every step: it reads no state but by way of keys."""
         producer = {made: step for step in program.equations for made in step.outvars}
         behind = lambda v: [w for w in producer[v].invars if not is_key(w.aval)] if v in producer else []
-        return reachable([var], behind).keys().isdisjoint(self.states)
+        return reachable([var], behind).keys().isdisjoint(self.changing)
 
     def increment(self, index: int) -> tuple[str, Program] | None:
         """For a state that accumulates something fresh: the operation, and a program of that."""

@@ -132,7 +132,7 @@ def with_frailty(model: Model, least: Any, offer: Callable[[Measure, Measure], O
     behind = model.graph.ancestry(var for index in parts.values() for var in least.parts[index].parameters)
     for hidden in filter(None, (as_gamma(model, step) for step in behind if is_told and not least.largest)):
         pairs = ratios_over(model, hidden)
-        fits = lambda top: (
+        fits = lambda top, least=least: (
             top.draw in parts
             and top.form.exponent > 0
             and top.end.aval.shape == top.start.aval.shape

@@ -1,4 +1,4 @@
-"""A choice between draws by a hidden flag, as one law. That lets the greatest of many such values be found."""
+"""A choice between draws by a hidden flag, as one law. The greatest of many such values needs that."""
 
 from __future__ import annotations
 

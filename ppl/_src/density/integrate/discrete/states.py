@@ -8,6 +8,7 @@ from __future__ import annotations
 
 import dataclasses
 import functools
+import itertools
 import math
 from collections.abc import Collection, Mapping, Sequence
 from typing import Any, NamedTuple
@@ -19,7 +20,7 @@ from jax.extend.core import JaxprEqn, Var
 from ppl._src.analysis.analysed import Analysed
 from ppl._src.analysis.flags import root_flag
 from ppl._src.analysis.intervals import REALS, Interval, hull, point, product, total
-from ppl._src.analysis.ranges import Ranges, output_intervals
+from ppl._src.analysis.ranges import Ranges, fitted, output_intervals
 from ppl._src.density.label import MAX_CHAIN_STATES, MAX_STATES, Label, MarkovChain, State, count_of
 from ppl._src.density.model import Model
 from ppl._src.ir.compat import vary_like
@@ -31,6 +32,7 @@ from ppl._src.ir.program import Program
 from ppl._src.normalise.accumulators import increment_of
 
 _SAME_NUMBER = ("copy", "convert_element_type", "pvary", "stop_gradient")
+_TRIED = 32
 _MAX_STRIDES = 16  # values that a step may add to a counter
 
 
@@ -44,9 +46,19 @@ def _spans(
     given, carry = dict(zip(loop.body.inputs, operands)), list(loop.successors)
     is_few = lambda span: count_of(span) <= MAX_STATES
 
+    @functools.cache
+    def after_one(*spans: tuple[Var, Interval]) -> list[Interval]:
+        now = given | dict.fromkeys(carry, REALS) | dict(counted) | dict(spans)
+        return output_intervals(loop.body, list(now.values()))
+
     def following(spans: dict[Var, Interval]) -> dict[Var, Interval]:
-        now = given | dict.fromkeys(carry, REALS) | dict(counted) | spans
-        return dict(zip(carry, output_intervals(loop.body, list(now.values()))))
+        """A few values are tried one by one, which sees that `n - (n > 0)` is never negative."""
+        is_few = math.prod(map(count_of, spans.values())) <= _TRIED
+        each = (
+            [point(n) for n in range(int(x.low), int(x.high) + 1)] if is_few else [x] for x in spans.values()
+        )
+        found = (after_one(*zip(spans, values)) for values in itertools.product(*each))
+        return dict(zip(carry, map(hull, *found)))
 
     free = following({})
     starts = {
@@ -91,7 +103,7 @@ def _counters(loop: Loop, operands: Sequence[Interval], moved: Collection[Var]) 
             continue
         body = Analysed(program)
         for inner, interval in given.items():
-            body.ranges.narrow(inner, interval if inner.aval.dtype != bool else Interval(0, 1, True))
+            body.ranges.narrow(inner, fitted(interval, inner.aval))
         if count_of(step := body.ranges[program.outputs[0]]) <= _MAX_STRIDES:
             flag, is_plain = root_flag(body, program.outputs[0])
             span = product(hull(step, point(0)), Interval(0, loop.length, True))

@@ -45,7 +45,7 @@ def _axes(step: JaxprEqn) -> tuple[int, ...]:
 
 def _part(step: JaxprEqn, axis: int, window: range) -> range | None:
     """The places that a slice along the axis keeps."""
-    if step.primitive.name != "slice" or step.params["strides"]:
+    if step.primitive.name != "slice" or set(step.params["strides"] or [1]) != {1}:
         return None
     part, shape = (
         window[step.params["start_indices"][axis] : step.params["limit_indices"][axis]],

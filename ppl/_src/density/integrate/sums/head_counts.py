@@ -1,6 +1,6 @@
 """Several counts over the same individuals, who are alike: summed one-hots, or those who met each fate.
 
-Each individual has a pattern of flags, and the patterns' tallies are multinomial. The counts must reveal those.
+Each has a pattern of flags, and the patterns' tallies are multinomial. The counts must reveal those.
 """
 
 from __future__ import annotations
@@ -119,17 +119,16 @@ def _replaced(
     may_overlap, axes, edit = width <= _MOST_OVERLAPPING, tuple(sums[0].params["axes"]), Edit(model, sums[0])
 
     def code(_: Any, *each: Any) -> Any:
-        flags = jnp.concatenate(
-            [
-                x[..., None] if across is None else jnp.expand_dims(jnp.moveaxis(x, across, -1), across)
-                for x in each
-            ],
-            -1,
-        ).astype(jnp.int32)
-        if may_overlap:
-            return (flags * 2 ** np.arange(width, dtype=np.int32)).sum(-1)
-        return jnp.where(
-            flags.sum(-1) > 1, width + 1, (flags * np.arange(1, width + 1, dtype=np.int32)).sum(-1)
+        weights = 2 ** np.arange(width) if may_overlap else np.arange(1, width + 1)
+        if across is None:
+            total = lambda weights: functools.reduce(
+                jnp.add, (x.astype(jnp.int32) * int(w) for x, w in zip(each, weights))
+            )
+        else:
+            flags = jnp.expand_dims(jnp.concatenate([jnp.moveaxis(x, across, -1) for x in each], -1), across)
+            total = lambda weights: (flags.astype(jnp.int32) * weights.astype(np.int32)).sum(-1)
+        return (
+            total(weights) if may_overlap else jnp.where(total(np.ones(width)) > 1, width + 1, total(weights))
         )
 
     patterns = (

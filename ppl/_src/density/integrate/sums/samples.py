@@ -1,4 +1,4 @@
-"""Statistics of a sample: how many of a kind were picked without replacement, and a normal sample's spread."""
+"""Statistics of a sample: a count among picks without replacement, and the spread of normals."""
 
 from __future__ import annotations
 
