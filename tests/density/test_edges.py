@@ -204,8 +204,18 @@ def test_an_atom_may_lie_where_a_later_map_is_flat():
     check(sampler, lambda y, a: np.log(0.4 * stats.lognorm.pdf(y, 2 * a) if y else 0.6), [0.0, 2.0])
 
 
+def test_a_cast_of_a_law_with_atoms_takes_whole_cells():
+    sampler = lambda key, a: jnp.arcsinh(jnp.where((x := a + random.logistic(key)) > -0.6, x, -0.7)).astype(
+        int
+    )
+    cdf = lambda y, a: stats.logistic.cdf(np.sinh(y), a) if y > 0 else 0
+    check(sampler, lambda y, a: np.log(cdf(y + 1, a) - cdf(y, a)), [-1, 0, 2])
+
+
 def test_a_cast_of_a_law_with_no_distribution_function_is_refused():
-    sampler = lambda key: jnp.arcsinh(jnp.where((x := random.logistic(key)) > -0.6, x, -0.7)).astype(int)
+    sampler = lambda key: jnp.arcsinh(jnp.where(jnp.abs(x := random.logistic(key)) > 0.6, x, -0.7)).astype(
+        int
+    )
     with pytest.raises(ppl.NoDensityError, match=r"test_edges\.py"):
         ppl.log_prob(sampler)(0)
 

@@ -255,3 +255,46 @@ def points_in_a_disc(key, r):
     u, v = random.uniform(key, (2, 3))
     angle = 2 * jnp.pi * v
     return r * (jnp.sqrt(u)[:, None] * jnp.stack([jnp.cos(angle), jnp.sin(angle)], -1))
+
+
+def ranking_reference(y, logits):
+    return [
+        logits[place] - special.logsumexp(np.delete(logits, row[:i]))
+        for row in y
+        for i, place in enumerate(row)
+    ]
+
+
+@likelihood(ranking_reference, X)
+def first_three_places(key, logits):
+    return jnp.argsort(-(logits + random.gumbel(key, (2, 6))), axis=1)[:, :3]
+
+
+@likelihood(ranking_reference, X)
+def order_of_failure(key, logits):
+    return jnp.argsort(random.exponential(key, (2, 6)) / jnp.exp(logits))
+
+
+@likelihood(
+    lambda y, m: (
+        np.log(30) + stats.norm.logpdf(y, m) + 2 * (stats.norm.logcdf(y, m) + stats.norm.logsf(y, m))
+    ),
+    0.3,
+)
+def medians_of_five(key, m):
+    return jnp.median(m + random.normal(key, (3, 5)), axis=1)
+
+
+@likelihood(
+    lambda y, m: np.log(30) + stats.norm.logpdf(y, m).sum() + 4 * np.log(np.diff(stats.norm.cdf(y, m))),
+    0.3,
+    impossible=[(1.0, 0.0)],
+)
+def least_and_greatest(key, m):
+    x = m + random.normal(key, (6,))
+    return x.min(), x.max()
+
+
+@likelihood(lambda y, width: stats.beta.logpdf(y, 5, 2, scale=width), 2.0)
+def ranges_of_uniforms(key, width):
+    return jnp.ptp(random.uniform(key, (2, 6), maxval=width), axis=1)

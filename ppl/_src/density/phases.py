@@ -62,6 +62,7 @@ from ppl._src.density.transforms import (
 from ppl._src.ir.primitives import COMPARISONS, CUSTOM_CALLS, ELEMENTWISE, READING, REARRANGING
 from ppl._src.ir.rewriting import Phase, Rewrite
 from ppl._src.normalise.accumulators import without_loop
+from ppl._src.normalise.idioms import settled_choice
 
 # These lose nothing that inversion could have recovered, so every model gets them.
 BRANCHING = Phase(
@@ -101,6 +102,7 @@ SPELLINGS = Phase(
     [
         Rewrite(CUSTOM_CALLS, idioms.opened),
         Rewrite(["cond"], idioms.as_select),
+        Rewrite(["select_n"], settled_choice),
         Rewrite(["mul", "div"], idioms.product_of_exponentials),
         Rewrite(["log", "log1p"], idioms.exponential),
         Rewrite(["eq", "ne"], idioms.equal_to),
@@ -113,6 +115,8 @@ SPELLINGS = Phase(
         Rewrite(["select_n"], idioms.guarded_case),
         Rewrite(["mul"], polar.along_each_axis),
         Rewrite(["hypot"], polar.radius),
+        Rewrite(["reduce_min"], order.both_ends),
+        Rewrite(["sub"], order.spacing),
         Rewrite(["draw"], polar.box_muller),
     ],
 )

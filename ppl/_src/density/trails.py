@@ -3,13 +3,16 @@
 from __future__ import annotations
 
 import dataclasses
+import functools
 from collections.abc import Callable, Iterator, Sequence
 from typing import Any
 
 import numpy as np
 from jax.extend.core import JaxprEqn, Var
 
+from ppl._src.analysis import masks
 from ppl._src.analysis.axes import followed
+from ppl._src.analysis.layout import layout_of
 from ppl._src.density.model import Model
 from ppl._src.ir.primitives import IDENTITIES, READING, REARRANGING, is_float
 
@@ -108,3 +111,17 @@ def is_private(arrivals: Sequence[Arrival]) -> bool:
     """Whether each element that is drawn or computed there has a hidden element to itself."""
     (trail, reader), *others = arrivals
     return not (others or trail.may_repeat or reader.outvars[0].aval.size > trail.end.aval.size)
+
+
+def places_read(model: Model, row: Var, axis: int) -> list[int]:
+    """The places along the axis that are read in some row."""
+    layouts = [(step and layout_of(step, model.graph), step) for step in model.readers[row]]
+    if not all(
+        layout and step.invars[0] is row and step.primitive.name in (*REARRANGING, *READING)
+        for layout, step in layouts
+    ):
+        return list(range(row.aval.shape[axis]))
+    read = functools.reduce(masks.either, (layout.backward(0, masks.ALL)[0] for layout, _ in layouts))
+    return np.flatnonzero(
+        np.moveaxis(masks.broadcast(read, row.aval.shape), axis, 0).reshape(row.aval.shape[axis], -1).any(1)
+    ).tolist()

@@ -15,6 +15,7 @@ from ppl._src.ir.editor import Editor, Replacement
 from ppl._src.ir.source import location_of
 
 _MAX_EDITS = 100  # in a sweep, for each equation. Every rewrite leaves less to do, so only a fault gets here.
+_MAX_RESTARTS = 200  # from the first phase, and one more for each equation
 E = TypeVar("E", bound=Editor, contravariant=True)
 
 # What a rewrite makes of an equation: a replacement, the reason why it declines, or nothing.
@@ -61,6 +62,10 @@ class History:
         return History(known=self.known)
 
 
+def _endless(equation: JaxprEqn) -> Refusal:
+    return Refusal("rewriting it did not come to an end, which is a fault of ppl", location_of(equation))
+
+
 def sweep(editor: E, phase: Phase[E], history: History) -> list[Refusal]:
     """Offers every equation, new ones too, to the phase's rewrites. Returns the reasons for declining."""
     queue: list[tuple[tuple[int, ...], int, JaxprEqn]] = []
@@ -88,9 +93,7 @@ def sweep(editor: E, phase: Phase[E], history: History) -> list[Refusal]:
                 declines.append(offer)
             elif offer is not None:
                 if editor.edits > most:
-                    raise Refusal(
-                        "rewriting it did not come to an end, which is a fault of ppl", location_of(equation)
-                    )
+                    raise _endless(equation)
                 added = editor.apply(offer)
                 history.changes.append(Change(phase.name, equation, added))
                 enqueue(added if phase.revisits else ())
@@ -100,9 +103,14 @@ def sweep(editor: E, phase: Phase[E], history: History) -> list[Refusal]:
 
 def exhaust(editor: E, phases: Sequence[Phase[E]], history: History) -> None:
     """Sweeps until nothing changes. A phase runs only when all the earlier ones have nothing left to do."""
-    turn, declines = 0, list[Refusal]()
+    turn, declines, restarts = 0, list[Refusal](), _MAX_RESTARTS + len(editor.rank)
     while turn < len(phases):
         edits = editor.edits
         declines += sweep(editor, phases[turn], history)
-        turn, declines = (turn + 1, declines) if editor.edits == edits else (0, [])
+        if editor.edits == edits:
+            turn += 1
+        elif restarts:
+            turn, declines, restarts = 0, [], restarts - 1
+        else:
+            raise _endless(history.changes[-1].equation)
     history.declines += declines

@@ -207,7 +207,6 @@ IDIOMS = Phase(
     "normalise: idioms",
     [
         Rewrite(["select_n", "round"], library_function),
-        Rewrite(["select_n"], settled_choice),
         Rewrite(["select_n"], choice_of_extremum),
         Rewrite(["max", "min"], never_met),
         Rewrite(["floor", "ceil", "round", "trunc"], already_integer),

@@ -87,10 +87,9 @@ def test_the_tails_of_a_mapped_spike():
     check(sampler, reference, [-2.0, -1.0, -0.5], transform=ppl.log_cdf)
 
 
-def test_a_choice_that_depends_on_the_noise_is_refused():
-    sampler = keyed(lambda k: jnp.where((e := normal(k)) + normal(k) > 0, 1 + e, 0.0))
-    with pytest.raises(ppl.NoDensityError, match=r"test_selects.py:\d+"):
-        ppl.log_prob(sampler)(0.3)
+def test_a_choice_may_depend_on_the_noise():
+    sampler = keyed(lambda k, a: jnp.where((e := normal(k)) + normal(k) > 0, a + e, 0.0))
+    check(sampler, lambda y, a: norm.logpdf(y - a) + norm.logcdf(y - a) if y else np.log(0.5), [0.0, 0.3])
 
 
 def test_a_key_that_a_lossy_branch_uses_twice_is_refused():

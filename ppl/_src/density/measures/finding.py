@@ -2,12 +2,14 @@
 
 from __future__ import annotations
 
+import math
 from collections.abc import Callable, Sequence
 from typing import Any
 
 import numpy as np
 from jax.extend.core import JaxprEqn, Var
 
+from ppl._src.density.label import count_of
 from ppl._src.density.measures.maps import Map
 from ppl._src.density.measures.measure import Fixed, Measure
 from ppl._src.density.measures.powers import specialised
@@ -17,11 +19,12 @@ from ppl._src.errors import Cause, Refusal
 from ppl._src.ir.editor import Replacement
 from ppl._src.ir.flatten import Builder
 from ppl._src.ir.markers import draw_p
-from ppl._src.ir.primitives import is_float
+from ppl._src.ir.primitives import COMPARISONS, is_float
 from ppl._src.ir.rewriting import Offer
 from ppl._src.ir.source import location_of
 from ppl._src.laws.law import Law, law_of
 
+_DECIDING = ("select_n", "and", "or", "eq", "ne", "min", "max", *COMPARISONS)
 MAX_DEPTH = 6  # of derived laws within derived laws; each at least doubles the derived code
 
 
@@ -74,8 +77,12 @@ def fixed(model: Model, var: Var) -> Fixed:
 
 
 def part_of(model: Model, var: Var, cone: Cone, shape: tuple[int, ...]) -> Measure:
-    """A pushforward of that shape, or else the variable as a known value."""
-    return (pushforward(model, var, cone) if var.aval.shape == shape else None) or fixed(model, var)
+    """A pushforward of that shape, or else the variable as a known value. So is what a label only decides."""
+    noise = pushforward(model, var, cone) if var.aval.shape == shape else None
+    is_label = noise and count_of(noise.map.intervals[noise.map.source]) < math.inf
+    if noise is None or (is_label and any(step.primitive.name in _DECIDING for step in noise.map.steps)):
+        return fixed(model, var)
+    return noise
 
 
 def if_sound(

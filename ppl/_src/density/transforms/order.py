@@ -18,24 +18,30 @@ import numpy as np
 from jax import lax
 from jax.extend.core import JaxprEqn, Var
 
-from ppl._src.analysis.axes import varies_along
+from ppl._src.analysis.layout import layout_of
+from ppl._src.density.integrate.conjugate.editing import Edit
+from ppl._src.density.integrate.sums.terms import factor_of, terms_at
 from ppl._src.density.measures.finding import (
     as_draw,
     emitted,
     if_sound,
+    is_private,
 )
 from ppl._src.density.measures.measure import Measure, Values
-from ppl._src.density.measures.pushforward import Pushforward
 from ppl._src.density.model import Model
+from ppl._src.density.rows import rows_behind
+from ppl._src.density.trails import places_read
 from ppl._src.density.transforms.columns import Columns, are_independent, columns_of
 from ppl._src.errors import Cause, Refusal
 from ppl._src.ir.editor import Replacement
 from ppl._src.ir.flatten import Builder
+from ppl._src.ir.primitives import READING, REARRANGING
 from ppl._src.ir.rewriting import Offer
 from ppl._src.ir.source import location_of
+from ppl._src.laws.continuous import BETA, UNIFORM
 from ppl._src.laws.discrete import log_binomial
-from ppl._src.laws.law import Law, Support, nearest_integer, weighted
-from ppl._src.laws.logspace import Pair, log_sum
+from ppl._src.laws.law import Law, Support, law_of, nearest_integer, weighted
+from ppl._src.laws.logspace import Pair, log_between, log_sum
 from ppl._src.special.logarithms import from_smaller
 
 MAX_UNLIKE = 12  # the permanent takes n 2^n steps
@@ -58,11 +64,11 @@ class Sorted(Measure):
 
     columns: Sequence[Columns]
     alike: bool
-    kept: range
+    kept: Sequence[int]
 
     def support_point(self, at: Values) -> Any:
         row = jnp.concatenate([column.collect(column.part.support_point(at)) for column in self.columns], -1)
-        return jnp.sort(row)[..., self.kept.start : self.kept.stop]
+        return jnp.sort(row)[..., np.array(self.kept)]
 
     def scored(self, y: Any, at: Values) -> Any:
         total = self._of_alike(y, at) if self.alike else self._of_unlike(y, at)
@@ -77,16 +83,22 @@ class Sorted(Measure):
         return _log_permanent(jax.vmap(row, -1, -2)(y))
 
     def _of_alike(self, y: Any, at: Values) -> Any:
-        (column,), part = self.columns, self.parts[0]
-        below, above = self.kept.start, column.count - self.kept.stop
+        """The draws that are not seen fall in the gaps between those that are."""
+        (column,), part, kept = self.columns, self.parts[0], np.array(self.kept)
+        unseen, ways = np.diff([-1, *kept, column.count]) - 1, math.lgamma(column.count + 1)
+        if not unseen.any():
+            return column.collect(part.scored(jnp.moveaxis(y, -1, column.axes[0]), at)).sum(-1) + ways
         padded = jnp.moveaxis(
-            jnp.pad(y, [(0, 0)] * (y.ndim - 1) + [(below, above)], "edge"), -1, column.axes[0]
+            y[..., np.searchsorted(kept, range(column.count)).clip(max=len(kept) - 1)], -1, column.axes[0]
         )
-        total = column.collect(part.scored(padded, at))[..., self.kept.start : self.kept.stop].sum(-1)
-        if below or above:
-            lower, upper = map(column.collect, part.log_tails(padded, at))
-            total += weighted(below, lower[..., 0]) + weighted(above, upper[..., -1])
-        return total + math.lgamma(column.count + 1) - math.lgamma(below + 1) - math.lgamma(above + 1)
+        own, lower, upper = (
+            column.collect(x)[..., kept] for x in (part.scored(padded, at), *part.log_tails(padded, at))
+        )
+        between = log_between((lower[..., :-1], upper[..., :-1]), (lower[..., 1:], upper[..., 1:]))
+        gaps = weighted(
+            unseen.astype(self.real), jnp.concatenate([lower[..., :1], between, upper[..., -1:]], -1)
+        )
+        return own.sum(-1) + gaps.sum(-1) + (ways - sum(math.lgamma(n + 1) for n in unseen))
 
     def law(self, operands: Sequence[Any]) -> Law:
         at = lambda values: dict(zip(operands, values, strict=True))
@@ -134,21 +146,74 @@ class OrderStatistic(Measure):
         )
 
 
-def _is_alike(model: Model, noise: Measure, axis: int) -> bool:
-    if not isinstance(noise, Pushforward) or not (noise.base.takes_floats or not noise.draw.invars[1:]):
-        return False
-    rank, mapped = noise.aval.ndim, noise.draw.params["in_axes"]
+def both_ends(model: Model, least: JaxprEqn) -> Offer:
+    """The least and the greatest of a row are the ends of it sorted."""
+    (x,), axes = least.invars, least.params["axes"]
+    others = [step for step in model.readers[x] if step is not least]
+    most = others[0] if len(others) == 1 and others[0] and others[0].primitive.name == "reduce_max" else None
+    if most is None or len(axes) != 1 or most.params["axes"] != axes or not is_private(model, x, least, most):
+        return None
+    builder = Builder()
+    ends = builder.call(
+        lambda x: [lax.index_in_dim(lax.sort(x, axes[0]), i, axes[0], False) for i in (0, -1)],
+        [x],
+        least.source_info,
+    )
+    return model.define(builder, dict(zip((*least.outvars, *most.outvars), ends)))
 
-    def varies(var: Var, own_axis: int) -> bool:
-        if own_axis < 0 or not varies_along(model.graph, var, own_axis):
-            return False
-        return not model.graph.is_static(var) or bool(np.diff(model.graph.static(var), axis=own_axis).any())
 
-    for index, var in enumerate(noise.draw.invars[1:], 1):
-        is_plain = not any(axes[index] is not None for axes in mapped) and noise.base.name != "categorical"
-        if var.aval.size > 1 and (not is_plain or varies(var, axis - rank + var.aval.ndim)):
-            return False
-    return not any(varies(var, axis - rank + var.aval.ndim) for var in noise.map.known)
+def spacing(model: Model, difference: JaxprEqn) -> Offer:
+    """Of n sorted uniforms, the gap between two that are k places apart is Beta(k, n + 1 - k) in width."""
+    sorts = [model.graph.maker(var, ["sort"], (*REARRANGING, *READING)) for var in difference.invars]
+    sort, (result,) = sorts[0], difference.outvars
+    if (
+        sort is None
+        or sort is not sorts[1]
+        or len(sort.invars) > 1
+        or result.aval.size * sort.invars[0].aval.shape[sort.params["dimension"]] != sort.invars[0].aval.size
+    ):
+        return None
+    (x,), axis, steps = (
+        sort.invars,
+        sort.params["dimension"],
+        model.graph.ancestry(difference.invars, sort.outvars),
+    )
+    steps = [step for step in steps if not model.graph.is_static(step.outvars[0])]
+    terms = [
+        term for term in terms_at(model, x, sort) if law_of(term.draw) is UNIFORM and not term.form.masks
+    ]
+    if (
+        not terms
+        or not set(steps) <= set(model.private([difference], bool))
+        or sort not in model.private([difference], bool)
+    ):
+        return None
+    numbers = {sort.outvars[0]: np.arange(x.aval.size).reshape(x.aval.shape)}
+    for step in steps:
+        if (layout := layout_of(step, model.graph)) is None:
+            return None
+        numbers[step.outvars[0]] = layout.forward([numbers[step.invars[0]]], -1)
+    rows = np.moveaxis(numbers[sort.outvars[0]], axis, -1).reshape(result.aval.size, -1)
+    high, low = (np.flatnonzero((rows == numbers[var].reshape(-1, 1)).all(0)) for var in difference.invars)
+    if not (high.size and low.size and high[0] > low[0] and _is_alike(model, x, axis)):
+        return None
+    edit, apart, (term, *_) = Edit(model, difference), int(high[0] - low[0]), terms
+    ends = (edit.parameter(term.draw, place) for place in (1, 2))
+    width = lambda c, low, high: jnp.take(
+        jnp.broadcast_to(jnp.abs(c) * (high - low), x.aval.shape), 0, axis
+    ).reshape(result.aval.shape)
+    shapes = edit.calls(lambda: [jnp.asarray(n, x.aval.dtype) for n in (apart, rows.shape[1] + 1 - apart)])
+    share = edit.draw(BETA, [term.draw], shapes, result.aval)
+    edit.define(
+        result,
+        edit.call(jnp.multiply, edit.call(width, factor_of(edit, term.form, x.aval.dtype), *ends), share),
+    )
+    return edit.done()
+
+
+def _is_alike(model: Model, var: Var, axis: int) -> bool:
+    rows = rows_behind(model, [var], var.aval.shape)
+    return rows is not None and (axis in rows.alike or var.aval.shape[axis] == 1)
 
 
 def in_order(model: Model, equation: JaxprEqn) -> Offer:
@@ -156,33 +221,50 @@ def in_order(model: Model, equation: JaxprEqn) -> Offer:
         return None
     (operand,), axis = equation.invars, equation.params["dimension"]
     columns, cone = columns_of(model, operand, [axis], [equation])
-    parts, size, last = [column.part for column in columns], operand.aval.shape[axis], equation
+    parts, size = [column.part for column in columns], operand.aval.shape[axis]
     bounds = model.ranges[operand]
     if not are_independent(columns) or any(not p.draws or p.has_atoms != bounds.is_integer for p in parts):
         return None
-    alike, kept = len(parts) == 1 and _is_alike(model, parts[0], axis), range(size)
+    alike, kept = len(parts) == 1 and _is_alike(model, operand, axis), list(range(size))
     if not alike and size > MAX_UNLIKE:
         reason = f"`sort` orders {size} draws that may differ in law, and the limit is {MAX_UNLIKE}"
         remedy = "Give them the same parameters."
         return Refusal(reason, location_of(equation), remedy=remedy, cause=Cause.TOO_LARGE)
-    if alike and not bounds.is_integer and (cut := model.only_reader(equation.outvars[0], "slice")):
-        shape, start = cut.outvars[0].aval.shape, cut.params["start_indices"][axis]
-        is_rows = all(a == b for i, (a, b) in enumerate(zip(shape, operand.aval.shape)) if i != axis)
-        if is_rows and cut.params["limit_indices"][axis] - start == shape[axis] > 0:
-            kept, last = range(start, start + shape[axis]), cut
+    kept = places_read(model, equation.outvars[0], axis) if alike and not bounds.is_integer else kept
     rows = [n for i, n in enumerate(operand.aval.shape) if i != axis]
     name = f"sorted {' and '.join(dict.fromkeys(part.name for part in parts))}"
-    if len(kept) == 1 < size:
-        last = model.only_reader(last.outvars[0], "squeeze") or last
-        one = OrderStatistic(name, last.outvars[0].aval, bounds, parts, columns[0], kept.start)
-        return as_draw(model, last, one, cone, parts)
+    reader = model.only_reader(equation.outvars[0])
+    if len(kept) == 1 < size and reader and reader.outvars[0].aval.size == math.prod(rows):
+        last = model.only_reader(reader.outvars[0], "squeeze") or reader
+        if _keeps_the_rows(model, reader, axis, kept[0]):
+            return as_draw(
+                model,
+                last,
+                OrderStatistic(name, last.outvars[0].aval, bounds, parts, columns[0], kept[0]),
+                cone,
+                parts,
+            )
     measure = Sorted(name, operand.aval.update(shape=(*rows, len(kept))), bounds, parts, columns, alike, kept)
 
     def replace() -> Replacement:
         builder, where = Builder(), equation.source_info
-        drawn = emitted(model, builder, measure, where)
+        places = np.searchsorted(kept, range(size)).clip(max=len(kept) - 1)
+        in_place = lambda y: jnp.moveaxis(y[..., places] if len(kept) < size else y, -1, axis)
         return model.define(
-            builder, {last.outvars[0]: builder.call(lambda y: jnp.moveaxis(y, -1, axis), [drawn], where)[0]}
+            builder,
+            {
+                equation.outvars[0]: builder.call(in_place, [emitted(model, builder, measure, where)], where)[
+                    0
+                ]
+            },
         )
 
     return if_sound(measure, cone, parts if len(kept) < size else [], replace)
+
+
+def _keeps_the_rows(model: Model, reader: JaxprEqn, axis: int, place: int) -> bool:
+    layout, shape = layout_of(reader, model.graph), reader.invars[0].aval.shape
+    numbers = np.arange(math.prod(shape)).reshape(shape)
+    return layout is not None and bool(
+        (layout.forward([numbers], -1).ravel() == numbers.take(place, axis).ravel()).all()
+    )

@@ -10,8 +10,10 @@ from __future__ import annotations
 import functools
 from typing import Any
 
+import jax
 import jax.numpy as jnp
 import numpy as np
+from jax import random
 from jax.extend.core import JaxprEqn, Var
 
 from ppl._src.analysis.axes import varies_along
@@ -23,6 +25,7 @@ from ppl._src.density.trails import (
     axis_along,
     extensions,
     long_axes,
+    places_read,
 )
 from ppl._src.ir.editor import Editor
 from ppl._src.ir.rewriting import Offer
@@ -51,13 +54,42 @@ def arg_max(model: Model, draw: JaxprEqn) -> Offer:
     if law_of(draw) not in (GUMBEL, EXPONENTIAL, UNIFORM) or (noise := as_gamma(model, draw)) is None:
         return None
     trail = extensions(model, noise, functools.partial(_advance, model))[-1]
-    race = model.only_reader(trail.end, "argmax", "argmin")
+    race = model.only_reader(trail.end, "argmax", "argmin", "sort", "top_k")
+    if race and race.primitive.name in ("sort", "top_k") and not _gives_places(model, race, trail.end):
+        return None
     return _as_categorical(model, trail, race) if race and not trail.may_repeat else None
 
 
+def _gives_places(model: Model, race: JaxprEqn, scores: Var) -> bool:
+    """Whether only the order is read, as that of `argsort`."""
+    if len(race.outvars) != 2 or model.readers[race.outvars[0]] or race.invars[0] is not scores:
+        return False
+    iota = model.graph.maker(race.invars[-1], ["iota"])
+    return race.primitive.name == "top_k" or bool(
+        iota and iota.params["dimension"] == race.params["dimension"]
+    )
+
+
+def _ranked(model: Model, edit: Edit, trail: Trail, race: JaxprEqn, logits: Var, axis: int) -> None:
+    """The order of finishing is that of picks without replacement, as far as it is read."""
+    order = race.outvars[1]
+    count = 1 + max(places_read(model, order, axis))
+
+    def ranking(keys: Any, logits: Any) -> Any:
+        logits = jnp.moveaxis(jnp.broadcast_to(logits, trail.end.aval.shape), axis, -1)
+        rows = logits.reshape(-1, logits.shape[-1])
+        picks = jax.vmap(lambda key, row: random.categorical(key, row, shape=(count,), replace=False))
+        first = picks(random.split(keys.ravel()[0], len(rows)), rows).reshape(*logits.shape[:-1], count)
+        rest = [(0, 0)] * (first.ndim - 1) + [(0, order.aval.shape[axis] - count)]
+        return jnp.moveaxis(jnp.pad(first, rest), -1, axis).astype(order.aval.dtype)
+
+    edit.define(order, edit.call(ranking, trail.draw.invars[0], logits))
+
+
 def _as_categorical(model: Model, trail: Trail, race: JaxprEqn) -> Offer:
-    (axis,), (winner,), shape = race.params["axes"], race.outvars, trail.end.aval.shape
-    edit, sign = Edit(model, race), 1 if race.primitive.name == "argmax" else -1
+    shape, params, winner = trail.end.aval.shape, race.params, race.outvars[-1]
+    axis = params.get("axes", [params.get("dimension", params.get("axis", -1))])[0] % len(shape)
+    edit, sign = Edit(model, race), 1 if race.primitive.name in ("argmax", "top_k") else -1
     set_to_one(edit, trail)  # which leaves the offsets, or else the factors of g**exponent
     slope, factor = -trail.form.exponent * sign, None
     if not trail.form.is_log:
@@ -72,8 +104,13 @@ def _as_categorical(model: Model, trail: Trail, race: JaxprEqn) -> Offer:
         logits = edit.call(lambda x, scale: _divided(sign * x, scale), trail.end, factor)
     else:
         return None
-    law = categorical(axis - len(shape), shape[axis])
-    edit.define(winner, edit.draw(law, [trail.draw], [logits], winner.aval))
+    if len(race.outvars) > 1:
+        _ranked(model, edit, trail, race, logits, axis)
+    else:
+        edit.define(
+            winner,
+            edit.draw(categorical(axis - len(shape), shape[axis]), [trail.draw], [logits], winner.aval),
+        )
     replacement, trial = edit.done(), Editor(model.snapshot())
     trial.apply(replacement)
     trial.tidy()  # the factor is only seen to be static once the noise is gone

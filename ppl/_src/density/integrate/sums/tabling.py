@@ -65,7 +65,7 @@ def tabled_terms(derive: Derive, model: Model, equation: JaxprEqn) -> Offer:
     if not finite or (drawn and is_table(drawn[0]) and drawn[0].outvars[0] is finite[0]):
         return None
     edit, (core, top), shape = Edit(model, equation), (finite[-1], finite[0]), summation.operand.aval.shape
-    if model.is_flag(core) and not (drawn and law_of(drawn[0]) in FAMILIES):
+    if model.is_flag(core) and not (drawn and (law_of(drawn[0]) in FAMILIES or is_table(drawn[0]))):
         rows = rows_behind(model, [core], shape)
         is_alike = rows and all(axis in rows.alike or shape[axis] == 1 for axis in summation.axes)
         if rows and is_alike and (logs := table_of(derive, edit, rows, [0, 1])):
