@@ -10,15 +10,16 @@ from jax.extend.core import JaxprEqn, Var
 from ppl._src import samplers
 from ppl._src.analysis import masks
 from ppl._src.analysis.masks import ALL, NONE, Mask
+from ppl._src.density import refusals
 from ppl._src.density.draws import whole_events
-from ppl._src.density.redundancy import checked_outputs
-from ppl._src.errors import SAMPLE_IT, WRAP_OBJECT, Cause, Refusal
+from ppl._src.density.redundancy import checked_outputs, following_from
+from ppl._src.errors import WRAP_OBJECT, Cause, Refusal
 from ppl._src.inversion.derivation import Derivation
-from ppl._src.inversion.diagnosis import CHOOSE_YOURSELF, SUPPLY_YOURSELF, Stall, find_stall
+from ppl._src.inversion.diagnosis import CHOOSE_YOURSELF, Stall, find_stall
 from ppl._src.ir.markers import draw_p
-from ppl._src.ir.primitives import is_key
+from ppl._src.ir.primitives import READING, REDUCING, WRITING, indices_of, is_key
 from ppl._src.ir.source import JAX_FOLDER, frames, is_inside_an_object, location_of
-from ppl._src.laws.law import law_of
+from ppl._src.laws.law import Reference, law_of
 
 _SAMPLER_FOLDERS = (os.path.join(JAX_FOLDER, "_src", "random"), os.path.dirname(samplers.__file__))
 
@@ -46,17 +47,14 @@ def require_scorable(derivation: Derivation, draws: Sequence[JaxprEqn]) -> None:
         if law.refusal:
             raise law.refusal
         if unknown := [var for var in draw.invars[1:] if not derivation.cells[var].top()]:
-            subject = f"a parameter of `{law.name}`"
-            raise _behind(derivation, draws, unknown, subject, draw) or Refusal(
-                f"{subject} depends on the key by some way other than a draw", location_of(draw)
-            )
+            raise hidden_from(derivation, draws, draw, unknown)
         if masks.without(y.given, whole_events(y.given, law)) is not NONE:
             reason = (
                 f"the elements of a `{law.name}` draw are not independent, and only some of them are returned"
             )
             raise Refusal(reason, location_of(draw), remedy="Return all of them.")
         if law.atoms and not y.only_moved:
-            reason = f"`{law.name}` has atoms, and later steps mix its elements or read them twice"
+            reason = "a value has atoms, and later steps mix its elements or read them twice"
             raise Refusal(reason, location_of(draw), remedy="Return it as it is, or after elementwise steps.")
         if law.support.manifold and not law.discrete and not y.only_moved:
             reason = f"a `{law.name}` draw has a density only in its own convention, which no map of it keeps"
@@ -65,48 +63,72 @@ def require_scorable(derivation: Derivation, draws: Sequence[JaxprEqn]) -> None:
 
 
 def _reworded(derivation: Derivation, draws: Sequence[JaxprEqn], stall: Stall) -> Refusal:
+    """A map with no inverse may well leave a density, or a mass function."""
     refusal, equation = stall.refusal, stall.equation
     if equation is None:
-        return refusal
-    unknown = [var for var in equation.invars if not derivation.cells[var].top()]
+        return refusals.redundant(None, _has_too_few_draws(derivation, draws))
     if found := _unrecognised(derivation, equation.outvars):
         return found
-    if stall.cause is Cause.ENTANGLED and (
-        found := _behind(derivation, draws, unknown, "the sample", equation)
+    name, hidden = equation.primitive.name, _hidden_behind(derivation, draws, equation.invars)
+    steering = (
+        equation.invars[:1]
+        if name == "select_n"
+        else indices_of(equation)
+        if name in READING | WRITING
+        else []
+    )
+    adds_up = (
+        name in REDUCING and name not in ("reduce_max", "reduce_min") and stall.cause is Cause.UNSUPPORTED
+    )
+    if stall.cause is Cause.REDUNDANT:
+        refusal = refusals.redundant(location_of(equation), _has_too_few_draws(derivation, draws))
+    elif (stall.cause is Cause.ENTANGLED and len(hidden) > 1) or (adds_up and hidden):
+        refusal = refusals.entangled(equation, hidden)
+    elif (
+        stall.cause is Cause.LOSSY
+        or refusal.remedy == CHOOSE_YOURSELF
+        or _hidden_behind(derivation, draws, steering)
     ):
-        return found
-    if stall.cause is not Cause.REDUNDANT:
-        # A map with no inverse may well leave a density, or a mass function.
-        refusal.impossible = False
-        if refusal.remedy in (CHOOSE_YOURSELF, SUPPLY_YOURSELF) and stall.cause is not Cause.NO_RULE:
-            refusal.remedy = (
-                "Return the value before this step, or use a distribution object that has this law."
-            )
+        refusal = refusals.lossy(equation)
+    refusal.impossible &= stall.cause is Cause.REDUNDANT
     if is_inside_an_object(equation):
         refusal.remedy = WRAP_OBJECT
     return refusal
 
 
-def _behind(
-    derivation: Derivation, draws: Sequence[JaxprEqn], unknown: Sequence[Var], subject: str, at: JaxprEqn
-) -> Refusal | None:
-    """Blames a draw that the unknown variables depend on, if there are more such draws than outputs."""
+def _has_too_few_draws(derivation: Derivation, draws: Sequence[JaxprEqn]) -> bool:
+    """Whether the sample is sure to lie on a set of no volume, and to have no atoms."""
+    outputs = [var for var in derivation.program.outputs if not derivation.ranges[var].is_integer]
+    is_plain = all(law_of(draw).reference is Reference.VOLUME for draw in draws)
+    checked = following_from(derivation.program, derivation.graph, {draw.outvars[0]: NONE for draw in draws})
+    free = sum(
+        v.aval.size - masks.count(mask, v.aval.shape)
+        for v, mask in zip(derivation.program.outputs, checked)
+        if v in outputs
+    )
+    return bool(draws) and is_plain and free > sum(draw.outvars[0].aval.size for draw in draws)
+
+
+def _hidden_behind(
+    derivation: Derivation, draws: Sequence[JaxprEqn], variables: Sequence[Var]
+) -> list[JaxprEqn]:
+    behind = set(derivation.unknown_ancestry(variables))
+    return [draw for draw in draws if draw in behind]
+
+
+def hidden_from(
+    derivation: Derivation, draws: Sequence[JaxprEqn], draw: JaxprEqn, unknown: Sequence[Var]
+) -> Refusal:
+    """Why these parameters of a draw are not known."""
     if found := _unrecognised(derivation, unknown, made_there=False):
         return found
-    known = {var for var, cell in derivation.cells.cells.items() if cell.top()}
-    ancestry = set(derivation.graph.ancestry(unknown, known))
-    hidden = [draw for draw in draws if draw in ancestry]
-    if not hidden or (len(hidden) == 1 and at.primitive is not draw_p):
-        return None
-    names = ", ".join(dict.fromkeys(f"`{law_of(draw).name}`" for draw in hidden))
-    return Refusal(
-        f"{subject} depends, at `{law_of(at).name if at in draws else at.primitive.name}`, on a draw that"
-        f" cannot be recovered from the sample ({names})",
-        location_of(at),
-        *map(location_of, hidden[:3]),
-        remedy=WRAP_OBJECT if is_inside_an_object(at) else SAMPLE_IT,
-        cause=Cause.HIDDEN_DRAW,
-    )
+    if not (hidden := _hidden_behind(derivation, draws, unknown)):
+        return Refusal(
+            "a draw's parameter depends on the key by some way other than a draw", location_of(draw)
+        )
+    refusal = refusals.hidden_draw(draw, hidden)
+    refusal.remedy = WRAP_OBJECT if is_inside_an_object(draw) else refusal.remedy
+    return refusal
 
 
 def is_inside_a_sampler(equation: JaxprEqn) -> bool:

@@ -19,7 +19,8 @@ from ppl._src.analysis.ranges import Interval, Ranges
 from ppl._src.analysis.slopes import SMOOTH_PRIMITIVES, slope_bounds
 from ppl._src.density.cancellation import size_after
 from ppl._src.density.measures.measure import Size, Values
-from ppl._src.errors import Cause, Refusal
+from ppl._src.density.refusals import no_cdf
+from ppl._src.errors import Refusal
 from ppl._src.inversion.derivation import Derivation, Mode
 from ppl._src.inversion.diagnosis import find_stall
 from ppl._src.inversion.registry import rule_for
@@ -194,10 +195,10 @@ class Map:
         for step in self.steps:
             is_real = is_float(step.outvars[0].aval)
             if not is_real and (step.primitive.name not in _ON_INTEGERS or not self._is_exact(step)):
-                return _not_monotone(step)
+                return no_cdf(location_of(step), step)
         for start, segment in self._segments():
             if not self._is_monotone(start, segment):
-                return _not_monotone(segment[-1])
+                return no_cdf(location_of(segment[-1]), segment[-1])
         return None
 
     def _is_exact(self, step: JaxprEqn) -> bool:
@@ -273,12 +274,3 @@ class Map:
 
 def _has_slope(step: JaxprEqn) -> bool:
     return step.primitive.name in SMOOTH_PRIMITIVES and step.primitive.name != "select_n"
-
-
-def _not_monotone(step: JaxprEqn) -> Refusal:
-    return Refusal(
-        f"a distribution function is needed, and `{step.primitive.name}` is not known to be monotone here",
-        location_of(step),
-        remedy="If it is, wrap the map in `ppl.monotone`.",
-        cause=Cause.NO_CDF,
-    )

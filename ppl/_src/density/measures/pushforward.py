@@ -27,7 +27,8 @@ from ppl._src.density.inverted import Density
 from ppl._src.density.measures.maps import Map
 from ppl._src.density.measures.measure import Measure, Size, Values
 from ppl._src.density.model import Model
-from ppl._src.errors import Cause, Refusal
+from ppl._src.density.refusals import no_cdf
+from ppl._src.errors import Refusal
 from ppl._src.ir.compat import vary_like
 from ppl._src.ir.primitives import is_float
 from ppl._src.ir.program import Program, bind, run
@@ -84,8 +85,7 @@ class Pushforward(Measure):
     @property
     def obstacle(self) -> Refusal | None:
         if self.base.log_tails is None:
-            reason = f"a distribution function is needed, and none is known for `{self.base.name}`"
-            return Refusal(reason, location_of(self.draw), cause=Cause.NO_CDF)
+            return no_cdf(location_of(self.draw))
         return self.map.obstacle
 
     def operands(self, at: Values) -> list[Any]:

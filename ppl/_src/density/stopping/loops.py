@@ -8,6 +8,7 @@ from jax.extend.core import JaxprEqn
 
 from ppl._src.density.diagnosis import is_inside_a_sampler
 from ppl._src.density.model import Model
+from ppl._src.density.refusals import endless_loop
 from ppl._src.density.rows import Derive
 from ppl._src.density.stopping import bounded, passage, repeats, tries
 from ppl._src.density.stopping.counts import Outcome
@@ -15,6 +16,8 @@ from ppl._src.density.stopping.view import Stopping
 from ppl._src.errors import Cause, Refusal
 from ppl._src.ir.rewriting import Offer
 from ppl._src.ir.source import location_of
+
+_NO_CLOSED_FORM = (Cause.HIDDEN_DRAW, Cause.ENTANGLED, Cause.LOSSY, Cause.NO_CDF)
 
 
 def stopped(derive: Derive, lift: Callable[[Model], Model], model: Model, equation: JaxprEqn) -> Offer:
@@ -26,19 +29,15 @@ def stopped(derive: Derive, lift: Callable[[Model], Model], model: Model, equati
     )
     if not (takes_keys or reads_noise) or is_inside_a_sampler(equation):
         return None
-    loop, refusal = Stopping(model, equation), Refusal("", cause=Cause.ENDLESS_LOOP)
+    loop, refusal = Stopping(model, equation), endless_loop(equation)
     for rule in (repeats.repeated, tries.redrawn, passage.passed) if takes_keys and loop.is_random else ():
         try:
             outcome = Outcome(loop, lift(Model(loop.step)))
             if rule(derive, outcome):
                 return outcome.done()
         except Refusal as stall:
-            refusal = stall
+            refusal = refusal if stall.cause in _NO_CLOSED_FORM else stall
     if loop.bound is not None:
         return bounded.as_scan(loop)
-    if refusal.cause is Cause.ENDLESS_LOOP:
-        refusal = Refusal(
-            "`while_loop` has no bound, and its steps are neither fresh tries nor a total that passes a limit"
-        )
     refusal.locations = list(dict.fromkeys(filter(None, [location_of(equation), *refusal.locations])))
     return refusal

@@ -26,8 +26,9 @@ from ppl._src.density.measures.maps import Map
 from ppl._src.density.measures.measure import Measure, Values
 from ppl._src.density.measures.pushforward import Pushforward
 from ppl._src.density.model import Model
+from ppl._src.density.refusals import no_cdf
 from ppl._src.density.transforms.flags import with_flag
-from ppl._src.errors import Cause, Refusal
+from ppl._src.errors import Refusal
 from ppl._src.ir.primitives import COMPARISONS, ordered
 from ppl._src.ir.rewriting import Offer
 from ppl._src.laws.law import ULPS, Atom
@@ -61,9 +62,7 @@ class Cut(Measure):
     @property
     def obstacle(self) -> Refusal | None:
         if self.is_two_sided or self.flag:
-            return Refusal(
-                f"a distribution function is needed, and none is known for {self.name}", cause=Cause.NO_CDF
-            )
+            return no_cdf()
         return self.outer.obstacle
 
     def log_tails(self, y: Any, at: Values, strict: bool = False) -> Pair:

@@ -20,9 +20,10 @@ from ppl._src.density.label import count_of
 from ppl._src.density.measures.finding import fixed
 from ppl._src.density.measures.measure import Measure, Values
 from ppl._src.density.model import Model
+from ppl._src.density.refusals import no_cdf
 from ppl._src.density.rows import Derive, Rows, rows_behind, scored_draws
 from ppl._src.density.transforms.flags import with_flag
-from ppl._src.errors import Cause, Refusal
+from ppl._src.errors import Refusal
 from ppl._src.ir.primitives import COMPARISONS, ordered
 from ppl._src.ir.program import trace
 from ppl._src.ir.rewriting import Offer
@@ -51,9 +52,7 @@ class Selection(Measure):
 
     @property
     def obstacle(self) -> Refusal:
-        return Refusal(
-            f"a distribution function is needed, and none is known for {self.name}", cause=Cause.NO_CDF
-        )
+        return no_cdf()
 
     def support_point(self, at: Values) -> Any:
         point = min(max(1 if self.bounds.is_integer else ODD_FRACTION, self.bounds.low), self.bounds.high)

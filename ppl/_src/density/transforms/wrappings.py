@@ -27,7 +27,8 @@ from ppl._src.density.measures.finding import (
 from ppl._src.density.measures.measure import Measure, Values
 from ppl._src.density.measures.pushforward import Pushforward
 from ppl._src.density.model import Model
-from ppl._src.errors import Cause, Refusal
+from ppl._src.density.refusals import no_cdf
+from ppl._src.errors import Refusal
 from ppl._src.ir.rewriting import Offer
 from ppl._src.ir.source import location_of
 from ppl._src.laws import continuous
@@ -76,9 +77,7 @@ class Wrapped(Measure):
 
     @property
     def obstacle(self) -> Refusal:
-        return Refusal(
-            f"a distribution function is needed, and none is known for {self.name}", cause=Cause.NO_CDF
-        )
+        return no_cdf()
 
     def support_point(self, at: Values) -> Any:
         return (jnp.fmod if self.keeps_sign else jnp.mod)(self.parts[0].support_point(at), at[self.period])

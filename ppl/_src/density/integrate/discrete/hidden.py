@@ -10,6 +10,7 @@ import jax.numpy as jnp
 from jax.extend.core import JaxprEqn, Var
 
 from ppl._src.analysis.intervals import Interval
+from ppl._src.density.diagnosis import hidden_from
 from ppl._src.density.draws import log_mass
 from ppl._src.density.integrate.discrete.states import cut_loose
 from ppl._src.density.inverted import Density
@@ -17,12 +18,11 @@ from ppl._src.density.label import MAX_STATES, Label, MarkovChain, count_of, too
 from ppl._src.density.lifting.branches import mixed_branches
 from ppl._src.density.measures.measure import Fixed
 from ppl._src.density.model import Model, is_computed
-from ppl._src.errors import SAMPLE_IT, Cause, Refusal
 from ppl._src.inversion.derivation import Derivation
 from ppl._src.ir.editor import Replacement
 from ppl._src.ir.flatten import Builder
+from ppl._src.ir.markers import draw_p
 from ppl._src.ir.program import Circuit
-from ppl._src.ir.source import location_of
 from ppl._src.laws.derived import emit_draw, subkey
 from ppl._src.laws.law import Law, law_of
 
@@ -61,10 +61,12 @@ class Hidden:
 
         def known(var: Var, equation: JaxprEqn) -> Any:
             if not derivation.cells[var].top():
-                reason = (
-                    "the law of a hidden label depends on a draw that cannot be recovered from the sample"
-                )
-                raise Refusal(reason, location_of(equation), remedy=SAMPLE_IT, cause=Cause.HIDDEN_DRAW)
+                draws = [
+                    step
+                    for step in self.circuit.equations
+                    if step.primitive is draw_p and law_of(step) is not HOLDER
+                ]
+                raise hidden_from(derivation, draws, equation, [var])
             return derivation.cells[var].value
 
         terms = []

@@ -71,8 +71,10 @@ def _separated(
             return label, owners, [clash for clash in clashes if isinstance(clash, jax.Array)]
     if may_tie:
         raise too_many_states([label])
-    reason = "one observation depends on a hidden Markov chain's state at several steps"
-    raise Refusal(reason, location_of(label.equation), remedy="Carry the earlier states in the loop too.")
+    reason = "one observation depends on the hidden state of a loop at several steps"
+    raise Refusal(
+        reason, location_of(label.equation), remedy="Carry in the loop what it needs of the earlier steps."
+    )
 
 
 def tabulated(
