@@ -5,6 +5,7 @@ import functools
 import jax.numpy as jnp
 import numpy as np
 from jax import lax, nn, random
+from jax.scipy.special import gammaln, log_ndtr
 
 from benchmarks.rows import Entrant, Row, derived, require_agreement, simulated
 from benchmarks.timing import compare
@@ -104,6 +105,87 @@ def censored_weibull(tenths):
     )
 
 
+def sums_of_coins(tenths):
+    def sampler(key, beta, x):
+        return random.bernoulli(key, nn.sigmoid(x @ beta)[:, None], (len(x), 50)).sum(1)
+
+    def by_hand(beta, y, x):
+        eta, k = x @ beta, y.astype(x.dtype)
+        ways = gammaln(51.0) - gammaln(k + 1) - gammaln(51 - k)
+        return jnp.where((y < 0) | (y > 50), -jnp.inf, ways + k * eta - 50 * nn.softplus(eta)).sum()
+
+    rng = np.random.default_rng(0)
+    return sampler, by_hand, rng.normal(size=5) / 4, rng.normal(size=(STEPS * tenths // 10, 5))
+
+
+def capture_histories(tenths):
+    def sampler(key, p):
+        keys = random.split(key)
+        alive = jnp.cumprod(random.bernoulli(keys[0], p[0], (1000 * tenths, 20)), axis=1)
+        return random.bernoulli(keys[1], p[1] * alive)
+
+    def by_hand(p, y):
+        def step(state, seen):
+            alive = state[0] * p[0] * jnp.where(seen, p[1], 1 - p[1])
+            dead = jnp.where(seen, 0, state[1] + state[0] * (1 - p[0]))
+            return (alive / (alive + dead), dead / (alive + dead)), alive + dead
+
+        return jnp.log(lax.scan(step, (jnp.ones(len(y)), jnp.zeros(len(y))), y.T)[1]).sum()
+
+    return sampler, by_hand, (0.9, 0.4)
+
+
+def selection(tenths):
+    def sampler(key, p, x):
+        gamma, beta, scale, rho = p
+        noise = random.multivariate_normal(key, jnp.zeros(2), jnp.array([[1, rho], [rho, 1]]), (len(x),))
+        works = x @ gamma + noise[:, 0] > 0
+        return works, jnp.where(works, x @ beta + scale * noise[:, 1], 0)
+
+    def by_hand(p, sample, x):
+        (gamma, beta, scale, rho), (works, wage) = p, sample
+        z, index = (wage - x @ beta) / scale, x @ gamma
+        chance = log_ndtr(jnp.where(works, (index + rho * z) / jnp.sqrt(1 - rho**2), -index))
+        own = jnp.where(
+            works, -0.5 * z**2 - jnp.log(scale) - np.log(2 * np.pi) / 2, jnp.where(wage == 0, 0, -jnp.inf)
+        )
+        return (chance + own).sum()
+
+    rng = np.random.default_rng(0)
+    return (
+        sampler,
+        by_hand,
+        (*rng.normal(size=(2, 5)) / 3, 1.5, 0.6),
+        rng.normal(size=(STEPS * tenths // 10, 5)),
+    )
+
+
+def competing_risks(tenths):
+    def sampler(key, beta, x, follow_up):
+        first, second = random.exponential(key, (2, len(x))) / jnp.exp(beta @ x.T)
+        time = jnp.minimum(first, second)
+        return jnp.minimum(time, follow_up), jnp.where(time > follow_up, 0, jnp.where(first < second, 1, 2))
+
+    def by_hand(beta, sample, x, follow_up):
+        (time, cause), (first, second) = sample, beta @ x.T
+        terms = jnp.where(cause == 1, first, jnp.where(cause == 2, second, 0)) - time * (
+            jnp.exp(first) + jnp.exp(second)
+        )
+        is_off = (
+            (time < 0) | (time > follow_up) | (cause < 0) | (cause > 2) | ((cause == 0) & (time != follow_up))
+        )
+        return jnp.where(is_off, -jnp.inf, terms).sum()
+
+    rng, size = np.random.default_rng(0), STEPS * tenths // 10
+    return (
+        sampler,
+        by_hand,
+        rng.normal(size=(2, 5)) / 4,
+        rng.normal(size=(size, 5)),
+        rng.uniform(0.5, 2, size),
+    )
+
+
 def measure(model, work, amount):
     entrants = {}
     for tenths in (10, 1):
@@ -132,5 +214,9 @@ CASES = {
         (hidden_markov, "4-state hidden Markov model", "1e5 steps"),
         (local_level, "local level", "1e5 steps"),
         (censored_weibull, "censored Weibull regression", "1e6 rows"),
+        (sums_of_coins, "sums of 50 coins", "1e5 rows"),
+        (capture_histories, "capture histories by `cumprod`", "1e4 animals on 20 occasions"),
+        (selection, "sample selection", "1e5 rows"),
+        (competing_risks, "censored competing risks", "1e5 rows"),
     )
 }

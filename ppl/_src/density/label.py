@@ -63,6 +63,7 @@ class State:
     computed: Var | None
     first: Var
     is_counter: bool = False
+    trap: int | None = None  # of a state with two values, the place of one that it never leaves
 
 
 @dataclasses.dataclass(frozen=True, eq=False)

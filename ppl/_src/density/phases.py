@@ -108,6 +108,7 @@ SPELLINGS = Phase(
         Rewrite(["eq", "ne"], idioms.equal_to),
         Rewrite([*COMPARISONS, "eq", "ne"], idioms.difference),
         Rewrite(["pow"], idioms.scaled_power),
+        Rewrite(["mul", "div"], idioms.moved_exponent),
         Rewrite(COMPARISONS, contests.of_logs),
         Rewrite(COMPARISONS, contests.contest),
         Rewrite(["argmax", "argmin"], contests.stacked_field),
@@ -164,6 +165,7 @@ EARLY_LINKS = Phase("simplify: links", [Rewrite(["draw"], links.linked_if_transf
 INTO_BRANCHES = Phase("simplify: links", [Rewrite(["cond"], links.into_branches)], revisits=False)
 LOGITS = Phase("simplify: links", [Rewrite(["draw"], logits.compared_as_logits)])
 LINKS = Phase("simplify: links", [Rewrite(["draw"], links.linked)], revisits=False)
+FEW_TRIALS = Phase("simplify: few trials", [Rewrite(["draw"], links.few_trials)], revisits=False)
 EXACT_LOGS = Phase(
     "simplify: logs of probabilities",
     [Rewrite(["log", "log1p"], exact_logs.exact_log), Rewrite(["sub"], exact_logs.exact_complement)],

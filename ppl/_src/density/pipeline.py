@@ -109,7 +109,7 @@ def _keep_probabilities(model: Model) -> None:
 
 def in_logs(model: Model) -> Model:
     """Keeps probabilities in log space. It comes last, since the other rewrites know only the plain laws."""
-    for phase in (phases.LINKS, phases.EXACT_LOGS):
+    for phase in (phases.LINKS, phases.FEW_TRIALS, phases.EXACT_LOGS):
         sweep(model, phase, History())
     return model
 

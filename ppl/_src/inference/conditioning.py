@@ -22,6 +22,7 @@ from ppl._src.inference.locality import own_draws
 from ppl._src.inference.noise import guess_noise
 from ppl._src.inference.simulator import Draw, Placer, Simulator
 from ppl._src.ir.markers import Mark, draw_p
+from ppl._src.ir.primitives import COMPARISONS
 from ppl._src.ir.stage import numpy_promotion
 from ppl._src.laws.law import WEIGHT
 from ppl._src.model.joint import factor_draw
@@ -159,26 +160,50 @@ def partly(draw: Draw, value: Any, mask: Any) -> tuple[Any, Any]:
 
 
 def _guesses(simulator: Simulator, names: list[str]) -> Iterator[dict[str, frozenset[Draw]]]:
-    """The best guess, then others that each do without one name's draws from it."""
+    """The best guess, others that each do without one name's draws from it, and a wider one."""
     best = guess_noise(simulator, names, ())
-    yield {name: guess.draws for name, guess in best.items()}
+    narrow, own = {name: guess.draws for name, guess in best.items()}, simulator.sources_besides(names)
+    # Where the data lose information, several draws may be hidden in each element.
+    is_noise = lambda draw, name: (
+        simulator.owners[draw] in names
+        and (draw.law.discrete or math.prod(draw.shape) >= simulator.type_of(name).size or not narrow[name])
+    )
+    wider = {
+        name: narrow[name].union(d for d in own[simulator.names[name]] if is_noise(d, name)) for name in names
+    }
+    # To move a draw that is compared with a limit would put walls in the posterior.
+    tests = (step for step in simulator.program.equations if step.primitive.name in COMPARISONS)
+    tested = {
+        draw
+        for step in tests
+        for var in step.invars
+        for draw in simulator.sources[var]
+        if not draw.law.discrete
+    }
+    has_walls = any(tested & (wider[name] - narrow[name]) for name in names)
+    yield from [wider, narrow] if has_walls else [narrow]
     for guess in list(best.values())[::-1][: MAX_GUESSES - 1]:
         other = guess_noise(simulator, names, guess.draws)
         if all(new.draws and new.cost.named <= best[name].cost.named for name, new in other.items()):
             yield {name: new.draws for name, new in other.items()}
-    # Where the data lose information, several draws may be hidden in each element.
-    own = simulator.sources_besides(names)
-    fills = lambda draw, name: math.prod(draw.shape) >= simulator.type_of(name).size
-    wider = {
-        name: best[name].draws.union(
-            draw
-            for draw in own[simulator.names[name]]
-            if fills(draw, name) and simulator.owners[draw] in names
-        )
-        for name in names
-    }
-    if any(wider[name] != best[name].draws for name in names):
+    if wider != narrow and not has_walls:
         yield wider
+
+
+def _without_noise(simulator: Simulator, noise: Mapping[str, frozenset[Draw]]) -> Refusal | None:
+    """A name needs no noise if it follows from the other given ones."""
+    own = simulator.sources_besides(noise)
+    for name in (
+        name
+        for name, draws in noise.items()
+        if not draws and (own[simulator.names[name]] or not any(noise.values()))
+    ):
+        return Refusal(
+            f"{name!r} has no noise of its own that can be solved for: it may follow from other given"
+            " values, or from fewer random numbers than it has elements",
+            remedy="Add measurement noise with the data's shape, or leave this value unobserved.",
+        )
+    return None
 
 
 def first_accepted(
@@ -190,12 +215,9 @@ def first_accepted(
     """Tries each plan of known elements, for each guess at the noise. Else raises the first's refusal."""
     refusals: list[Refusal] = []
     for noise in _guesses(simulator, list(plans[0])):
-        for name in (name for name, draws in noise.items() if not draws):
-            raise Refusal(
-                f"{name!r} has no noise of its own that can be solved for: it may follow from other given"
-                " values, or from fewer random numbers than it has elements",
-                remedy="Add measurement noise with the data's shape, or leave this value unobserved.",
-            )
+        if lacking := _without_noise(simulator, noise):
+            refusals += [lacking] * len(plans)
+            continue
         for given in plans:
             try:
                 return attempt(Conditioning(simulator, given, noise, sums_labels))

@@ -8,6 +8,7 @@ import math
 from collections.abc import Callable
 from typing import Any
 
+import jax
 import jax.numpy as jnp
 import numpy as np
 from jax import nn
@@ -18,6 +19,8 @@ from ppl._src.laws.cdfs.steps import LogOdds, at_label, from_logs, from_probabil
 from ppl._src.laws.law import Law, Link, Support, Via, counts, nearest_integer, safe_log, weighted
 from ppl._src.special import saddle
 from ppl._src.special.logarithms import Pair
+
+FEW_TRIALS = 64
 
 
 def _not_probability(p: Any) -> Any:
@@ -35,9 +38,24 @@ def bernoulli(odds: LogOdds, **more: Any) -> Law:
 
 def binomial(odds: LogOdds, invalid: Callable[..., Any] = lambda n, *p: n < 0, **more: Any) -> Law:
     def log_mass(x: Any, n: Any, *p: Any) -> Any:
-        return log_binomial(x, jnp.floor(n) - x, *odds(*p))
+        return _log_trials(x, jnp.floor(n) - x, *odds(*p))
 
     return Law("binomial", log_mass, _TRIALS, invalid, log_tails=steps.binomial(odds), **more)
+
+
+@functools.cache
+def of_few_trials(law: Law) -> Law:
+    """A binomial law for at most `FEW_TRIALS`. Its terms are too small to cancel, so a table serves."""
+    log_factorials = np.array([math.lgamma(k + 1) for k in range(FEW_TRIALS + 1)])
+    n, k = np.indices((FEW_TRIALS + 1,) * 2)
+    ways = log_factorials[n] - log_factorials[k] - log_factorials[np.maximum(n - k, 0)]
+
+    def log_mass(x: Any, n: Any, *p: Any) -> Any:
+        (success, failure), n = (from_logs if law is BINOMIAL_OF_LOGS else from_probability)(*p), jnp.floor(n)
+        own = jnp.asarray(ways, x.dtype).at[n.astype(int), x.astype(int)].get(mode="clip")
+        return own + weighted(x, success) + weighted(n - x, failure)
+
+    return dataclasses.replace(law, log_density=log_mass, links=())
 
 
 def log_binomial(successes: Any, failures: Any, success: Any, failure: Any) -> Any:
@@ -47,6 +65,23 @@ def log_binomial(successes: Any, failures: Any, success: Any, failure: Any) -> A
     mixed = saddle.log_binomial_mass(jnp.maximum(successes, 1), jnp.maximum(failures, 1), *logs)
     pure = weighted(successes + failures, jnp.where(successes == 0, failure, success))
     return jnp.where(is_pure, pure, jnp.where(is_certain, -jnp.inf, mixed))
+
+
+_log_trials = jax.custom_jvp(log_binomial)
+
+
+@_log_trials.defjvp
+def _log_trials_jvp(primals: Any, tangents: Any) -> tuple[Any, Any]:
+    """In closed form, since autodiff would store an array for each step. The two chances add up to 1."""
+    (successes, failures, success, failure), value = primals, _log_trials(*primals)
+    is_possible, (p, q) = value > -jnp.inf, (jnp.exp(log) for log in (success, failure))
+    # Where a chance is zero its log has no slope, so that of the other must serve alone.
+    excess, is_edge = successes * q - failures * p, (success == -jnp.inf) | (failure == -jnp.inf)
+    up, down = (
+        jnp.where(is_possible, jnp.where(is_edge, count, sign * excess), 0)
+        for count, sign in ((successes, 1), (failures, -1))
+    )
+    return value, up * tangents[2] + down * tangents[3]
 
 
 def geometric(odds: LogOdds, first: int = 1, **more: Any) -> Law:

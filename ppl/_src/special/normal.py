@@ -13,6 +13,7 @@ from jax.scipy import special
 
 from ppl._src.special.elementary import polynomial
 from ppl._src.special.logarithms import LOG_ROOT_2_PI, log1p
+from ppl._src.special.nodes import with_forward_slopes
 
 FAR = 5.0  # from here on, a few terms of Laplace's continued fraction reach full precision
 
@@ -57,6 +58,7 @@ def log_slope_of_log_normal_cdf(x: Any) -> Any:
     return jnp.where(far, log_ratio, log_normal(x) - log_cdf)
 
 
+@with_forward_slopes
 def log_normal_beyond(t: Any) -> Any:
     """log P(Z > t) for t >= 0."""
     far = t > FAR

@@ -141,6 +141,43 @@ class PowerOfExponential(Pushforward):
             return lax.cond(jnp.all(rises), by_hazard, jax.checkpoint(general))
 
 
+@dataclasses.dataclass(frozen=True, eq=False)
+class ScaledExponential(PowerOfExponential):
+    """With p = 1, the hazard is a constant, and E takes no logarithm."""
+
+    def _rate(self, at: Values) -> Any:
+        rate, x = jnp.ones((), self.real), self.map.source
+        for step in self.map.steps:
+            for c in (var for var in step.invars if var is not x):
+                rate = (jnp.multiply if step.primitive.name == "div" else jnp.divide)(
+                    rate, at[c] if c in at else self.map.constants[c]
+                )
+            rate, (x,) = -rate if step.primitive.name == "neg" else rate, step.outvars
+        return jnp.where((rate == 0) | jnp.isinf(rate), jnp.nan, rate)
+
+    def _exponential(self, y: Any, at: Values) -> tuple[Any, Any]:
+        """E, which is finite, and whether it is in fact infinite."""
+        rate = self._rate(at)
+        is_far = jnp.isinf(lax.stop_gradient(y * rate))
+        return jnp.where(
+            is_far, jnp.sign(y) * jnp.sign(lax.stop_gradient(rate)), jnp.where(is_far, 0, y) * rate
+        ), is_far
+
+    def scored(self, y: Any, at: Values, signs: Mapping[Var, int] | None = None) -> Any:
+        if signs:
+            return super().scored(y, at, signs)
+        e, is_far = self._exponential(jnp.broadcast_to(y, self.aval.shape), at)
+        return jnp.where((e < 0) | is_far, -jnp.inf, -self._line(at)[0] - e)
+
+    def log_tails(self, y: Any, at: Values, strict: bool = False) -> Pair:
+        e, is_far = self._exponential(jnp.broadcast_to(y, self.aval.shape), at)
+        above = jnp.where(e <= 0, 0, jnp.where(is_far, -jnp.inf, -e))
+        below = log_complement(above)
+        return (
+            (below, above) if self.is_weibull else either(self._rate(at) > 0, (below, above), (above, below))
+        )
+
+
 def specialised(noise: Pushforward, graph: Graph, ranges: Ranges) -> Pushforward:
     """The pushforward, as a `PowerOfExponential` if it is one."""
     x, logs, is_weibull = noise.map.source, {}, True
@@ -165,7 +202,12 @@ def specialised(noise: Pushforward, graph: Graph, ranges: Ranges) -> Pushforward
         is_weibull &= not falls and all(ranges[var].low >= 0 or _is_promised(graph, var) for var in others)
         (x,) = step.outvars
     is_weibull &= sum(step.primitive.name == "neg" for step in noise.map.steps) % 2 == 0
-    return PowerOfExponential(**vars(dataclasses.replace(noise)), logs=logs, is_weibull=is_weibull)
+    scales = lambda step: (
+        step.primitive.name in ("mul", *_PLAIN)
+        or (step.primitive.name == "div" and step.invars[1] in noise.map.known)
+    )
+    kind = ScaledExponential if all(map(scales, noise.map.steps)) else PowerOfExponential
+    return kind(**vars(dataclasses.replace(noise)), logs=logs, is_weibull=is_weibull)
 
 
 def _is_known(noise: Pushforward, var: Var) -> bool:

@@ -125,6 +125,11 @@ class Extremum(Measure):
         lenient = strict = [pair[1] for pair in self._tails(real, at, True)]
         if sum(column.count for column in self.columns if column.part.has_atoms) > 1:
             strict = [pair[1] for pair in self._tails(real, at, False)]
+        elif self.flag is not None:
+            owns = (column.collect(column.part.scored(column.spread(y), at)) for column in self.columns)
+            return functools.reduce(
+                jnp.add, (jnp.where(*each).sum(-1) for each in zip(self.chosen(at), owns, lenient))
+            )
         terms, rivals = [], zip(_before(strict), _before(lenient), _after(lenient))
         for column, mass, (firmly, before, after) in zip(self.columns, is_mass, rivals):
             own = column.collect(column.part.scored(column.spread(y), at))

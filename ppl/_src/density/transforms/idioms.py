@@ -21,7 +21,8 @@ from ppl._src.density.model import Model, is_elementwise
 from ppl._src.ir.compat import vary_like
 from ppl._src.ir.flatten import Builder
 from ppl._src.ir.markers import draw_p
-from ppl._src.ir.primitives import COMPARISONS, body_of, is_float, is_key, ordered
+from ppl._src.ir.primitives import COMPARISONS, REARRANGING, body_of, is_float, is_key, ordered
+from ppl._src.ir.program import Program, bind
 from ppl._src.ir.rewriting import Offer
 from ppl._src.laws import continuous
 from ppl._src.laws.count_sums import COUNTS
@@ -233,3 +234,22 @@ def coin(model: Model, comparison: JaxprEqn) -> Offer:
     return model.define(
         builder, {result: below if smaller is u else builder.call(lax.bitwise_not, [below], where)[0]}
     )
+
+
+def moved_exponent(model: Model, equation: JaxprEqn) -> Offer:
+    """A rate `exp(x)[i]` is `exp(x[i])`, which keeps its log in sight."""
+    for position, var in enumerate(equation.invars):
+        power, rest = model.graph.maker(var, ["exp"], REARRANGING), equation.invars[1 - position]
+        if (
+            power
+            and var not in power.outvars
+            and var not in model.varying
+            and not model.graph.is_static(var)
+            and is_private(model, rest, equation)
+        ):
+            moves = Program(power.outvars, tuple(model.graph.ancestry([var], power.outvars)), (var,), {})
+            stepped = lambda x, rest, moves=moves, at=position: bind(
+                equation, [jnp.exp(moves(x)[0]), rest][:: 1 - 2 * at]
+            )
+            return model.rewrite(equation, stepped, [power.invars[0], rest])
+    return None

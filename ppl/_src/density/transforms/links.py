@@ -23,6 +23,7 @@ from ppl._src.ir.primitives import is_float
 from ppl._src.ir.program import Program
 from ppl._src.ir.rewriting import Offer
 from ppl._src.laws.derived import unsampled
+from ppl._src.laws.discrete import BINOMIAL, BINOMIAL_OF_LOGS, COINS, FEW_TRIALS, of_few_trials
 from ppl._src.laws.law import Via, law_of
 from ppl._src.simplify.blends import Blend
 from ppl._src.simplify.chances import Reader, may_saturate, steps_behind
@@ -120,6 +121,17 @@ def linked(model: Model, draw: JaxprEqn) -> Offer:
             builder.append(draw.replace(invars=[key, *(parameters[i] for i in kept), *made], params=params))
             return Replacement.of(builder)
     return None
+
+
+def few_trials(model: Model, draw: JaxprEqn) -> Offer:
+    mark = draw.params["mark"]
+    if (
+        law_of(draw) not in (BINOMIAL, COINS, BINOMIAL_OF_LOGS)
+        or model.ranges[draw.invars[1]].high > FEW_TRIALS
+    ):
+        return None
+    mark = dataclasses.replace(mark, meaning=of_few_trials(mark.meaning), restates=mark.restates or mark)
+    return Replacement([draw.replace(params=draw.params | {"mark": mark})], {})
 
 
 def linked_if_transformed(model: Model, draw: JaxprEqn) -> Offer:

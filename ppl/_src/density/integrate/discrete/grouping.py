@@ -18,14 +18,16 @@ Shape = tuple[int, ...]
 
 
 def _kept_axes(owners: Any, size: int) -> list[int] | None:
-    """The axes that the owners count along, if they are simply the numbers up to `size` in order."""
+    """The axes that the owners count along, slowest first, if they are simply the numbers up to `size`."""
     if not isinstance(owners, np.ndarray):
         return None
     for axis in range(owners.ndim):
         first = owners.take([0], axis)
         owners = first if owners.size > size and (owners == first).all() else owners
-    is_plain = owners.size == size and (owners.ravel() == np.arange(size)).all()
-    return [axis for axis, length in enumerate(owners.shape) if length > 1] if is_plain else None
+    axes = [axis for axis, length in enumerate(owners.shape) if length > 1]
+    axes.sort(key=lambda axis: -owners.take(1, axis).flat[0])
+    in_order = np.moveaxis(owners, axes, range(len(axes))).ravel()
+    return axes if owners.size == size and (in_order == np.arange(size)).all() else None
 
 
 def gathered(logs: Any, shape: Shape, owners: Any, target: Shape) -> Any:
@@ -42,6 +44,7 @@ def gathered(logs: Any, shape: Shape, owners: Any, target: Shape) -> Any:
         )
     for axis in reversed([axis for axis in range(len(shape)) if axis not in kept]):
         logs = logs.sum(len(lead) + axis) * (shape[axis] // logs.shape[len(lead) + axis])
+    logs = logs.transpose(*range(len(lead)), *(len(lead) + sorted(kept).index(axis) for axis in kept))
     if [shape[axis] for axis in kept] != [length for length in target if length > 1]:
         return jnp.broadcast_to(logs, (*lead, *(shape[axis] for axis in kept))).reshape(*lead, *target)
     lengths = iter(logs.shape[len(lead) :])

@@ -17,7 +17,7 @@ from ppl._src.analysis.owners import module_for
 from ppl._src.density.integrate.discrete.grouping import at_chosen, gathered, other_owners
 from ppl._src.density.joint import Chosen, Factor, Plan
 from ppl._src.density.label import MAX_STATES, Label, MarkovChain, too_many_states
-from ppl._src.laws.logspace import finite_peak, log_sum
+from ppl._src.laws.logspace import finite_peak, log_add, log_sum
 
 
 def _joint(state: Any, factors: Sequence[Any]) -> tuple[Any, Any]:
@@ -130,6 +130,26 @@ class Forward:
         return [jnp.unravel_index(path, self._counts) for path in (*paths, start)]
 
 
+class Trapped(Forward):
+    """For two states, of which one is never left. A path is when it falls in, so the loops only add."""
+
+    def total(self) -> Any:
+        trap, shape = self._chain.states[0].trap, (self._length, *self._first.shape[1:])
+        assert trap is not None
+
+        def terms(before: int, after: int) -> Any:
+            tables = [*self._timed, *(logs[None] for logs in self._fixed)]
+            each = (logs[:, before % logs.shape[1], after % logs.shape[2]] for logs in tables)
+            return jnp.broadcast_to(functools.reduce(jnp.add, each), shape)
+
+        def sums(first: Any, steps: Any, reverse: bool) -> tuple[Any, Any]:
+            return lax.scan(lambda total, step: (total + step, total), first, steps, reverse=reverse)
+
+        never, until = sums(self._first[1 - trap], terms(1 - trap, 1 - trap), self._reverse)
+        always, since = sums(jnp.zeros_like(never), terms(trap, trap), not self._reverse)
+        return log_add(log_sum(until + terms(1 - trap, trap) + since), never, self._first[trap] + always)
+
+
 class Counting(Forward):
     """For a chain with counters. Few states lead to each, so a step costs only as much as the states."""
 
@@ -226,6 +246,7 @@ class ForwardAlgorithm:
             axes, shape = ([*others, *starts], rows) if is_start else ([*others, *befores, *afters], steps)
             (at_start if is_start else by_step).append(gathered(factor.on(axes), factor.shape, mine, shape))
         kind = Counting if any(state.is_counter for state in chain.states) else Forward
+        kind = Trapped if [state.trap is not None for state in chain.states] == [True] else kind
         forward = lambda first, rest, lead: kind(first, rest, lead, chain)
         total = forward(at_start, by_step, len(others)).total()
         result = Factor(total, others, rows, next(iter(places)).plate)

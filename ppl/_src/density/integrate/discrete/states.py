@@ -82,6 +82,13 @@ def _spans(
     return spans
 
 
+def _trap(loop: Loop, operands: Sequence[Interval], var: Var, span: Interval) -> int | None:
+    given = dict(zip(loop.body.inputs, operands)) | dict.fromkeys(loop.successors, REALS)
+    step = loop.body.computing([loop.successors[var]])
+    stays = lambda value: output_intervals(step, list((given | {var: value}).values()))[0] == value
+    return next((place for place in (0, 1) if count_of(span) == 2 and stays(point(span.low + place))), None)
+
+
 class _Counter(NamedTuple):
     """Carries that count one thing, which `program` gives at each step. Those marked count its absence."""
 
@@ -179,6 +186,7 @@ def cut_loose(
                 Label(Var(var.aval.update(weak_type=False)), span, scan),
                 computed,
                 outer[var],
+                trap=_trap(loop, [ranges[v] for v in scan.invars], var, span),
             )
         )
         afters[var] = builder.call(lambda x, dtype=var.aval.dtype: x.astype(dtype), [after.var], where)[0]

@@ -47,7 +47,9 @@ def _times(model: Model, form: Form, var: Var, depth: int = 3) -> Form:
     """A product is taken apart if a mask is among its factors."""
     if is_binary(model, var):
         return form._replace(masks=(*form.masks, root_flag(model, var)))
-    if depth and (step := model.graph.maker(var, ["mul", "div"] if is_float(var.aval) else ["mul"])):
+    if depth and (
+        step := model.graph.maker(model.unspread(var), ["mul", "div"] if is_float(var.aval) else ["mul"])
+    ):
         own = _times(model, form, step.invars[0], depth - 1)
         if step.primitive.name == "mul":
             own = _times(model, own, step.invars[1], depth - 1)
