@@ -31,7 +31,7 @@ def restated(editor: Analysed, step: JaxprEqn | None) -> tuple[Var, bool] | None
         name == "sub" and numbers == [1] and flag is step.invars[1]
     ):
         return flag, name in ("not", "sub")
-    if name == "select_n" and flag is step.invars[0] and sorted(numbers) == [0, 1]:
+    if name == "select_n" and flag is step.invars[0] and numbers in ([0, 1], [1, 0]):
         return flag, numbers[0] == 1
     return (
         (flag, (name == "eq") == (numbers == [0])) if name in ("eq", "ne") and numbers in ([0], [1]) else None

@@ -147,7 +147,7 @@ _TESTS: dict[str, Callable[..., tuple[Any, Any]]] = {
     "gt": lambda a, b: _TESTS["lt"](b, a),
     "ge": lambda a, b: _TESTS["le"](b, a),
     "eq": lambda a, b: (a.low == a.high == b.low == b.high, a.low <= b.high and b.low <= a.high),
-    "ne": lambda a, b: tuple(not side for side in _TESTS["eq"](a, b)[::-1]),
+    "ne": lambda a, b: (a.high < b.low or b.high < a.low, not a.low == a.high == b.low == b.high),
     "and": lambda a, b: (a.low and b.low, a.high and b.high),
     "or": lambda a, b: (a.low or b.low, a.high or b.high),
     "not": lambda a: (not a.high, not a.low),
@@ -207,7 +207,8 @@ def _propagate(equation: JaxprEqn, operands: Sequence[Interval]) -> Sequence[Int
         and equation.outvars[0].aval.dtype == bool
         and not any(is_float(v.aval) for v in equation.invars)
     ):
-        return [Interval(*map(float, _TESTS[name](*operands)), True)]
+        is_sure, is_possible = _TESTS[name](*operands)
+        return [Interval(float(is_sure), float(is_possible), True)]
     if name in _ARITHMETIC:
         return [_ARITHMETIC[name](*operands)]
     if name in _MONOTONE:

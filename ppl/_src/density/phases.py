@@ -97,7 +97,7 @@ UNLIKE_SUMS = Phase(
 )
 NORMAL_SUMS = Phase("collapse: sums of normals", [Rewrite(MERGING, merged)], backwards=True)
 
-SPELLINGS = Phase(
+SPELLINGS = Phase[Model](
     "push forward: spellings of a law",
     [
         Rewrite(CUSTOM_CALLS, idioms.opened),

@@ -203,8 +203,9 @@ def rows_behind(
         row in found and (found[row] is None or not varies_along(graph, var, found[row]))
     )
     # A derived law, or an object's, may hold arrays of its own.
+    places: Any = {draw: axes[draw.outvars[0]] for draw in draws}
     is_plain = lambda draw, row: (
-        axes[draw.outvars[0]][row] < len(draw.params["in_axes"])
+        places[draw][row] < len(draw.params["in_axes"])
         or (law_of(draw).takes_floats or bool(law_of(draw).parameter_ranks))
     )
     alike = [
@@ -219,7 +220,7 @@ def rows_behind(
         draws,
         shape,
         frozenset(alike),
-        [[axes[d.outvars[0]][row] for row in rows] for d in draws],
+        [[places[d][row] for row in rows] for d in draws],
     )
 
 

@@ -121,7 +121,9 @@ def places_read(model: Model, row: Var, axis: int) -> list[int]:
         for layout, step in layouts
     ):
         return list(range(row.aval.shape[axis]))
-    read = functools.reduce(masks.either, (layout.backward(0, masks.ALL)[0] for layout, _ in layouts))
+    read = functools.reduce(
+        masks.either, (layout.backward(0, masks.ALL)[0] for layout, _ in layouts if layout)
+    )
     return np.flatnonzero(
         np.moveaxis(masks.broadcast(read, row.aval.shape), axis, 0).reshape(row.aval.shape[axis], -1).any(1)
     ).tolist()

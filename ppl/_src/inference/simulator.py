@@ -180,7 +180,7 @@ class Simulator:
                 self._draw_at[equation] = Draw(len(self.draws), equation.replace(params=params), *facts)
                 self.draws.append(self._draw_at[equation])
             elif equation.primitive.name == "scan" and not keyed.isdisjoint(equation.invars):
-                loop, before = Loop.of(equation), len(self.draws)
+                loop, before = Loop.of(equation, program.constants), len(self.draws)
                 inner = {new for new, old in zip(loop.body.inputs, equation.invars) if old in keyed}
                 body = self._indexed(loop.body, inner, (*lengths, loop.length))
                 self._loops[equation] = dataclasses.replace(loop, body=body), self.draws[before:]

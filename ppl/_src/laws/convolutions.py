@@ -111,10 +111,10 @@ def _two_exponentials(x: Any, a: Any, b: Any) -> tuple[Any, Pair]:
     mean = _log_mean_decay(fast - slow)
     # Near zero, the CDF is a double power series. Further on, the fast stage only delays the slow one.
     near = [jnp.where(fast < 1, rate, 0.5) for rate in (slow, fast)]
-    series, power, whole = 0.0, 1.0, 1.0
+    series, power, whole = jnp.zeros_like(x), jnp.ones_like(x), jnp.ones_like(x)
     for n in range(18):
-        series += (-1) ** n / math.factorial(n + 2) * whole
-        power *= near[0]
+        series = series + (-1) ** n / math.factorial(n + 2) * whole
+        power = power * near[0]
         whole = whole * near[1] + power
     delayed = log_minus(log_complement(-slow), jnp.log(slow) - slow + mean)
     lower = jnp.where(fast < 1, jnp.log(near[0]) + jnp.log(near[1] * series), delayed)
@@ -185,7 +185,8 @@ COMPOUND_POISSON = Law(
     positive(),
     lambda rate, a: (rate < 0) | (a <= 0),
     log_tails=LogTails(
-        *(lambda x, *p, side=side: _compound_tails(x, False, *p)[side] for side in (0, 1)),
+        lambda x, *p: _compound_tails(x, False, *p)[0],
+        lambda x, *p: _compound_tails(x, False, *p)[1],
         both=_compound_tails,
     ),
     atoms=lambda x, *_: [Atom(jnp.zeros_like(x), 0.0, True)],

@@ -65,11 +65,11 @@ def increment_of(body: Program, previous: Var, following: Var) -> tuple[str, Pro
     if len(names) != 1 or not names <= OPERATIONS.keys() or is_logic != (previous.aval.dtype.kind == "b"):
         return None
     for step in steps:
-        own, name, aval = [var in moved for var in step.invars], step.primitive.name, step.outvars[0].aval
+        reads, name, aval = [var in moved for var in step.invars], step.primitive.name, step.outvars[0].aval
         is_passed = (
-            own == [False] + [True] * (len(own) - 1)
+            reads == [False] + [True] * (len(reads) - 1)
             if name == "select_n"
-            else sum(own) == 1 and (name != "sub" or own[0])
+            else sum(reads) == 1 and (name != "sub" or reads[0])
         )
         if not is_passed or (aval.shape, aval.dtype) != (previous.aval.shape, previous.aval.dtype):
             return None

@@ -21,12 +21,12 @@ _WINDOWS = {"float32": (24, 1.5), "float64": (64, 2.5)}
 _LARGEST_COUNT = 1e15
 
 
-def of_one_type(function: Callable[..., Pair]) -> Callable[..., Pair]:
+def of_one_type(function: Callable[..., Any]) -> Callable[..., Any]:
     """Gives its arguments one type, so that every law shares one trace for each shape."""
     jitted = jax.jit(function)
 
     @functools.wraps(function)
-    def call(*arrays: Any) -> Pair:
+    def call(*arrays: Any) -> Any:
         dtype = jnp.result_type(*arrays)
         return jitted(*jnp.broadcast_arrays(*(jnp.asarray(array, dtype) for array in arrays)))
 

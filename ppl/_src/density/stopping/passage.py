@@ -8,7 +8,7 @@ from __future__ import annotations
 
 import functools
 from collections.abc import Callable, Sequence
-from typing import Any
+from typing import Any, cast
 
 import jax.numpy as jnp
 from jax import lax, random
@@ -65,7 +65,7 @@ def passed(derive: Derive, outcome: Outcome) -> bool:
     if side is None or (limit := outcome.known(step.computing([test.invars[1 - side]]))) is None:
         return False
     index = totals.index(sides[side])
-    (name, increment), first = loop.increment(index), loop.firsts[index]
+    (name, increment), first = cast(tuple[str, Program], loop.increment(index)), loop.firsts[index]
     if name not in ("add", "mul") or first.aval.shape != loop.lanes:
         return False
     moves = Model(increment)

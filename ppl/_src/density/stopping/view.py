@@ -48,7 +48,8 @@ class Stopping:
     def __init__(self, model: Model, equation: JaxprEqn) -> None:
         self.model, self.equation, self.where = model, equation, equation.source_info
         tests, consts, self.firsts = while_operands(equation, equation.invars)
-        self.consts, self.bound, builder = [*tests, *consts], None, Builder()
+        self.consts, builder = [*tests, *consts], Builder()
+        self.bound: int | None = None
         statics = {var: x for var in self.consts if (x := self._static(var)) is not None}
         given, states = builder.inputs_for(self.consts, statics), [Var(var.aval) for var in equation.outvars]
         test = while_test(equation, {})

@@ -32,12 +32,9 @@ def _times(model: Model, cumsum: JaxprEqn) -> Trail:
     def alike(step: JaxprEqn, position: int, form: terms.Form) -> terms.Form | None:
         others = (var for i, var in enumerate(step.invars) if i != position)
         is_plain = step.primitive.name in ("add", "sub", "mul", "div", "copy", "sow")
-        form = (
-            advance(step, position, form)
-            if is_plain and not any(varies_along(model.graph, var, axis) for var in others)
-            else None
-        )
-        return form if form and not form.masks else None
+        is_alike = not any(varies_along(model.graph, var, axis) for var in others)
+        after = advance(step, position, form) if is_plain and is_alike else None
+        return after if after and not after.masks else None
 
     return extensions(model, terms.start(cumsum), alike)[-1]
 

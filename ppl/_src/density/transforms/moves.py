@@ -56,7 +56,7 @@ def _movable(model: Model, var: Var, *readers: JaxprEqn) -> Pushforward | None:
     A label gives None, since it can be summed out where it is, unless it is about to be added up.
     """
     noise = pushforward(model, var, model.cone(*readers))
-    ranks = noise and noise.base.parameter_ranks
+    ranks = noise.base.parameter_ranks if noise else None
     if noise is None or ranks is None or any(ranks) or not (noise.base.takes_floats or ranks):
         return None
     if (

@@ -148,7 +148,9 @@ class Race:
         while waiting:
             step = heapq.heappop(waiting)[1]
             columns = [zip(*(self._operand(var, kind) for var in step.invars)) for kind in (True, False)]
-            self.found[result := step.outvars[0]] = [_stepped(step, *pair, sign) for pair in zip(*columns)]
+            self.found[result := step.outvars[0]] = [
+                _stepped(step, one, other, sign) for one, other in zip(*columns)
+            ]
             is_closed = lambda var: var not in self.found or self._is_value(var) or self._is_settled(var)
             # What follows from the winner and its value is not looked into, unless it is a code or a test.
             is_plain = all(isinstance(x, Numbers | Place) for x in self.found[result])

@@ -120,7 +120,7 @@ def selected_on(derive: Derive, model: Model, equation: JaxprEqn) -> Offer:
 
 def _has_one_kind(derive: Derive, rows: Rows, is_discrete: bool) -> bool:
     """Whether the value has a mass everywhere, or else a density."""
-    references = []
+    references = list[Reference]()
 
     def look(flag: Any, y: Any, *leaves: Any) -> None:
         references.extend(

@@ -8,12 +8,13 @@ from __future__ import annotations
 
 import itertools
 import math
+from typing import cast
 
 import jax.numpy as jnp
 import numpy as np
 from jax.extend.core import JaxprEqn, Var
 
-from ppl._src.analysis.layout import layout_of
+from ppl._src.analysis.layout import Layout, layout_of
 from ppl._src.density.integrate.conjugate.editing import Edit
 from ppl._src.density.integrate.conjugate.powers import Power, as_gamma, number, powers, set_to_one
 from ppl._src.density.integrate.sums import terms
@@ -40,13 +41,11 @@ def along_each_axis(model: Model, product: JaxprEqn) -> Offer:
             wave.aval.shape != source.aval.shape or var.aval.size != wave.aval.size for wave, var in pairs
         ):
             continue
+        forward = lambda step, *arrays: cast(Layout, layout_of(step, graph)).forward(arrays, -1)
         numbers = spread = np.arange(source.aval.size).reshape(source.aval.shape)
         for step in graph.ancestry([scale], [source]):
-            spread = layout_of(step, graph).forward([spread], -1)  # type: ignore[union-attr]
-        if (
-            layout_of(joined, graph).forward([numbers.reshape(var.aval.shape) for _, var in pairs], -1)
-            == spread
-        ).all():  # type: ignore[union-attr]
+            spread = forward(step, spread)
+        if (forward(joined, *(numbers.reshape(var.aval.shape) for _, var in pairs)) == spread).all():
             apart = lambda r, *own, joined=joined: bind(
                 joined, [(r * x).reshape(v.aval.shape) for x, v in zip(own, joined.invars)]
             )

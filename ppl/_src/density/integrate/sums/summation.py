@@ -138,8 +138,9 @@ class InSegments(AlongAxes):
             """Before negative indices are counted from the end: a scatter drops those that it has left so."""
             index = graph.origin(index, wrapping)
             choice = graph.maker(index, ["select_n"], ())
-            test = choice and graph.maker(choice.invars[0], ["lt"], ())
-            is_wrap = test and test.invars[0] is choice.invars[1] and self.model.value_of(test.invars[1]) == 0
+            if choice is None or (test := graph.maker(choice.invars[0], ["lt"], ())) is None:
+                return index
+            is_wrap = test.invars[0] is choice.invars[1] and self.model.value_of(test.invars[1]) == 0
             return choice.invars[1] if is_wrap else index
 
         is_same = self.model.are_equal(read.invars[1], indices) or source(read.invars[1]) is graph.origin(
