@@ -162,20 +162,16 @@ def both_ends(model: Model, least: JaxprEqn) -> Offer:
     return model.define(builder, dict(zip((*least.outvars, *most.outvars), ends)))
 
 
-def _has_a_row_for_each(sort: JaxprEqn, other: JaxprEqn | None, result: Var) -> bool:
+def _has_a_row_for_each(sort: JaxprEqn, result: Var) -> bool:
     aval = sort.invars[0].aval
-    return (
-        sort is other
-        and len(sort.invars) == 1
-        and result.aval.size * aval.shape[sort.params["dimension"]] == aval.size
-    )
+    return len(sort.invars) == 1 and result.aval.size * aval.shape[sort.params["dimension"]] == aval.size
 
 
 def spacing(model: Model, difference: JaxprEqn) -> Offer:
     """Of n sorted uniforms, the gap between two that are k places apart is Beta(k, n + 1 - k) in width."""
     sort, other = (model.graph.maker(var, ["sort"], (*REARRANGING, *READING)) for var in difference.invars)
     (result,) = difference.outvars
-    if sort is None or not _has_a_row_for_each(sort, other, result):
+    if sort is None or other not in [sort] or not _has_a_row_for_each(sort, result):
         return None
     (x,), axis, steps = (
         sort.invars,

@@ -1,0 +1,117 @@
+"""Sums, loops and races in `log_cdf`, `explain` and inference; and programs that only look like them."""
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+import pytest
+from jax import lax, random
+from scipy import stats
+
+import ppl
+from tests.density.scoring import check, keyed
+from tests.textbook import races, stopping, sums
+
+TAILS = {
+    "coins": (sums.coins_counted_by_fori_loop, lambda y, p: stats.binom.logcdf(y, 40, p), [-1, 3.5, 35]),
+    "waits": (sums.waits_added_in_a_scan, lambda y, rate: stats.gamma.logcdf(y * rate, 6), [0.01, 9.0]),
+    "first success": (sums.steps_survived_in_a_scan, lambda y, p: stats.geom.logcdf(y + 1, p), [0, 2]),
+    "rejection": (
+        stopping.rejection_after_a_first_try,
+        lambda y, m: stats.truncnorm.logcdf(y, -m, 2 - m, m),
+        [-1.0, 0.3, 1.9],
+    ),
+    "arrivals": (stopping.arrivals_less_one, lambda y, rate: stats.poisson.logcdf(y, 3 * rate), [0, 5]),
+}
+
+
+@pytest.mark.parametrize("name", TAILS)
+def test_distribution_function(name):
+    case, reference, points = TAILS[name]
+    check(case.sampler, reference, points, transform=ppl.log_cdf)
+
+
+@pytest.mark.parametrize(
+    "case",
+    [
+        sums.losses_of_those_who_claim,
+        sums.summed_one_hots,
+        sums.removals,
+        stopping.tries_and_the_offer_taken,
+        stopping.a_walk_to_a_barrier_and_its_length,
+        stopping.three_compartments_from_their_start,
+        stopping.counts_with_their_total_and_cost,
+        races.competing_by_nested_where,
+        races.selection_shown_by_a_zero,
+    ],
+    ids=lambda case: case.sampler.__name__,
+)
+def test_a_posterior_has_the_exact_likelihood(case):
+    def model(key):
+        first, second = random.split(key)
+        z = random.normal(first)
+        return {"z": z, "y": case.sampler(second, case.args[0] * jnp.exp(z / 100), *case.args[1:])}
+
+    sample = jax.jit(case.sampler)(random.key(1), *case.args)
+    posterior = ppl.infer.log_density(model, observed={"y": sample})
+    found = jax.jit(posterior.log_density)(jnp.zeros(1))
+    np.testing.assert_allclose(found, case.exact(sample, case.args) + stats.norm.logpdf(0), rtol=1e-9)
+
+
+def test_a_fit_of_an_exponentially_modified_normal():
+    y = stats.exponnorm.rvs(3, 0, 0.1, 400, random_state=0)
+    model = keyed(
+        lambda k, p: p[0] * random.normal(next(k), y.shape) + p[1] * random.exponential(next(k), y.shape)
+    )
+    ratio, _, scale = stats.exponnorm.fit(y, floc=0)
+    found = ppl.infer.fit(model, random.key(0), observed=y, params=np.array([0.2, 0.2]))
+    np.testing.assert_allclose(found.values, [scale, ratio * scale], rtol=1e-3)
+
+
+def test_hidden_states_are_drawn_given_their_count():
+    def model(key):
+        first, second = random.split(key)
+        p = random.uniform(first, (2,), minval=0.2, maxval=0.8)
+        days = sums.weather(second, p, 12)
+        return {"p": p, "days": days, "wet": days.sum()}
+
+    posterior = ppl.infer.log_density(model, observed={"wet": 5})
+    drawn = jax.vmap(posterior.constrain, (None, 0))(jnp.zeros(2), random.split(random.key(0), 2000))["days"]
+    assert (drawn.sum(1) == 5).all()
+    np.testing.assert_allclose(drawn.mean(0), 5 / 12, atol=0.05)
+
+
+def test_explain_names_the_law():
+    assert "closed sums; draws binomial" in str(ppl.explain(sums.coins_by_uniforms.sampler, 0.3))
+    assert "accepted try" in str(ppl.explain(stopping.counts_that_are_not_zero.sampler, 1.0))
+
+
+def test_an_element_that_adds_nothing_has_a_term_of_zero():
+    case, path = stopping.a_series_that_shows_its_state_before_each_step, np.array([2.0, 1, 0, 1, 0])
+    terms = ppl.log_prob(case.sampler, reduce=False)
+    np.testing.assert_allclose(terms(path, 0.6), [0, *case.reference(path, 0.6)], rtol=1e-12)
+    assert terms(path + 1, 0.6)[0] == -np.inf and np.isnan(terms(path * np.nan, 0.6)[0])
+
+
+def until_positive(key, advance):
+    again = lambda state: (advance(state[0])[0], random.normal(advance(state[0])[1]))
+    return lax.while_loop(lambda state: state[1] <= 0, again, (key, -1.0))[1]
+
+
+@pytest.mark.parametrize(
+    ("sampler", "words"),
+    [
+        (lambda key: until_positive(key, lambda key: (key, key)), "key"),
+        (lambda key: until_positive(key, random.split) + random.normal(random.split(key)[1]), "key"),
+        (lambda key: (random.exponential(key, (3,)) / jnp.arange(1, 4)).sum(), "no closed form"),
+        (lambda key: (x := random.poisson(key, 1.0, (3,)))[:2].sum() + x[1:].sum(), "no closed form"),
+        (lambda key: random.bernoulli(key, jnp.linspace(0, 1, 20_000)).sum(), "limit"),
+        (lambda key: (jnp.minimum((t := random.exponential(key, (2,))).min(), 1), t.argmin()), "test_uses"),
+        (
+            lambda key: jnp.sqrt(-jnp.log((u := random.uniform(key, (2,)))[0])) * jnp.cos(3 * u[1]),
+            "no closed form",
+        ),
+    ],
+)
+def test_a_program_that_only_looks_like_one_is_refused(sampler, words):
+    with pytest.raises(ppl.NoDensityError, match=words):
+        ppl.log_prob(sampler)(jax.tree.map(jnp.ones_like, jax.eval_shape(sampler, random.key(0))))
