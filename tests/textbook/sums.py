@@ -403,3 +403,38 @@ def wet_days_counted_for_a_year(key, p):
 @likelihood(lambda y, p: stats.nbinom.logpmf(y - 2, 3, p) if y else stats.binom.logcdf(2, 20, p), 0.2)
 def place_of_the_third_success(key, p):
     return jnp.argmax(jnp.cumsum(random.bernoulli(key, p, (20,))) >= 3)
+
+
+def two_head_counts(y, t):
+    low, high = stats.norm.cdf(np.sort([t, 0.5]))
+    return stats.multinomial.logpmf([8 - max(y), max(y) - min(y), min(y)], 8, [low, high - low, 1 - high])
+
+
+@likelihood(two_head_counts, 0.7, impossible=[(3, 2)])
+def head_counts_past_a_limit_that_is_given(key, t):
+    x = random.normal(key, (8,))
+    return (x > t).sum(), (x > 0.5).sum()
+
+
+def overlapping_counts(y, p):
+    chances = [p[0] * p[1], p[0] * (1 - p[1]), 1 - p[0], 0]
+    chances[2:] = (1 - p[0]) * p[2], (1 - p[0]) * (1 - p[2])
+    cells = [[k, y[0] - k, y[1] - k, 9 - y[0] - y[1] + k] for k in range(10)]
+    return np.log(sum(stats.multinomial.pmf(x, 9, chances) for x in cells if min(x) >= 0))
+
+
+@likelihood(overlapping_counts, np.array([0.4, 0.8, 0.3]))
+def head_counts_that_overlap(key, p):
+    one, other = random.split(key)
+    first = random.bernoulli(one, p[0], (9,))
+    return first.sum(), random.bernoulli(other, jnp.where(first, p[1], p[2])).sum()
+
+
+@likelihood(lambda y, t: np.where(y < 8, stats.poisson.logpmf(y, 2 * t), stats.poisson.logsf(7, 2 * t)), 0.7)
+def logs_of_uniforms_above_a_floor(key, t):
+    return (jnp.cumsum(jnp.log(random.uniform(key, (8,)))) > -2 * t).sum()
+
+
+@likelihood(lambda y, t: np.where(y < 8, stats.poisson.logpmf(y, 3 / t), stats.poisson.logsf(7, 3 / t)), 0.7)
+def withdrawals_that_a_stock_covers(key, t):
+    return (3 - jnp.cumsum(t * random.exponential(key, (8,))) > 0).sum()

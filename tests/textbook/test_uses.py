@@ -16,7 +16,7 @@ TAILS = {
     "waits": (sums.waits_added_in_a_scan, lambda y, rate: stats.gamma.logcdf(y * rate, 6), [0.01, 9.0]),
     "first success": (sums.steps_survived_in_a_scan, lambda y, p: stats.geom.logcdf(y + 1, p), [0, 2]),
     "rejection": (
-        stopping.rejection_after_a_first_try,
+        stopping.rejection_with_a_flag_and_a_counter,
         lambda y, m: stats.truncnorm.logcdf(y, -m, 2 - m, m),
         [-1.0, 0.3, 1.9],
     ),

@@ -10,7 +10,7 @@ from jax.extend.core import JaxprEqn, Var
 from ppl._src.analysis.ranges import Ranges
 from ppl._src.ir.editor import Editor, Replacement
 from ppl._src.ir.loops import Loop
-from ppl._src.ir.primitives import ELEMENTWISE, READING, REARRANGING
+from ppl._src.ir.primitives import ELEMENTWISE, READING, REARRANGING, may_change_values
 from ppl._src.ir.program import Circuit
 
 _SAME_VALUE = ("copy", "pvary", "stop_gradient", "convert_element_type", "broadcast_in_dim")
@@ -76,6 +76,19 @@ class Analysed(Editor):
             if before.dtype != var.aval.dtype or before.ndim not in (0, var.aval.ndim):
                 break
             var = maker.invars[0]
+        return var
+
+    def is_copy(self, step: JaxprEqn) -> bool:
+        """Whether it is a copy, or a cast that keeps every value which its operand can have."""
+        if not may_change_values(step):
+            return step.primitive.name in ("copy", "sow", "convert_element_type")
+        span = self.ranges[step.invars[0]]
+        return span.is_integer and (step.outvars[0].aval.dtype.itemsize >= 4 or span.within(0, 1))
+
+    def uncast(self, var: Var) -> Var:
+        """The variable before such steps."""
+        while (step := self.graph.producer.get(var)) and self.is_copy(step):
+            var = step.invars[0]
         return var
 
     def is_flag(self, var: Var) -> bool:

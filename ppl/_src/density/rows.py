@@ -15,6 +15,7 @@ from typing import Any
 
 import jax
 import jax.numpy as jnp
+import numpy as np
 from jax.extend.core import JaxprEqn, Var
 
 from ppl._src.analysis.axes import axis_after, varies_along
@@ -29,8 +30,8 @@ from ppl._src.errors import Cause, Refusal
 from ppl._src.inversion.terms import overwritten
 from ppl._src.ir.flatten import Builder, flatten
 from ppl._src.ir.markers import draw_p
-from ppl._src.ir.primitives import WRITING, is_key
-from ppl._src.ir.program import Program, attributed_to, trace
+from ppl._src.ir.primitives import WRITING, is_float, is_key
+from ppl._src.ir.program import Program, attributed_to, run, trace
 from ppl._src.ir.source import location_of
 from ppl._src.ir.stage import program_of
 from ppl._src.laws.law import WEIGHT, law_of, parameter_axes
@@ -40,6 +41,7 @@ from ppl._src.special.quotient import quotient
 # The pipeline: the density of a sampler at a sample. It raises its refusal.
 Derive = Callable[[Program, Sequence[Any]], Density | Marginal]
 Axes = dict[int, int | None]  # for each long axis of the rows, a variable's axis that runs along it
+PROBES = np.array([1.0, 4.0, 20.0, 300.0, -1.0, -20.0])  # scales of made-up arguments
 _SPREADING = ("broadcast_in_dim", "convert_element_type", "copy")
 
 
@@ -109,6 +111,23 @@ def scored_draws(density: Density | Marginal) -> list[JaxprEqn]:
     return [
         e for e in circuit.equations if e.primitive is draw_p and law_of(e) not in (HOLDER, WEIGHT.meaning)
     ]
+
+
+def made_up(model: Model, variables: Sequence[Var], scale: Any) -> list[Any]:
+    """Their values for made-up arguments, which are small and positive at a scale of one.
+
+    They show which outcomes a program can have. What is built on that must check it at run time.
+    """
+    graph, values = model.graph, dict[Var, Any]()
+    steps = graph.ancestry(variables, model.varying.intersection(variables))
+    made = {var for step in steps for var in step.outvars}
+    read = dict.fromkeys([*(var for step in steps for var in step.invars), *variables])
+    for place, var in enumerate(var for var in read if var not in made):
+        rising = 0.13 + 0.01 * (place % 16) + np.linspace(0, 0.1, var.aval.size).reshape(var.aval.shape)
+        own = jnp.asarray(scale * rising if is_float(var.aval) else np.ones(var.aval.shape), var.aval.dtype)
+        values[var] = graph.static(var) if graph.is_static(var) else own
+    run(steps, values)
+    return [values[var] for var in variables]
 
 
 def keeps_rows_apart(model: Model, starts: Sequence[Var], shape: tuple[int, ...]) -> bool:

@@ -10,7 +10,7 @@ import jax
 import numpy as np
 from jax.extend.core import JaxprEqn, Var
 
-from ppl._src.ir.primitives import is_key
+from ppl._src.ir.primitives import is_key, may_change_values
 from ppl._src.ir.program import Circuit, bind
 
 COPIES = ("copy", "stop_gradient")
@@ -40,8 +40,10 @@ class Graph:
                 self._static.update(equation.outvars)
 
     def origin(self, var: Var, through: Container[str] = COPIES) -> Var:
-        """The variable that this one was made from by equations of these names."""
+        """The variable that this one was made from by equations of these names, short of a lossy cast."""
         while (equation := self.producer.get(var)) and equation.primitive.name in through:
+            if may_change_values(equation):
+                break
             var = equation.invars[0]
         return var
 

@@ -156,3 +156,14 @@ def is_float(typed: Any) -> bool:
 
 def is_key(aval: Any) -> bool:
     return jax.dtypes.issubdtype(aval.dtype, jax.dtypes.prng_key)
+
+
+def may_change_values(equation: JaxprEqn) -> bool:
+    """Whether it is a cast that does more to some values than to round them to float32."""
+    if equation.primitive.name != "convert_element_type":
+        return False
+    before, after = (var.aval.dtype for var in (*equation.invars, *equation.outvars))
+    if before == after or before == bool:
+        return False
+    is_narrow = after.itemsize < min(4, before.itemsize)
+    return is_narrow or after == bool or (is_float(equation.invars[0].aval) and after.kind in "iu")

@@ -16,23 +16,16 @@ from ppl._src.ir.editor import Replacement
 from ppl._src.ir.flatten import Builder
 from ppl._src.ir.graph import Graph
 from ppl._src.ir.loops import Loop
-from ppl._src.ir.primitives import is_float, is_key
+from ppl._src.ir.primitives import is_key
 from ppl._src.ir.program import Circuit, Program
 from ppl._src.ir.rewriting import Offer
-
-_SAME = ("copy", "broadcast_in_dim", "reshape", "squeeze", "convert_element_type")
 
 
 def _source(body: Model, var: Var) -> Var:
     """The variable before the steps that lose nothing of it, and add nothing."""
-    while step := body.graph.maker(var, _SAME, ()):
-        before, after = step.invars[0].aval, var.aval
-        keeps = (
-            before.dtype == after.dtype
-            or (is_float(before) == is_float(after) and before.dtype.itemsize <= after.dtype.itemsize)
-            or (body.ranges[step.invars[0]].is_integer and after.dtype.itemsize >= 4)
-        )
-        if before.size != after.size or not keeps:
+    while step := body.graph.producer.get(var):
+        is_move = step.primitive.name in ("broadcast_in_dim", "reshape", "squeeze")
+        if not (is_move or body.is_copy(step)) or step.invars[0].aval.size != var.aval.size:
             break
         var = step.invars[0]
     return var

@@ -10,6 +10,7 @@ from jax.extend.core import Var
 
 from ppl._src.analysis.flags import assuming
 from ppl._src.density.model import Model
+from ppl._src.density.stopping.keys import first_keys
 from ppl._src.density.stopping.view import Stopping
 from ppl._src.ir.editor import Replacement
 from ppl._src.ir.flatten import Builder
@@ -30,7 +31,7 @@ class Outcome:
             for i, first in enumerate(loop.firsts)
             if loop.states[i] not in loop.changing and not is_key(first.aval)
         }
-        self.keys, self._drawn = loop.keys(self.builder, lifted), 0
+        self.keys, self._drawn = first_keys(loop, self.builder, lifted), 0
 
     def calls(self, function: Callable[..., Any], *operands: Var) -> list[Var]:
         return self.builder.call(function, operands, self.loop.where)

@@ -57,8 +57,7 @@ def passed(derive: Derive, outcome: Outcome) -> bool:
     flag, goes_on = root_flag(inner, step.outputs[-1])
     if (test := inner.graph.maker(flag, (*COMPARISONS, "eq", "ne"), ())) is None:
         return False
-    totals = [inner.graph.origin(var, ("copy", "convert_element_type")) for var in step.outputs[:-1]]
-    sides = [inner.graph.origin(var, ("copy", "convert_element_type")) for var in test.invars]
+    totals, sides = ([*map(inner.uncast, variables)] for variables in (step.outputs[:-1], test.invars))
     side = next(
         (side for side, var in enumerate(sides) if var in totals and loop.increment(totals.index(var))), None
     )

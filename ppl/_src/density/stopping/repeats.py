@@ -31,7 +31,6 @@ from ppl._src.laws.law import Law, law_of
 _SPELLINGS = Phase(
     "push forward: spellings of a law", [Rewrite(["log", "log1p"], exponential), Rewrite(COMPARISONS, coin)]
 )
-_SAME = ("copy", "convert_element_type")
 _SAMPLERS: dict[Law, Any] = {
     GAMMA: random.gamma,
     POISSON: random.poisson,
@@ -146,7 +145,7 @@ def repeated(derive: Derive, outcome: Outcome) -> bool:
         test is None
         or not root_flag(loop.inner, step.outputs[-1])[1]
         or loop.bound is not None
-        or (counter := graph.origin(ordered(test)[0], _SAME)) not in step.outputs
+        or (counter := loop.inner.uncast(ordered(test)[0])) not in step.outputs
     ):
         return False
     index, limit = step.outputs.index(counter), outcome.known(step.computing([ordered(test)[1]]))
@@ -159,8 +158,8 @@ def repeated(derive: Derive, outcome: Outcome) -> bool:
     ) or not loop.tests_first(index):
         return False
     first, model = loop.firsts[index], loop.model
-    given = dict(zip(step.inputs, loop.equation.invars)).get(graph.origin(ordered(test)[1], _SAME))
-    origin = given and model.graph.origin(given, _SAME)
+    given = dict(zip(step.inputs, loop.equation.invars)).get(loop.inner.uncast(ordered(test)[1]))
+    origin = given and model.uncast(given)
     if (
         origin
         and ordered(test)[2]

@@ -3,7 +3,6 @@
 from __future__ import annotations
 
 import functools
-import math
 from collections.abc import Sequence
 from typing import Any
 
@@ -12,23 +11,17 @@ import jax.numpy as jnp
 from jax.extend.core import JaxprEqn, Var
 
 from ppl._src.analysis.flags import assuming, conjuncts, root_flag
-from ppl._src.density.lifting.loops import emit_keys
 from ppl._src.density.model import Model
 from ppl._src.density.rows import Rows, keeps_rows_apart, rows_behind
-from ppl._src.errors import Refusal
 from ppl._src.ir.compat import while_operands
 from ppl._src.ir.flatten import Builder
-from ppl._src.ir.loops import Loop
-from ppl._src.ir.markers import draw_p
 from ppl._src.ir.primitives import is_key
 from ppl._src.ir.program import Program, reachable
-from ppl._src.ir.source import location_of
 from ppl._src.ir.stage import program_of
 from ppl._src.normalise.accumulators import increment_of
 from ppl._src.normalise.counting import trip_count, while_test
 
 Flag = tuple[Var, bool]  # with the value that it has while the loop goes on
-_CHECKED_KEYS = 4096  # over all lanes; those of 3 to 64 steps are checked against one another
 
 
 def _all_hold(flags: Sequence[Flag], *values: Any) -> Any:
@@ -164,34 +157,6 @@ class Stopping:
         return Rows(
             program_of(sampler, key, *(var.aval for var in leaves))[0], list(leaves.values()), [], self.lanes
         )
-
-    def keys(self, builder: Builder, lifted: Model) -> list[Var]:
-        """The keys of the first steps' draws, to be checked like any others. It defines the last keys."""
-        circuit, count = lifted.circuit, len(self.firsts)
-        keys = [
-            e.invars[0] for e in circuit.equations if e.primitive is draw_p and e.invars[0] in lifted.varying
-        ]
-        body = Program(circuit.inputs, circuit.equations, circuit.outputs[:count], circuit.constants)
-        length = max(3, min(64, _CHECKED_KEYS // math.prod(self.lanes)))
-        loop = Loop(
-            body,
-            len(self.consts),
-            count,
-            length,
-            False,
-            self.equation.invars,
-            self.equation.outvars,
-            self.where,
-        )
-        results = {var for var in self.model.used(self.equation) if is_key(var.aval)}
-        needed = loop.needs([*keys, *(state for state, var in loop.finals.items() if var in results)])
-        moved = [loop.successors[var] for var in needed if var in loop.successors]
-        if not keys or any(step.primitive is draw_p for step in lifted.graph.ancestry([*keys, *moved])):
-            reason = "a key inside `while_loop` depends on an earlier draw, or goes to no known sampler"
-            raise Refusal(
-                reason, location_of(self.equation), remedy="Make each step's key with `jax.random.split`."
-            )
-        return emit_keys(builder, loop, keys, results, needed)
 
 
 def _flags_of_lanes(test: Program, flags: Sequence[Flag]) -> list[Flag] | None:

@@ -67,6 +67,16 @@ def _closing(
     return limits[0], tests, shown, times if is_product else shown.invars[3 - place]
 
 
+def _presumed_sign(model: Model, cumsum: JaxprEqn, times: Trail) -> int:
+    """Whether the times rise or fall."""
+    (gaps,) = cumsum.invars
+    own = (
+        terms.presumed_sign(model, term.form) * (-1 if model.ranges[term.start].high <= 0 else 1)
+        for term in terms.terms_at(model, gaps, cumsum)
+    )
+    return terms.presumed_sign(model, times.form) * (-1 if model.ranges[gaps].high <= 0 else next(own, 1))
+
+
 def until_closing(model: Model, cumsum: JaxprEqn) -> Offer:
     (gaps,), axis, trail = cumsum.invars, cumsum.params["axis"], _times(model, cumsum)
     noise = (
@@ -96,12 +106,11 @@ def until_closing(model: Model, cumsum: JaxprEqn) -> Offer:
             term.form.is_shifted for term in terms.terms_at(model, gaps, cumsum)
         ):
             return None
-        scale = terms.scaled(edit, scale, trail.form)
+        scale, may_fall = terms.scaled(edit, scale, trail.form), _presumed_sign(model, cumsum, trail) < 0
+        if not may_fall:
+            scale = edit.call(lambda c: jnp.where(c > 0, c, jnp.nan), scale)
         room = edit.call(
-            lambda c, start, limit: jnp.where(row(c) > 0, jnp.maximum(limit - start, 0) / row(c), jnp.nan),
-            scale,
-            start,
-            limit,
+            lambda c, start, limit: jnp.maximum((limit - start) / row(c), 0), scale, start, limit
         )
         draw = lambda law, parameters, aval, _: edit.draw(law, rows.draws, parameters, aval)
         count = renewals(
@@ -112,6 +121,11 @@ def until_closing(model: Model, cumsum: JaxprEqn) -> Offer:
         )
         places = lambda: lax.broadcasted_iota(count.aval.dtype, shape, axis)
         is_before = edit.call(lambda n: jnp.expand_dims(n, axis) > places(), count)
+        is_before = (
+            edit.call(lambda is_early, c: is_early == (c > 0), is_before, scale) if may_fall else is_before
+        )
+    elif _presumed_sign(model, cumsum, trail) < 0:
+        return None
     else:
         own = [
             term

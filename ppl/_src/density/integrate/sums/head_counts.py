@@ -19,12 +19,13 @@ from jax.extend.core import JaxprEqn, Var
 from ppl._src.density.integrate.conjugate.editing import Edit
 from ppl._src.density.integrate.sums.tabling import MAX_OUTCOMES, table_of
 from ppl._src.density.model import Model
-from ppl._src.density.rows import Derive, Rows, rows_behind
-from ppl._src.ir.primitives import is_float
-from ppl._src.ir.program import run
+from ppl._src.density.rows import PROBES, Derive, Rows, made_up, rows_behind
 from ppl._src.ir.rewriting import Offer
 from ppl._src.laws.count_sums import TALLIES
+from ppl._src.laws.discrete import BINOMIAL_OF_LOGS
 from ppl._src.laws.law import Law
+from ppl._src.laws.logspace import log_sum
+from ppl._src.special.logarithms import from_smaller
 
 _MOST_OVERLAPPING = 4  # flags; of more than this, an individual may have only one
 
@@ -47,22 +48,13 @@ def _counts_like(model: Model, total: JaxprEqn) -> list[JaxprEqn]:
 
 
 def _probed(derive: Derive, model: Model, rows: Rows, codes: int) -> np.ndarray:
-    """The codes that can occur, for made-up arguments. Any other that can makes the density NaN."""
-    graph, values = model.graph, dict[Var, Any]()
-    steps = graph.ancestry(rows.leaves, {var for var in model.varying if var in rows.leaves})
-    made = {var for step in steps for var in step.outvars}
-    read = dict.fromkeys([*(var for step in steps for var in step.invars), *rows.leaves])
-    for place, var in enumerate(var for var in read if var not in made):
-        rising = 0.13 + 0.01 * (place % 16) + np.linspace(0, 0.1, var.aval.size).reshape(var.aval.shape)
-        made_up = np.asarray(rising if is_float(var.aval) else np.ones(var.aval.shape), var.aval.dtype)
-        values[var] = graph.static(var) if graph.is_static(var) else made_up
+    """For each of some made-up arguments, the codes that can occur. Any other that can makes the density NaN."""
 
-    def table() -> Any:
-        run(steps, values)
-        return rows.table(derive, range(codes), *map(values.get, rows.leaves))
+    def table(scale: Any) -> Any:
+        return rows.table(derive, range(codes), *made_up(model, rows.leaves, scale))
 
     with jax.core.eval_context():
-        return np.flatnonzero((np.asarray(jax.jit(table)()) != -np.inf).reshape(-1, codes).any(0))
+        return (np.asarray(jax.jit(jax.vmap(table))(PROBES)) > -np.inf).reshape(len(PROBES), -1, codes).any(1)
 
 
 def _law(change: np.ndarray, base: np.ndarray) -> Law:
@@ -107,6 +99,21 @@ def counted(derive: Derive, model: Model, equation: JaxprEqn) -> Offer:
     return None
 
 
+def _plan(patterns: np.ndarray, possible: np.ndarray) -> tuple[np.ndarray, list[int], list[int]] | None:
+    """The patterns that are tallied; at most one more, whose count is a hidden label; and the flags that tell."""
+    if len(possible) < 2:
+        return None
+    if (patterns[possible].sum(1) == 1).all():
+        possible = np.union1d([0], possible)  # with the empty pattern as the rest, each count is a tally
+    change, told = patterns[possible[1:]] - patterns[possible[0]], list[int]()
+    for column in range(patterns.shape[1]):
+        told += [column] * int(np.linalg.matrix_rank(change[:, [*told, column]]) > len(told))
+    if len(told) == len(change):
+        return possible, [], told
+    is_told = len(told) == len(change) - 1 == np.linalg.matrix_rank(change[:-1])
+    return (possible[:-1], [possible[-1]], told) if is_told else None
+
+
 def _replaced(
     derive: Derive,
     model: Model,
@@ -139,35 +146,49 @@ def _replaced(
     rows = rows.then(code)
     if (logs := table_of(derive, edit, rows, range(len(patterns)))) is None:
         return None
-    possible = _probed(derive, model, rows, len(patterns))
-    if len(possible) < 2 or (not may_overlap and width + 1 in possible):
+    probes = _probed(derive, model, rows, len(patterns))
+    # Two flags may overlap in any way.
+    each = [
+        *[np.ones(4, bool)] * (width == 2 and (probes.any(0) != probes[0]).any()),
+        probes.any(0),
+        probes[0],
+    ]
+    plans = (_plan(patterns, np.flatnonzero(own)) for own in each if may_overlap or not own[-1])
+    if (plan := next(filter(None, plans), None)) is None:
         return None
+    possible, hidden, told = plan
     base, change = patterns[possible[0]], patterns[possible[1:]] - patterns[possible[0]]
-    if (patterns[possible].sum(1) == 1).all():
-        # With the empty pattern as the rest, each count that is a tally stays one.
-        possible = np.union1d([0], possible)
-        base, change = patterns[0], patterns[possible[1:]]
-    told = list[int]()
-    for column in range(width):
-        told += [column] * int(np.linalg.matrix_rank(change[:, [*told, column]]) > len(told))
-    if len(told) < len(change):
-        return None
 
     def weights(logs: Any) -> Any:
         logs = logs.squeeze((*axes, *[across] * (across is not None)))
-        others = jnp.where(np.isin(np.arange(len(patterns)), possible), -jnp.inf, logs).max(-1, keepdims=True)
-        return logs[..., np.roll(possible, -1)] + jnp.where(others == -jnp.inf, 0, jnp.nan)
+        others = jnp.where(np.isin(np.arange(len(patterns)), [*possible, *hidden]), -jnp.inf, logs)
+        fault, own = (
+            jnp.where(others.max(-1, keepdims=True) == -jnp.inf, 0, jnp.nan),
+            logs[..., np.roll(possible, -1)],
+        )
+        if not hidden:
+            return [own + fault]
+        rest = log_sum(own, -1)
+        return [
+            jnp.where(rest[..., None] == -jnp.inf, 0, own) + fault,
+            *from_smaller(logs[..., hidden[0]], rest),
+        ]
 
     (result,), count = sums[0].outvars, operands[0].aval.size // sums[0].outvars[0].aval.size
     place = None if across is None else across - sum(axis < across for axis in axes)
     kept = [size for axis, size in enumerate(result.aval.shape) if axis != place]
-    parameters = [edit.call(lambda: jnp.asarray(count)), edit.call(weights, logs)]
+    trials, (logs, *odds) = edit.call(lambda: jnp.asarray(count)), edit.calls(weights, logs)
+    aval = result.aval.update(shape=(*kept, len(told)))
+    if hidden:
+        overlap = edit.draw(BINOMIAL_OF_LOGS, rows.draws, [trials, *odds], aval.update(shape=tuple(kept)), 1)
+        trials = edit.call(jnp.subtract, trials, overlap)
     drawn = edit.draw(
-        _law(change[:, told], base[told]),
-        rows.draws,
-        parameters,
-        result.aval.update(shape=(*kept, len(told))),
+        _law(change[:, told], base[told]), rows.draws, [trials, logs], aval, 0 if hidden else None
     )
+    if hidden:
+        drawn = edit.call(
+            lambda x, k: x + k[..., None] * patterns[hidden[0], told].astype(x.dtype), drawn, overlap
+        )
     follows = np.linalg.solve(change[:, told], change)
 
     def part(x: Any, columns: range, aval: Any) -> Any:

@@ -59,8 +59,10 @@ def without_replacement(model: Model, draw: JaxprEqn) -> Offer:
     ):
         return None
     is_read = any(e.primitive.name == "gather" and e.invars[0] in reached for e in steps)
+    repeats = (v in reached and v.aval.size < e.outvars[0].aval.size for e in steps for v in e.invars)
     if (
         is_read
+        or any(repeats)
         or sum(e.primitive.name == "slice" for e in steps) > 1
         or flags.aval.shape[:-1] != picks.aval.shape[:-1]
     ):

@@ -8,12 +8,16 @@ from typing import Any
 import jax.numpy as jnp
 import numpy as np
 from jax import lax
+from jax.ad_checkpoint import checkpoint_name
 from jax.extend.core import JaxprEqn, Var
 
 from ppl._src.analysis.layout import layout_of
 from ppl._src.analysis.masks import ALL
 from ppl._src.analysis.narrow import bind_elementwise
+from ppl._src.density.cancellation import Accumulated
+from ppl._src.density.integrate.conjugate.editing import Edit
 from ppl._src.density.integrate.sums import terms
+from ppl._src.density.integrate.sums.summation import AlongAxes
 from ppl._src.density.measures.finding import is_private, pushforward
 from ppl._src.density.model import Model, is_elementwise
 from ppl._src.ir.primitives import ELEMENTWISE
@@ -85,8 +89,31 @@ def length(model: Model, hypot: JaxprEqn) -> Offer:
     return model.rewrite(hypot, lambda a, b: jnp.sqrt(jnp.square(a) + jnp.square(b)), hypot.invars)
 
 
+def _product_of_choices(model: Model, product: JaxprEqn, choice: JaxprEqn) -> Offer:
+    summation, dtype = AlongAxes(model, product), product.outvars[0].aval.dtype
+    flag, *cases = choice.invars
+    if flag.aval.shape != summation.operand.aval.shape:
+        return None
+    if all(model.ranges[var].low > 0 for var in cases):
+        by_logs = lambda flag, *cases: jnp.exp(lax.select_n(flag, *map(jnp.log, cases)).sum(summation.axes))
+        return model.rewrite(product, lambda *xs: by_logs(*xs).astype(dtype), choice.invars)
+    if not all(map(summation.is_alike, cases)):
+        return None
+
+    def by_powers(flag: Any, other: Any, chosen: Any) -> Any:
+        count = flag.astype(jnp.int32).sum(summation.axes)
+        value = chosen.astype(dtype) ** count * other.astype(dtype) ** (summation.most - count)
+        return checkpoint_name(value, Accumulated(summation.most))
+
+    edit = Edit(model, product)
+    edit.define(
+        product.outvars[0], edit.call(by_powers, flag, *(summation.one(edit, edit.narrow(v)) for v in cases))
+    )
+    return edit.done()
+
+
 def product_of_terms(model: Model, product: JaxprEqn) -> Offer:
-    """A product of positive draws, or of a choice between two known values, is the `exp` of a sum."""
+    """A product of positive draws, or of a choice between two known values, follows from a sum."""
     (x,), axes = product.invars, tuple(product.params["axes"])
     if x.aval.dtype.kind != "f" or model.is_flag(x) or not is_private(model, x, product):
         return None
@@ -94,14 +121,7 @@ def product_of_terms(model: Model, product: JaxprEqn) -> Offer:
         model.graph.maker(x, [name], ("copy", "convert_element_type")) for name in ("select_n", "exp")
     )
     if choice and len(choice.invars) == 3 and model.varying.isdisjoint(choice.invars[1:]):
-        chosen = lambda flag, *cases: jnp.exp(lax.select_n(flag, *map(jnp.log, cases)).sum(axes)).astype(
-            x.aval.dtype
-        )
-        return (
-            model.rewrite(product, chosen, choice.invars)
-            if all(model.ranges[v].high > 0 for v in choice.invars[1:])
-            else None
-        )
+        return _product_of_choices(model, product, choice)
     if power:
         return model.rewrite(product, lambda logs: jnp.exp(logs.sum(axes)).astype(x.aval.dtype), power.invars)
     is_positive = (

@@ -93,7 +93,7 @@ def some_cells(model: Model, draw: JaxprEqn) -> Offer:
     (counts,), law = draw.outvars, law_of(draw)
     if not model.is_draw(draw, MULTINOMIAL, TALLIES):
         return None
-    while reader := model.only_reader(counts, "copy", "convert_element_type"):
+    while (reader := model.only_reader(counts)) and model.is_copy(reader):
         (counts,) = reader.outvars
     (*rows, size), slices = counts.aval.shape, model.readers[counts]
     if not all(

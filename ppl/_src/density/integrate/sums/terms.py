@@ -15,7 +15,7 @@ from ppl._src.density.integrate.conjugate.editing import Edit
 from ppl._src.density.model import Model
 from ppl._src.density.trails import Advance, Trail, extensions
 from ppl._src.ir.markers import draw_p
-from ppl._src.ir.primitives import is_float
+from ppl._src.ir.primitives import is_float, is_key
 from ppl._src.laws.continuous import NORMAL
 from ppl._src.laws.law import law_of
 
@@ -71,16 +71,11 @@ def _folded(step: JaxprEqn, form: Form) -> Form | None:
 def _advanced(model: Model, draw: JaxprEqn, step: JaxprEqn, position: int, form: Form) -> Form | None:
     name, x, result = step.primitive.name, step.invars[position], step.outvars[0]
     other, dtype = step.invars[position - 1], result.aval.dtype
-    is_plain = dtype.kind == "b" or (dtype.kind in "if" and dtype.itemsize >= 4)
+    is_plain = not is_key(result.aval) and (dtype.kind == "b" or (dtype.kind in "if" and dtype.itemsize >= 4))
     if result.aval.shape != x.aval.shape or step.invars.count(x) > 1 or not is_plain:
         return None
-    if name in ("copy", "sow", "pvary", "name"):
+    if name in ("pvary", "name") or model.is_copy(step):
         return form
-    if name == "convert_element_type":
-        keeps = (
-            is_binary(model, x) if dtype.kind == "b" else is_float(result.aval) or model.ranges[x].is_integer
-        )
-        return form if keeps else None
     if name == "mul" or (name == "and" and dtype.kind == "b"):
         return _times(model, form, other)
     if name == "div" and position == 0 and is_float(result.aval):
@@ -102,6 +97,12 @@ def _advanced(model: Model, draw: JaxprEqn, step: JaxprEqn, position: int, form:
     if name in ("square", "integer_pow", "abs") and law_of(draw) is NORMAL:
         return _folded(step, form)
     return None
+
+
+def presumed_sign(model: Model, form: Form) -> int:
+    """The sign of the form's factor, if those that are not known at trace time are positive."""
+    falls = (not less and model.ranges[var].high <= 0 and power % 2 for var, power, less in form.factors)
+    return form.sign * (-1) ** sum(falls)
 
 
 def affine(model: Model, draw: JaxprEqn) -> Advance:

@@ -18,12 +18,9 @@ from ppl._src.laws.discrete import BINOMIAL, COINS, GAMMA_POISSON, POISSON
 from ppl._src.laws.law import law_of, parameter_axes
 from ppl._src.laws.multivariate import MULTINOMIAL
 
-_SAME = ("convert_element_type", "copy", "sow")
-
 
 def _copies(model: Model, var: Var) -> dict[Var, None]:
-    holds = lambda step: step.outvars[0].aval.dtype.kind in "if" and step.outvars[0].aval.dtype.itemsize >= 4
-    return model.downstream([var], lambda step: step.primitive.name in _SAME and holds(step))
+    return model.downstream([var], lambda step: model.is_copy(step) and step.outvars[0].aval.dtype != bool)
 
 
 def _chance(model: Model, edit: Edit, draw: JaxprEqn) -> Var:
