@@ -16,6 +16,7 @@ from jax.extend.core import JaxprEqn, Var
 
 from ppl._src.analysis.axes import axis_after
 from ppl._src.ir.compat import vary_like
+from ppl._src.ir.flatten import flatten
 from ppl._src.ir.graph import Graph
 from ppl._src.ir.primitives import ELEMENTWISE, IDENTITIES, body_of, is_float
 from ppl._src.ir.program import Program, attributed_to, bind
@@ -60,6 +61,17 @@ def run_narrow(program: Program, inputs: Sequence[Any], elementwise_calls: Seque
     return program(*inputs, binder=binder)
 
 
+def _broadcasts_plainly(call: JaxprEqn) -> bool:
+    """Whether its operands line up by their last axes. Under `vmap` they need not, though the name stays."""
+    is_trailing = lambda dimensions, rank: tuple(dimensions) == tuple(range(rank - len(dimensions), rank))
+    return all(
+        is_trailing(step.params["broadcast_dimensions"], step.outvars[0].aval.ndim)
+        if step.primitive.name == "broadcast_in_dim"
+        else step.primitive.name in ELEMENTWISE or step.primitive.name in IDENTITIES
+        for step in flatten(body_of(call)).equations
+    )
+
+
 def _narrowly(equation: JaxprEqn, operands: list[Any], graph: Graph, calls: dict[Any, Any]) -> Any | None:
     name, params = equation.primitive.name, equation.params
     if len(equation.outvars) != 1:
@@ -76,7 +88,7 @@ def _narrowly(equation: JaxprEqn, operands: list[Any], graph: Graph, calls: dict
     if name in ELEMENTWISE or name in IDENTITIES:
         return bind_elementwise(equation, operands)
     if name == "custom_jvp_call" and (function := calls.get(definition_of(body_of(equation)))):
-        return function(*operands)
+        return function(*operands) if _broadcasts_plainly(equation) else None
     before, shape = equation.invars[0].aval.shape, jnp.shape(operands[0])
     if name == "reshape" and params["dimensions"] is None:
         if [n for n in before if n != 1] == [n for n in after if n != 1]:

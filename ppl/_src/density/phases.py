@@ -27,6 +27,7 @@ from ppl._src.density.integrate.sums import (
     pairs,
     samples,
     spellings,
+    stages,
     tabling,
     tallies,
     thinning,
@@ -44,6 +45,7 @@ from ppl._src.density.transforms import (
     folds,
     gates,
     idioms,
+    limits,
     links,
     logits,
     margins,
@@ -93,7 +95,12 @@ CLOSED_SUMS = Phase(
 )
 UNLIKE_SUMS = Phase(
     "collapse: sums of unlike draws",
-    [Rewrite(["add", "sub"], pairs.paired), Rewrite(["draw"], tallies.some_cells)],
+    [
+        Rewrite(["add", "sub"], pairs.paired),
+        Rewrite(["add"], stages.in_turn),
+        Rewrite(["reduce_sum"], stages.along_axes),
+        Rewrite(["draw"], tallies.some_cells),
+    ],
 )
 NORMAL_SUMS = Phase("collapse: sums of normals", [Rewrite(MERGING, merged)], backwards=True)
 
@@ -119,6 +126,7 @@ SPELLINGS = Phase[Model](
         Rewrite(["reduce_min"], order.both_ends),
         Rewrite(["sub"], order.spacing),
         Rewrite(["draw"], polar.box_muller),
+        Rewrite(["draw"], limits.moved_to_limit),
     ],
 )
 COINS = Phase("push forward: coins", [Rewrite(COMPARISONS, idioms.coin)])

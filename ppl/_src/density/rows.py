@@ -124,7 +124,9 @@ def made_up(model: Model, variables: Sequence[Var], scale: Any) -> list[Any]:
     read = dict.fromkeys([*(var for step in steps for var in step.invars), *variables])
     for place, var in enumerate(var for var in read if var not in made):
         rising = 0.13 + 0.01 * (place % 16) + np.linspace(0, 0.1, var.aval.size).reshape(var.aval.shape)
-        own = jnp.asarray(scale * rising if is_float(var.aval) else np.ones(var.aval.shape), var.aval.dtype)
+        own = jnp.asarray(
+            scale * rising if is_float(var.aval) else jnp.full(var.aval.shape, abs(scale))
+        ).astype(var.aval.dtype)
         values[var] = graph.static(var) if graph.is_static(var) else own
     run(steps, values)
     return [values[var] for var in variables]

@@ -74,8 +74,13 @@ def extensions(model: Model, trail: Trail, advance: Advance) -> list[Trail]:
     return [*found, trail]
 
 
-def arrivals_of(model: Model, trail: Trail, advance: Advance, is_goal: Callable[..., bool]) -> list[Arrival]:
-    """Where the draw is read, if every way leads to a different `is_goal(trail, reader)`; else none."""
+def arrivals_of(
+    model: Model, trail: Trail, advance: Advance, is_goal: Callable[..., bool], as_one: bool = True
+) -> list[Arrival]:
+    """Where the draw is read, if every way leads to a different `is_goal(trail, reader)`; else none.
+
+    If the goals are to be drawn `as_one` array, they must have one dtype.
+    """
     found, seen, pending = [], set(), [trail]
     while pending:
         trail = pending.pop()
@@ -90,9 +95,11 @@ def arrivals_of(model: Model, trail: Trail, advance: Advance, is_goal: Callable[
             else:
                 return []
     goals = [reader for _, reader in found]
-    if len(goals) > 1:  # they will be drawn as one array
+    if len(goals) > 1:
         behind = model.graph.ancestry(var for goal in goals for var in goal.invars)
-        if not set(goals).isdisjoint(behind) or len({goal.outvars[0].aval.dtype for goal in goals}) > 1:
+        if not set(goals).isdisjoint(behind) or (
+            as_one and len({goal.outvars[0].aval.dtype for goal in goals}) > 1
+        ):
             return []
     return found
 

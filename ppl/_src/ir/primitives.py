@@ -163,7 +163,7 @@ def may_change_values(equation: JaxprEqn) -> bool:
     if equation.primitive.name != "convert_element_type":
         return False
     before, after = (var.aval.dtype for var in (*equation.invars, *equation.outvars))
-    if before == after or before == bool:
+    if before == after or before.kind == "b":
         return False
     is_narrow = after.itemsize < min(4, before.itemsize)
-    return is_narrow or after == bool or (is_float(equation.invars[0].aval) and after.kind in "iu")
+    return is_narrow or after.kind == "b" or (is_float(equation.invars[0].aval) and after.kind in "iu")

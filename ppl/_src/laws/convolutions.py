@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import dataclasses
 import math
 from collections.abc import Callable
 from typing import Any
@@ -124,6 +125,15 @@ def _two_exponentials(x: Any, a: Any, b: Any) -> tuple[Any, Pair]:
     return jnp.where(is_opposed, opposed[0], density), either(is_turned, tails[::-1], tails)
 
 
+def _one_or_two(x: Any, a: Any, b: Any) -> tuple[Any, Pair]:
+    """One of the scales may be zero."""
+    is_one, scale = (a == 0) | (b == 0), jnp.where(a + b == 0, 1, a + b)
+    density, tails = _two_exponentials(x, *(jnp.where(is_one, 1, own) for own in (a, b)))
+    decay = jnp.where(is_one, x / scale, 1)
+    plain = from_one_tail(-jnp.maximum(decay, 0), scale < 0)
+    return jnp.where(is_one, -decay - jnp.log(jnp.abs(scale)), density), either(is_one, plain, tails)
+
+
 def _noncentral_peak(x: Any, a: Any, rate: Any) -> Pair:
     x, a, rate = lax.stop_gradient((x, a, rate))
     log_ratio = lambda k: safe_log(rate) + jnp.log(x) - jnp.log1p(k) - jnp.log(a + k)
@@ -198,19 +208,20 @@ NORMAL_PLUS_EXPONENTIAL = _normal_plus(
 SKEW_NORMAL = _normal_plus("skew normal", _skew, _skew_tails, math.sqrt(2 / math.pi))
 TWO_EXPONENTIALS = Law(
     "sum of two exponentials",
-    lambda *xs: _two_exponentials(*xs)[0],
+    lambda *xs: _one_or_two(*xs)[0],
     Support(
-        lambda x, a, b: (a * b > 0) & (x * jnp.sign(a) <= 0) | jnp.isinf(x),
-        lambda x, a, b: a,
+        lambda x, a, b: (a * b > 0) & (x == 0) | (a * b >= 0) & (x * jnp.sign(a + b) < 0) | jnp.isinf(x),
+        lambda x, a, b: jnp.where(a == 0, b, a),
         lambda a, b: total(product(a, POSITIVE), product(b, POSITIVE)),
         ends=lambda a, b: (
             jnp.where((a < 0) | (b < 0), -jnp.inf, 0.0),
             jnp.where((a > 0) | (b > 0), jnp.inf, 0.0),
         ),
     ),
-    lambda a, b: (a == 0) | (b == 0),
-    log_tails=piecewise(lambda *xs: _two_exponentials(*xs)[1]),
+    lambda a, b: (a == 0) & (b == 0),
+    log_tails=piecewise(lambda *xs: _one_or_two(*xs)[1]),
 )
+TWO_STAGES = dataclasses.replace(TWO_EXPONENTIALS)  # whose scales are taken to be positive
 _noncentral_density = _noncentral(lambda x, a: sum(GAMMA.log_density(x, a)))
 # Half a noncentral chi-square. The parameters are half its degrees of freedom, and half its noncentrality.
 NONCENTRAL_GAMMA = Law(

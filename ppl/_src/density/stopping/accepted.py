@@ -18,7 +18,7 @@ from ppl._src.density.redundancy import has_constant_outputs
 from ppl._src.density.rows import Derive, Rows, scored_draws
 from ppl._src.errors import Refusal
 from ppl._src.ir.markers import draw_p
-from ppl._src.ir.program import trace
+from ppl._src.ir.program import Program, trace
 from ppl._src.laws.law import ODD_FRACTION, WEIGHT, Law, LogTails, Reference, Support, law_of, nearest_integer
 from ppl._src.laws.logspace import Pair
 from ppl._src.special.logarithms import from_smaller
@@ -30,6 +30,18 @@ def odds_of(derive: Derive, rows: Rows, *leaves: Any) -> Pair:
     """The logs of the chances that the last output holds, and that it does not."""
     logs = rows.then(lambda _, *outputs: outputs[-1]).table(derive, [True, False], *leaves)
     return from_smaller(logs[..., 0], logs[..., 1])
+
+
+def has_density(derive: Derive, rows: Rows, sampler: Program) -> bool:
+    """Whether the rows' first output, which the sampler gives too, is free of atoms."""
+    references, count = set[Reference](), len(rows.sampler.outputs)
+
+    def note(*values: Any) -> None:
+        density = rows.derived(derive, values[:count], values[count:])
+        references.update(law_of(draw).reference for draw in scored_draws(density))
+
+    trace(note, *(var.aval for var in (*rows.sampler.outputs, *rows.leaves)))
+    return references == {Reference.VOLUME} and not has_constant_outputs(sampler)
 
 
 def _weighed(key: Any, value: Any, is_kept: Any) -> list[Any]:
@@ -45,18 +57,11 @@ def accepted(derive: Derive, rows: Rows, may_be_empty: bool) -> tuple[Law, Calla
     bounds, rank = Model.of_sampler(rows.sampler).ranges[value], value.aval.ndim - len(lanes)
     sample_of = lambda y: [y, jnp.zeros(lanes, joint.sampler.outputs[1].aval.dtype)]
 
-    def require_one_kind(y: Any, *leaves: Any) -> None:
-        references = {
-            law_of(draw).reference for draw in scored_draws(joint.derived(derive, sample_of(y), leaves))
-        }
-        if references != {Reference.VOLUME} or has_constant_outputs(rows.sampler):
-            reason = "a loop redraws a value that is neither a whole number nor free of atoms"
-            raise Refusal(
-                reason, remedy="Redraw the value before it is scaled or censored, and do that after the loop."
-            )
-
-    if not bounds.is_integer:
-        trace(require_one_kind, value.aval, *(var.aval for var in rows.leaves))
+    if not bounds.is_integer and not has_density(derive, joint, rows.sampler):
+        reason = "a loop redraws a value that is neither a whole number nor free of atoms"
+        raise Refusal(
+            reason, remedy="Redraw the value before it is scaled or censored, and do that after the loop."
+        )
 
     def given_kept(logs: Any, *leaves: Any) -> Any:
         kept = odds_of(derive, rows, *leaves)[0]

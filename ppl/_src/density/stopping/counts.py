@@ -14,6 +14,7 @@ from ppl._src.density.stopping.keys import first_keys
 from ppl._src.density.stopping.view import Stopping
 from ppl._src.ir.editor import Replacement
 from ppl._src.ir.flatten import Builder
+from ppl._src.ir.graph import Graph
 from ppl._src.ir.primitives import is_key
 from ppl._src.ir.program import Program
 from ppl._src.laws.derived import emit_draw, subkey
@@ -76,8 +77,11 @@ class Outcome:
         trial.apply(Replacement.of(self.builder, pinned=variables))
         return trial
 
+    def value_of(self, var: Var) -> float | None:
+        return self._so_far(var).value_of(var)
+
     def is_sure(self, flag: Var) -> bool:
-        return self._so_far(flag).value_of(flag) == 1
+        return self.value_of(flag) == 1
 
     def are_equal(self, ones: Sequence[Var], others: Sequence[Var]) -> bool:
         return len(ones) == len(others) and all(map(self._so_far(*ones, *others).are_equal, ones, others))
@@ -89,6 +93,14 @@ class Outcome:
         limit = self.call(lambda: jnp.asarray(bound, steps.aval.dtype))
         return self.call(jnp.minimum, steps, limit), self.call(jnp.less_equal, steps, limit)
 
+    def _added(self, index: int, flags: dict[Var, bool]) -> Var | None:
+        """What a step with these flags adds to a state, if that follows from the loop's constants."""
+        step, state = assuming(self.loop.step, flags), self.loop.states[index]
+        if Graph(step).origin(step.outputs[index]) is state:
+            return self.call(lambda: jnp.zeros((), state.aval.dtype))
+        found = increment_of(step, state, step.outputs[index])
+        return self.known(assuming(found[1], flags)) if found and found[0] == "add" else None
+
     def tally(
         self, index: int, flags: Mapping[Var, bool], steps: Var, marked: Var, rest: Var | None = None
     ) -> bool:
@@ -96,24 +108,16 @@ class Outcome:
 
         `flags` have their values in those steps, and the others in the `rest`.
         """
-        loop = self.loop
-        name, increment = increment_of(loop.step, loop.states[index], loop.step.outputs[index]) or (
-            None,
-            None,
-        )
-        if increment is None or name != "add":
-            return False
         first, dtype = self.loop.firsts[index], self.loop.states[index].aval.dtype
-        if (plain := self.known(increment)) is not None:
+        if (plain := self._added(index, {})) is not None:
             self.values[index] = self.call(
                 lambda first, by, n: first + by * n.astype(dtype), first, plain, steps
             )
             return True
-        cases = (
-            assuming(increment, {var: value == is_marked for var, value in flags.items()})
+        inside, outside = (
+            self._added(index, {var: value == is_marked for var, value in flags.items()})
             for is_marked in (True, False)
         )
-        inside, outside = map(self.known, cases)
         if inside is None or outside is None:
             return False
         total = first

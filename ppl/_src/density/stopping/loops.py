@@ -10,7 +10,7 @@ from ppl._src.density.diagnosis import is_inside_a_sampler
 from ppl._src.density.model import Model
 from ppl._src.density.refusals import endless_loop
 from ppl._src.density.rows import Derive
-from ppl._src.density.stopping import bounded, passage, repeats, tries
+from ppl._src.density.stopping import bounded, chains, descents, hazards, passage, repeats, tries
 from ppl._src.density.stopping.counts import Outcome
 from ppl._src.density.stopping.view import Stopping
 from ppl._src.errors import Cause, Refusal
@@ -18,6 +18,9 @@ from ppl._src.ir.rewriting import Offer
 from ppl._src.ir.source import location_of
 
 _NO_CLOSED_FORM = (Cause.HIDDEN_DRAW, Cause.ENTANGLED, Cause.LOSSY, Cause.NO_CDF)
+
+
+_RULES = repeats.repeated, tries.redrawn, passage.passed, descents.died_out, hazards.outlived, chains.absorbed
 
 
 def stopped(derive: Derive, lift: Callable[[Model], Model], model: Model, equation: JaxprEqn) -> Offer:
@@ -30,7 +33,7 @@ def stopped(derive: Derive, lift: Callable[[Model], Model], model: Model, equati
     if not (takes_keys or reads_noise) or is_inside_a_sampler(equation):
         return None
     loop, refusal = Stopping(model, equation), endless_loop(equation)
-    for rule in (repeats.repeated, tries.redrawn, passage.passed) if takes_keys and loop.is_random else ():
+    for rule in _RULES if takes_keys and loop.is_random else ():
         try:
             outcome = Outcome(loop, lift(Model(loop.step)))
             if rule(derive, outcome):

@@ -19,6 +19,7 @@ from ppl._src.density.model import Model
 from ppl._src.density.rows import Derive, Rows, rows_behind
 from ppl._src.density.stopping.accepted import odds_of
 from ppl._src.density.stopping.counts import Outcome
+from ppl._src.density.stopping.descents import walked
 from ppl._src.density.stopping.repeats import as_member
 from ppl._src.ir.primitives import COMPARISONS, ordered
 from ppl._src.ir.program import Program
@@ -69,7 +70,7 @@ def passed(derive: Derive, outcome: Outcome) -> bool:
         return False
     moves = Model(increment)
     if name == "add" and moves.ranges[increment.outputs[0]].is_integer:
-        return _by_coins(derive, outcome, index, increment, test, side, goes_on, limit)
+        return _by_whole_steps(derive, outcome, index, increment, test, side, goes_on, limit)
     if test.primitive.name not in COMPARISONS:
         return False
     scaled = jnp.log if name == "mul" else lambda x: x
@@ -125,7 +126,7 @@ def passed(derive: Derive, outcome: Outcome) -> bool:
     return all(outcome.tally(other, flags, steps, last) for other in loop.wanted if other != index)
 
 
-def _by_coins(
+def _by_whole_steps(
     derive: Derive,
     outcome: Outcome,
     index: int,
@@ -136,27 +137,30 @@ def _by_coins(
     limit: Var,
 ) -> bool:
     loop, moves, name = outcome.loop, Model(increment), test.primitive.name
-    falls = moves.ranges[increment.outputs[0]].within(-1, 0)
-    if (
-        loop.bound is not None
-        or not loop.tests_first(index)
-        or not (falls or moves.is_flag(increment.outputs[0]))
-    ):
+    span, first = moves.ranges[increment.outputs[0]], loop.firsts[index]
+    if loop.bound is not None or not loop.tests_first(index):
         return False
     if name in COMPARISONS:
         smaller, _, is_strict = ordered(test)
-        if ((smaller is test.invars[side]) == goes_on) == falls:
-            return False
-        must_pass = is_strict != goes_on
+        falls, must_pass = (smaller is test.invars[side]) != goes_on, is_strict != goes_on
     elif goes_on != (name == "ne"):
         return False
-    first, rows = loop.firsts[index], loop.rows(increment).then(lambda _, x: x != 0)
+    elif span.low < 0 < span.high:
+        falls = outcome.is_sure(outcome.call(jnp.greater, first, limit))
+        if not (falls or outcome.is_sure(outcome.call(jnp.less, first, limit))):
+            return False
+    else:
+        falls = span.high <= 0
 
     def successes(limit: Any, first: Any) -> Any:
         gap = (first - limit if falls else limit - first).astype(float)
         if name not in COMPARISONS:
             return jnp.where((gap < 0) | (gap != jnp.floor(gap)), jnp.nan, gap)
         return jnp.maximum(jnp.floor(gap) + 1 if must_pass else jnp.ceil(gap), 0)
+
+    if not span.within(*((-1, 0) if falls else (0, 1))):
+        return walked(derive, outcome, index, increment, not falls, outcome.call(successes, limit, first))
+    rows = loop.rows(increment).then(lambda _, x: x != 0)
 
     def sampler(key: Any, needed: Any, success: Any, failure: Any) -> Any:
         one, other = random.split(key)

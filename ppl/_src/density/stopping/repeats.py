@@ -13,30 +13,36 @@ from jax.extend.core import Var
 
 from ppl._src.analysis.flags import root_flag
 from ppl._src.density.integrate.conjugate.editing import Edit
+from ppl._src.density.integrate.conjugate.gamma_poisson import gamma_poisson
 from ppl._src.density.integrate.sums import terms
 from ppl._src.density.integrate.sums.families import FAMILIES, sizes_of
 from ppl._src.density.model import Model
 from ppl._src.density.rows import Derive, Rows
 from ppl._src.density.stopping.accepted import odds_of
 from ppl._src.density.stopping.counts import Outcome
+from ppl._src.density.stopping.records import record
 from ppl._src.density.trails import extensions
 from ppl._src.density.transforms.idioms import coin, exponential
 from ppl._src.ir.primitives import COMPARISONS, ordered
 from ppl._src.ir.program import Program
 from ppl._src.ir.rewriting import History, Phase, Rewrite, sweep
 from ppl._src.laws.continuous import EXPONENTIAL, GAMMA, NORMAL
-from ppl._src.laws.discrete import BINOMIAL, BINOMIAL_OF_LOGS, COINS, POISSON
+from ppl._src.laws.discrete import BINOMIAL, BINOMIAL_OF_LOGS, COINS, GAMMA_POISSON, POISSON
 from ppl._src.laws.law import Law, law_of
 
 _SPELLINGS = Phase(
-    "push forward: spellings of a law", [Rewrite(["log", "log1p"], exponential), Rewrite(COMPARISONS, coin)]
+    "push forward: spellings of a law",
+    [Rewrite(["log", "log1p"], exponential), Rewrite(COMPARISONS, coin), Rewrite(["draw"], gamma_poisson)],
 )
-_SAMPLERS: dict[Law, Any] = {
+SAMPLERS: dict[Law, Any] = {
     GAMMA: random.gamma,
     POISSON: random.poisson,
     BINOMIAL: random.binomial,
     COINS: lambda key, n, p, shape: random.binomial(key, n, jnp.clip(p, 0, 1), shape),
     BINOMIAL_OF_LOGS: lambda key, n, log, _, shape: random.binomial(key, n, jnp.exp(log), shape),
+    GAMMA_POISSON: lambda key, a, c, shape: random.poisson(
+        random.fold_in(key, 0), c * random.gamma(random.fold_in(key, 1), a, shape)
+    ),
     NORMAL: random.normal,
 }
 
@@ -57,7 +63,7 @@ def as_member(rows: Rows) -> tuple[Law, Program] | None:
         term.end is not model.outputs[0]
         or term.form.masks
         or term.form.fold
-        or (family.law if family else law) not in _SAMPLERS
+        or (family.law if family else law) not in SAMPLERS
     ):
         return None
     edit, dtype = Edit(model, draw), term.end.aval.dtype
@@ -119,7 +125,7 @@ def totalled(
             parameters[0] = outcome.call(jnp.multiply, parameters[0], count)
         else:
             parameters[:1] = [count]
-        sampler = lambda key, *p, law=law, shape=aval.shape: _SAMPLERS[law](
+        sampler = lambda key, *p, law=law, shape=aval.shape: SAMPLERS[law](
             key, *(x.astype(float) for x in p), shape=shape
         )
         value = outcome.draw(law, parameters, aval, sampler)
@@ -174,4 +180,9 @@ def repeated(derive: Derive, outcome: Outcome) -> bool:
         )
         steps = outcome.call(ahead, limit, first)
     plain = [i for i in loop.wanted if outcome.tally(i, {}, steps, steps)]
+    if (found := loop.increment(last := loop.wanted[-1]) if loop.wanted else None) and found[0] in (
+        "max",
+        "min",
+    ):
+        return set(loop.wanted) == {*plain, last} and record(derive, outcome, last, steps)
     return totalled(derive, outcome, [i for i in loop.wanted if i not in plain], steps)

@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 import functools
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
 from typing import Any
 
 import jax
@@ -43,7 +43,7 @@ class Stopping:
         tests, consts, self.firsts = while_operands(equation, equation.invars)
         self.consts, builder = [*tests, *consts], Builder()
         self.bound: int | None = None
-        statics = {var: x for var in self.consts if (x := self._static(var)) is not None}
+        statics = {var: x for var in self.consts if (x := self.known(var)) is not None}
         given, states = builder.inputs_for(self.consts, statics), [Var(var.aval) for var in equation.outvars]
         test = while_test(equation, {})
         flags = [flag for flag in conjuncts(Model(test), test.outputs[0]) if not self._counts(test, flag)]
@@ -75,7 +75,8 @@ class Stopping:
             var for var, new in zip(self.states, self.step.outputs) if self.inner.graph.origin(new) is not var
         ]
 
-    def _static(self, var: Var) -> Any:
+    def known(self, var: Var) -> Any:
+        """Its value, if that is known at trace time."""
         graph = self.model.graph
         return graph.static(var) if graph.is_static(var) and not is_key(var.aval) else None
 
@@ -83,7 +84,7 @@ class Stopping:
         """Whether that part of the test follows from a count, which then bounds the loop."""
         holds = lambda *xs: _all_hold([flag], *test.computing(flag[:1])(*xs)).any()
         part, operands = program_of(holds, *(var.aval for var in test.inputs))[0], self.equation.invars
-        if (count := trip_count(self.equation, lambda i: self._static(operands[i]), test=part)) is not None:
+        if (count := trip_count(self.equation, lambda i: self.known(operands[i]), test=part)) is not None:
             self.bound = count if self.bound is None else min(count, self.bound)
         return count is not None
 
@@ -126,26 +127,50 @@ class Stopping:
             if self.is_used(i) and var in self.changing and not is_key(var.aval)
         ]
 
-    def is_fresh(self, program: Program, var: Var) -> bool:
-        """Whether the variable has the same law at every step: it reads no state but by way of keys."""
+    def states_behind(self, program: Program, variables: Sequence[Var]) -> list[int]:
+        """The changing states that they read, other than by way of keys."""
         producer = {made: step for step in program.equations for made in step.outvars}
         behind = lambda v: [w for w in producer[v].invars if not is_key(w.aval)] if v in producer else []
-        return reachable([var], behind).keys().isdisjoint(self.changing)
+        read = reachable(variables, behind)
+        return [i for i, var in enumerate(self.states) if var in read and var in self.changing]
+
+    def is_fresh(self, program: Program, var: Var) -> bool:
+        """Whether the variable has the same law at every step."""
+        return not self.states_behind(program, [var])
+
+    def memory(self, step: Program, variables: Sequence[Var], places: Sequence[int] = ()) -> list[int]:
+        """Those states, the ones that the variables read, and all that the `step` computes them from."""
+        earlier = lambda index: self.states_behind(step, [step.outputs[index]])
+        return sorted(reachable([*places, *self.states_behind(self.step, variables)], earlier))
+
+    def is_whole(self, index: int) -> bool:
+        """Whether a state starts as a whole number, and moves by whole numbers or is drawn as one."""
+        found = increment_of(self.step, self.states[index], self.step.outputs[index])
+        model, var = (
+            (Model(found[1]), found[1].outputs[0]) if found else (self.inner, self.step.outputs[index])
+        )
+        return self.model.ranges[self.firsts[index]].is_integer and model.ranges[var].is_integer
+
+    def tested(self) -> list[int]:
+        """The states that decide whether the loop begins."""
+        read = {*self.goes.outputs, *(var for step in self.goes.equations for var in step.invars)}
+        return [i for i, var in enumerate(self.goes.inputs[len(self.consts) :]) if var in read]
 
     def increment(self, index: int) -> tuple[str, Program] | None:
         """For a state that accumulates something fresh: the operation, and a program of that."""
         found = increment_of(self.step, self.states[index], self.step.outputs[index])
         return found if found and self.is_fresh(found[1], found[1].outputs[0]) else None
 
-    def rows(self, program: Program) -> Rows:
-        """One try, for a program of the step's inputs whose outputs are fresh."""
-        program, operands = program.pruned(), [*self.consts, *self.firsts]
+    def rows(self, program: Program, states: Mapping[int, Var] | None = None) -> Rows:
+        """One try, for a program of the step's inputs whose outputs are fresh but for these `states`."""
+        firsts = [(states or {}).get(i, var) for i, var in enumerate(self.firsts)]
+        program, operands = program.pruned(), [*self.consts, *firsts]
         read = {*program.outputs, *(var for step in program.equations for var in step.invars)}
-        is_leaf = lambda var, outer: var in read and not is_key(var.aval) and self._static(outer) is None
+        is_leaf = lambda var, outer: var in read and not is_key(var.aval) and self.known(outer) is None
         leaves = {var: outer for var, outer in zip(program.inputs, operands) if is_leaf(var, outer)}
 
         def sampler(key: Any, *values: Any) -> Any:
-            given = {var: self._static(outer) for var, outer in zip(program.inputs, operands)} | dict(
+            given = {var: self.known(outer) for var, outer in zip(program.inputs, operands)} | dict(
                 zip(leaves, values)
             )
             for var, own in zip(program.inputs, jax.random.split(key, len(program.inputs))):

@@ -39,6 +39,7 @@ from ppl._src.ir.primitives import READING, REARRANGING
 from ppl._src.ir.rewriting import Offer
 from ppl._src.ir.source import location_of
 from ppl._src.laws.continuous import BETA, UNIFORM
+from ppl._src.laws.count_sums import convolved
 from ppl._src.laws.discrete import log_binomial
 from ppl._src.laws.law import Law, Support, law_of, nearest_integer, weighted
 from ppl._src.laws.logspace import Pair, log_between, log_sum
@@ -146,6 +147,37 @@ class OrderStatistic(Measure):
         )
 
 
+@dataclasses.dataclass(frozen=True, eq=False)
+class UnlikeOrderStatistic(Measure):
+    """The same for draws that differ in law, whose count below y is a sum of unlike coins."""
+
+    columns: Sequence[Columns]
+    rank: int
+
+    def _each(self, function: Callable[[Measure, Any], Any], y: Any) -> Any:
+        rows = [size for axis, size in enumerate(self.columns[0].shape) if axis not in self.columns[0].axes]
+        y = jnp.broadcast_to(y, self.aval.shape).reshape(rows)
+        found = (jax.tree.map(c.collect, function(c.part, c.spread(y))) for c in self.columns)
+        return jax.tree.map(lambda *xs: jnp.concatenate(xs, -1).reshape(*self.aval.shape, -1), *found)
+
+    def _coins(self, y: Any, at: Values) -> Any:
+        return jnp.stack(self._each(lambda part, x: part.log_tails(x, at), y)[::-1], -1)
+
+    def support_point(self, at: Values) -> Any:
+        return jnp.sort(self._each(lambda part, _: part.support_point(at), 0))[..., self.rank]
+
+    def scored(self, y: Any, at: Values) -> Any:
+        own = self._each(lambda part, x: part.scored(x, at), y)
+        others = np.array([np.delete(np.arange(own.shape[-1]), i) for i in range(own.shape[-1])])
+        return log_sum(own + convolved(self._coins(y, at)[..., others, :])[..., self.rank], -1)
+
+    def log_tails(self, y: Any, at: Values, strict: bool = False) -> Pair:
+        terms = convolved(self._coins(y, at))
+        return from_smaller(
+            log_sum(terms[..., self.rank + 1 :], -1), log_sum(terms[..., : self.rank + 1], -1)
+        )
+
+
 def both_ends(model: Model, least: JaxprEqn) -> Offer:
     """The least and the greatest of a row are the ends of it sorted."""
     (x,), axes = least.invars, least.params["axes"]
@@ -226,24 +258,25 @@ def in_order(model: Model, equation: JaxprEqn) -> Offer:
     if not are_independent(columns) or any(not p.draws or p.has_atoms != bounds.is_integer for p in parts):
         return None
     alike, kept = len(parts) == 1 and _is_alike(model, operand, axis), list(range(size))
+    kept = kept if bounds.is_integer else places_read(model, equation.outvars[0], axis)
+    rows = [n for i, n in enumerate(operand.aval.shape) if i != axis]
+    name = f"sorted {' and '.join(dict.fromkeys(part.name for part in parts))}"
+    reader = model.only_reader(equation.outvars[0])
+    is_one = len(kept) == 1 < size and reader and reader.outvars[0].aval.size == math.prod(rows)
+    if reader and is_one and _keeps_the_rows(model, reader, axis, kept[0]):
+        last = model.only_reader(reader.outvars[0], "squeeze") or reader
+        common = name, last.outvars[0].aval, bounds, parts
+        one = (
+            OrderStatistic(*common, columns[0], kept[0])
+            if alike
+            else UnlikeOrderStatistic(*common, columns, kept[0])
+        )
+        return as_draw(model, last, one, cone, parts)
     if not alike and size > MAX_UNLIKE:
         reason = f"`sort` orders {size} draws that may differ in law, and the limit is {MAX_UNLIKE}"
         remedy = "Give them the same parameters."
         return Refusal(reason, location_of(equation), remedy=remedy, cause=Cause.TOO_LARGE)
-    kept = places_read(model, equation.outvars[0], axis) if alike and not bounds.is_integer else kept
-    rows = [n for i, n in enumerate(operand.aval.shape) if i != axis]
-    name = f"sorted {' and '.join(dict.fromkeys(part.name for part in parts))}"
-    reader = model.only_reader(equation.outvars[0])
-    if len(kept) == 1 < size and reader and reader.outvars[0].aval.size == math.prod(rows):
-        last = model.only_reader(reader.outvars[0], "squeeze") or reader
-        if _keeps_the_rows(model, reader, axis, kept[0]):
-            return as_draw(
-                model,
-                last,
-                OrderStatistic(name, last.outvars[0].aval, bounds, parts, columns[0], kept[0]),
-                cone,
-                parts,
-            )
+    kept = kept if alike else list(range(size))
     measure = Sorted(name, operand.aval.update(shape=(*rows, len(kept))), bounds, parts, columns, alike, kept)
 
     def replace() -> Replacement:

@@ -126,7 +126,9 @@ def summed(model: Model, draw: JaxprEqn) -> Offer:
     if not model.is_draw(draw) or not (law_of(draw) in (*FAMILIES, NORMAL) or is_table(draw)):
         return None
     groups: list[list[tuple[Trail, AlongAxes]]] = []
-    for term, reader in arrivals_of(model, terms.start(draw), terms.affine(model, draw), is_sum):
+    for term, reader in arrivals_of(
+        model, terms.start(draw), terms.affine(model, draw), is_sum, as_one=False
+    ):
         summation, family = summation_of(model, reader), family_of(term)
         assert summation
         factors = (var for factor in term.form.factors for var in (factor.var, factor.less) if var)
@@ -149,6 +151,7 @@ def summed(model: Model, draw: JaxprEqn) -> Offer:
         return None
     edit = Edit(model, groups[0][0][1].equation)
     for index, group in enumerate(groups):
+        group.sort(key=lambda member: is_float(member[1].operand.aval))  # a count is drawn as an integer
         try:
             total = _drawn_sum(model, edit, *group[0], index)
         except Refusal as refusal:
@@ -158,8 +161,9 @@ def summed(model: Model, draw: JaxprEqn) -> Offer:
             return None
         for term, summation in group:
             read = lambda var, summation=summation: summation.one(edit, edit.narrow(var))
-            value = total if law_of(draw) is CAUCHY else terms.scaled(edit, total, term.form, read)
             shift, (result,) = terms.offset(edit, term), summation.equation.outvars
+            value = edit.call(lambda x, dtype=result.aval.dtype: x.astype(dtype), total)
+            value = value if law_of(draw) is CAUCHY else terms.scaled(edit, value, term.form, read)
             shifts = [shift and summation.total(edit, shift)]
             value = _finished(model, edit, value, shifts, result, summation.most * law_of(draw).discrete)
             edit.define(result, summation.finished(edit, value))

@@ -48,7 +48,7 @@ def _counts_like(model: Model, total: JaxprEqn) -> list[JaxprEqn]:
 
 
 def _probed(derive: Derive, model: Model, rows: Rows, codes: int) -> np.ndarray:
-    """For each of some made-up arguments, the codes that can occur. Any other that can makes the density NaN."""
+    """For each probe, the codes that can occur. Any other that can makes the density NaN."""
 
     def table(scale: Any) -> Any:
         return rows.table(derive, range(codes), *made_up(model, rows.leaves, scale))
@@ -100,7 +100,7 @@ def counted(derive: Derive, model: Model, equation: JaxprEqn) -> Offer:
 
 
 def _plan(patterns: np.ndarray, possible: np.ndarray) -> tuple[np.ndarray, list[int], list[int]] | None:
-    """The patterns that are tallied; at most one more, whose count is a hidden label; and the flags that tell."""
+    """The patterns that are tallied, at most one whose count is a hidden label, and the telling flags."""
     if len(possible) < 2:
         return None
     if (patterns[possible].sum(1) == 1).all():
@@ -149,7 +149,7 @@ def _replaced(
     probes = _probed(derive, model, rows, len(patterns))
     # Two flags may overlap in any way.
     each = [
-        *[np.ones(4, bool)] * (width == 2 and (probes.any(0) != probes[0]).any()),
+        *[np.ones(4, bool)] * (width == 2 and bool((probes.any(0) != probes[0]).any())),
         probes.any(0),
         probes[0],
     ]

@@ -15,12 +15,12 @@ from ppl._src.density.model import Model
 from ppl._src.density.trails import Trail
 from ppl._src.ir.rewriting import Offer
 from ppl._src.laws.continuous import EXPONENTIAL, GUMBEL, LOGISTIC, NORMAL, TRUNCATED_NORMAL
-from ppl._src.laws.convolutions import NORMAL_PLUS_EXPONENTIAL, SKEW_NORMAL, TWO_EXPONENTIALS
+from ppl._src.laws.convolutions import NORMAL_PLUS_EXPONENTIAL, SKEW_NORMAL, TWO_EXPONENTIALS, TWO_STAGES
 from ppl._src.laws.count_sums import COUNTS, count_sum
 from ppl._src.laws.law import law_of
 
 _HALF_NORMAL = "abs"
-# Each law's parameters are the two factors. Only a second that is added to a normal may be masked.
+# Each law's parameters are the two factors. Only the second may be masked.
 _SCALED = {
     (NORMAL, EXPONENTIAL): NORMAL_PLUS_EXPONENTIAL,
     (NORMAL, _HALF_NORMAL): SKEW_NORMAL,
@@ -47,15 +47,18 @@ def paired(model: Model, equation: JaxprEqn) -> Offer:
                 [one.draw, other.draw],
                 (_kind(model, one), _kind(model, other)),
             )
-            if one.form.masks or (other.form.masks and kinds[0] is not NORMAL):
+            if one.form.masks or (other.form.masks and kinds not in _SCALED):
                 continue
             has_one_size, sign = (
                 terms.have_one_size(model, one.form, other.form),
                 one.form.sign * other.form.sign,
             )
             if kinds in _SCALED:
+                is_a_wait = kinds[0] is EXPONENTIAL and all(
+                    terms.presumed_sign(model, t.form) > 0 for t in pair
+                )
                 value = edit.draw(
-                    _SCALED[kinds],
+                    TWO_STAGES if is_a_wait else _SCALED[kinds],
                     draws,
                     [terms.factor_of(edit, t.form, aval.dtype) for t in (one, other)],
                     aval,

@@ -14,7 +14,7 @@ from ppl._src.density.integrate.conjugate.editing import Edit
 from ppl._src.density.model import Model
 from ppl._src.ir.rewriting import Offer
 from ppl._src.laws.count_sums import TALLIES
-from ppl._src.laws.discrete import BINOMIAL, COINS, GAMMA_POISSON, POISSON
+from ppl._src.laws.discrete import BINOMIAL, BINOMIAL_OF_LOGS, COINS, GAMMA_POISSON, POISSON
 from ppl._src.laws.law import law_of, parameter_axes
 from ppl._src.laws.multivariate import MULTINOMIAL
 
@@ -26,6 +26,8 @@ def _copies(model: Model, var: Var) -> dict[Var, None]:
 def _chance(model: Model, edit: Edit, draw: JaxprEqn) -> Var:
     """The last parameter, as the draw's law reads it. A plain curve is left in sight of the links."""
     p = edit.parameter(draw, 2)
+    if law_of(draw) is BINOMIAL_OF_LOGS:
+        return edit.call(jnp.exp, p)
     if model.ranges[draw.invars[2]].within(0, 1):
         return p
     if law_of(draw) is COINS:
@@ -41,7 +43,9 @@ def thinned(model: Model, hidden: JaxprEqn) -> Offer:
         step for var in counts for step in model.readers[var] if not step or step.outvars[0] not in counts
     ]
     keeps = lambda step: (
-        step and model.is_draw(step, BINOMIAL, COINS, MULTINOMIAL, TALLIES) and step.invars[2] not in counts
+        step
+        and model.is_draw(step, BINOMIAL, BINOMIAL_OF_LOGS, COINS, MULTINOMIAL, TALLIES)
+        and step.invars[2] not in counts
     )
     if (draw := next(filter(keeps, readers), None)) is None or not model.in_same_plates(hidden, draw):
         return None
