@@ -63,6 +63,7 @@ from ppl._src.density.transforms import (
 )
 from ppl._src.ir.primitives import COMPARISONS, CUSTOM_CALLS, ELEMENTWISE, READING, REARRANGING
 from ppl._src.ir.rewriting import Phase, Rewrite
+from ppl._src.normalise import extremes
 from ppl._src.normalise.accumulators import without_loop
 from ppl._src.normalise.idioms import settled_choice
 
@@ -126,6 +127,12 @@ SPELLINGS = Phase[Model](
         Rewrite(["reduce_min"], order.both_ends),
         Rewrite(["sub"], order.spacing),
         Rewrite(["draw"], polar.box_muller),
+        Rewrite(["draw"], polar.scaled_after),
+        Rewrite(["argmax", "argmin"], contests.duel),
+        Rewrite(["lookup"], arrivals.searched),
+        Rewrite(READING, extremes.winning_value),
+        Rewrite(["max", "min"], extremes.shared_bound),
+        Rewrite(["sub"], extremes.layer),
         Rewrite(["draw"], limits.moved_to_limit),
     ],
 )

@@ -174,13 +174,19 @@ def eliminate(
         new = [draw for draw in model.draws() if draw not in density.draws]
         history.changes += [Change("eliminate: Gaussian draws", draw, [draw]) for draw in new]
         density = Density(model, sample)
-    if density.refusal and (labels := [label.equation.outvars[0] for label in label_draws(density)]):
-        model = Model.of_sampler(density.program)
-        if opened := opened_as_loops(model, labels):
-            history.changes += [Change("eliminate: a reduction is a chain", step, []) for step in opened]
-            density = Density(model, sample)
-    hidden = density.refusal and hidden_labels(density)
-    return Marginal(density, hidden, sample) if hidden else density
+    if not density.refusal or not (labels := [label.equation.outvars[0] for label in label_draws(density)]):
+        return density
+    model, chained = Model.of_sampler(density.program), density
+    if opened := opened_as_loops(model, labels):
+        chained = Density(model, sample)
+    hidden = chained.refusal and hidden_labels(chained)
+    found = Marginal(chained, hidden, sample) if hidden else chained
+    # Loops that make no one chain may be short enough for all their labels to be tried together.
+    plain = hidden and hidden.chains and found.refusal and hidden_labels(density, finds_chains=False)
+    if plain and not (tried := Marginal(density, plain, sample)).refusal:
+        return tried
+    history.changes += [Change("eliminate: a reduction is a chain", step, []) for step in opened]
+    return found
 
 
 def separate(model: Model) -> Program:

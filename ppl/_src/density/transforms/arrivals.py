@@ -169,3 +169,19 @@ def _looped(axis: int, gaps: Any, start: Any, limit: Any, *fill: Any) -> tuple[A
 
     seen, is_before = lax.scan(step, start, in_time)[1]
     return jnp.moveaxis(seen, 0, axis), jnp.moveaxis(is_before, 0, axis)
+
+
+def searched(model: Model, lookup: JaxprEqn) -> Offer:
+    """`searchsorted` among rising times counts those before the limit."""
+    mark, (result,) = lookup.params["mark"], lookup.outvars
+    if mark.name != "searchsorted" or lookup.params["in_axes"] or result.aval.shape:
+        return None
+    for cumsum in (e for e in model.private([lookup], bool) if e.primitive.name == "cumsum"):
+        times, (gaps,) = _times(model, cumsum), cumsum.invars
+        own = terms.terms_at(model, gaps, cumsum)
+        rises = any(model.ranges[term.start].low >= 0 and not term.form.is_shifted for term in own)
+        if times.end is lookup.invars[0] and rises and _presumed_sign(model, cumsum, times) > 0:
+            is_before = jnp.less if mark.meaning["side"] == "left" else jnp.less_equal
+            counted = lambda *xs, is_before=is_before: is_before(*xs).sum(dtype=result.aval.dtype)
+            return model.rewrite(lookup, counted, lookup.invars)
+    return None

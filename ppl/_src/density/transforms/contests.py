@@ -21,6 +21,7 @@ from ppl._src.density.integrate.conjugate.powers import (
     raised,
     set_to_one,
 )
+from ppl._src.density.integrate.sums.terms import terms_at
 from ppl._src.density.measures.finding import pushforward
 from ppl._src.density.model import Model
 from ppl._src.density.trails import MOVES, Trail, extensions
@@ -33,6 +34,7 @@ from ppl._src.laws.continuous import (
     GUMBEL,
     LOG_GAMMA,
     LOGISTIC,
+    NORMAL,
 )
 from ppl._src.laws.law import law_of
 
@@ -151,3 +153,13 @@ def of_logs(model: Model, comparison: JaxprEqn) -> Offer:
     return (
         model.rewrite(comparison, getattr(lax, comparison.primitive.name), logs) if len(logs) == 2 else None
     )
+
+
+def duel(model: Model, race: JaxprEqn) -> Offer:
+    """`argmax` of two normals is a comparison."""
+    (x,), (axis,), (winner,) = race.invars, race.params["axes"], race.outvars
+    if x.aval.shape[axis] != 2 or not any(law_of(t.draw) is NORMAL for t in terms_at(model, x, race)):
+        return None
+    beats = lax.gt if race.primitive.name == "argmax" else lax.lt
+    second_wins = lambda x: beats(*(lax.index_in_dim(x, place, axis, False) for place in (1, 0)))
+    return model.rewrite(race, lambda x: second_wins(x).astype(winner.aval.dtype), [x])

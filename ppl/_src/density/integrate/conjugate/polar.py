@@ -12,6 +12,7 @@ from typing import cast
 
 import jax.numpy as jnp
 import numpy as np
+from jax import lax
 from jax.extend.core import JaxprEqn, Var
 
 from ppl._src.analysis.layout import Layout, layout_of
@@ -51,6 +52,24 @@ def along_each_axis(model: Model, product: JaxprEqn) -> Offer:
             )
             return model.rewrite(product, apart, [source, *(wave for wave, _ in pairs)])
     return None
+
+
+def scaled_after(model: Model, draw: JaxprEqn) -> Offer:
+    """`(c * r) * cos(a)` is `c * (r * cos(a))`, whose radius is seen to keep its sign."""
+    trail = extensions(model, terms.start(draw), terms.affine(model, draw))[-1]
+    form, legs = trail.form, model.readers[trail.end]
+    if not model.ranges[trail.end].low < 0 <= model.ranges[trail.start].low or form.is_shifted or form.masks:
+        return None
+    others = [
+        var for e in legs if e and e.primitive.name == "mul" for var in e.invars if var is not trail.end
+    ]
+    waves = [wave.primitive.name for var in others if (wave := model.graph.maker(var, ("cos", "sin")))]
+    if sorted(waves) != ["cos", "sin"] or len(legs) != 2 or trail.end.aval.dtype != trail.start.aval.dtype:
+        return None
+    edit = Edit(model, legs[0])
+    for leg, wave in zip(legs, others):
+        edit.define(leg.outvars[0], terms.scaled(edit, edit.call(lax.mul, trail.start, wave), form))
+    return edit.done()
 
 
 def radius(model: Model, hypot: JaxprEqn) -> Offer:

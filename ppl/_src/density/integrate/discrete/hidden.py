@@ -108,7 +108,7 @@ def label_draws(density: Density) -> list[Label]:
     return [label for draw in density.draws if (label := _label_of(density.derivation, draw))]
 
 
-def hidden_labels(density: Density) -> Hidden | None:
+def hidden_labels(density: Density, finds_chains: bool = True) -> Hidden | None:
     """Treats as hidden every draw with finitely many values that the derivation did not recover."""
     derivation, program = density.derivation, density.program
     found = label_draws(density)
@@ -122,7 +122,7 @@ def hidden_labels(density: Density) -> Hidden | None:
     model, draws, chains = Model.of_sampler(program), [label.equation for label in drawn], list[MarkovChain]()
     labels = [draw.outvars[0] for draw in draws]
     labelled = model.downstream(labels, is_computed)
-    for scan in (e for e in program.equations if e.primitive.name == "scan"):
+    for scan in (e for e in program.equations if finds_chains and e.primitive.name == "scan"):
         is_labelled = scan in model.rank and any(var in labelled for var in scan.invars)
         if is_labelled and (cut := cut_loose(model, scan, labelled, drawn, derivation.ranges)):
             chains = _joined(model, chains, cut[1], scan)
