@@ -6,7 +6,7 @@ import pytest
 
 from tests.textbook.case import cases_of, check
 
-KINDS = ("sums", "stopping", "races")
+KINDS = ("sums", "stopping", "races", "walks")
 CASES = {
     name: case
     for kind in KINDS

@@ -6,19 +6,32 @@ import numpy as np
 import pytest
 from jax import lax, random
 from scipy import stats
+from scipy.integrate import quad
 
 import ppl
 from tests.density.scoring import check, keyed
-from tests.textbook import races, stopping, sums
+from tests.textbook import races, stopping, sums, walks
 
+RATES = np.array([10, 6, 3, 1])
 TAILS = {
     "coins": (sums.coins_counted_by_fori_loop, lambda y, p: stats.binom.logcdf(y, 40, p), [-1, 3.5, 35]),
     "waits": (sums.waits_added_in_a_scan, lambda y, rate: stats.gamma.logcdf(y * rate, 6), [0.01, 9.0]),
     "first success": (sums.steps_survived_in_a_scan, lambda y, p: stats.geom.logcdf(y + 1, p), [0, 2]),
     "rejection": (
-        stopping.rejection_with_a_flag_and_a_counter,
+        stopping.rejection_after_a_first_try,
         lambda y, m: stats.truncnorm.logcdf(y, -m, 2 - m, m),
         [-1.0, 0.3, 1.9],
+    ),
+    "chain": (walks.tails_before_two_heads_in_a_row, lambda y, p: stats.geom.logcdf(y + 1, p**2), [-1, 0, 6]),
+    "stages": (
+        walks.time_to_a_common_ancestor,
+        np.vectorize(lambda y, size: np.log(quad(lambda x: np.exp(walks.stages(x, RATES / size)), 0, y)[0])),
+        [0.5, 4.0],
+    ),
+    "record": (
+        walks.greatest_claim_above_an_excess,
+        lambda y, rate: np.where(y < 0.5, -np.inf, -rate * np.exp(-y / 0.8)),
+        [0.2, 0.5, 3.0],
     ),
     "arrivals": (stopping.arrivals_less_one, lambda y, rate: stats.poisson.logcdf(y, 3 * rate), [0, 5]),
 }
@@ -27,7 +40,9 @@ TAILS = {
 @pytest.mark.parametrize("name", TAILS)
 def test_distribution_function(name):
     case, reference, points = TAILS[name]
-    check(case.sampler, reference, points, transform=ppl.log_cdf)
+    check(
+        lambda key, first: case.sampler(key, first, *case.args[1:]), reference, points, transform=ppl.log_cdf
+    )
 
 
 @pytest.mark.parametrize(
@@ -42,6 +57,10 @@ def test_distribution_function(name):
         stopping.counts_with_their_total_and_cost,
         races.competing_by_nested_where,
         races.selection_shown_by_a_zero,
+        walks.ruin_and_its_length,
+        walks.cases_of_an_outbreak,
+        walks.years_at_a_rising_hazard,
+        walks.greatest_claim_above_an_excess,
     ],
     ids=lambda case: case.sampler.__name__,
 )
@@ -97,12 +116,75 @@ def until_positive(key, advance):
     return lax.while_loop(lambda state: state[1] <= 0, again, (key, -1.0))[1]
 
 
+def gaps_while(key, goes):
+    return walks.until(key, goes, lambda own, x, n: (x + random.exponential(own), n + 1), 0.0, 0)[1]
+
+
+def folded_tries(key, index, *most):
+    again = lambda state: (state[0] + 1, random.bernoulli(random.fold_in(key, index(state[0])), 0.01))
+    return lax.while_loop(
+        lambda state: ~state[1] & (state[0] < most[0] if most else True), again, (0, False)
+    )[0]
+
+
+def total_of_some(key, draw):
+    one, other = random.split(key)
+    count = random.poisson(one, 2.0)
+    return walks.until(other, lambda i, _: i < count, lambda own, i, x: (i + 1, x + draw(own)), 0, 0.0)[1]
+
+
+@pytest.mark.parametrize(
+    ("factor", "masses"),
+    [(0.0, {0.0: 0.784, 8.0: 0.216}), (-0.5, {8.0: 0.216, -2.0: 0.432, 0.5: 0.288, -0.125: 0.064, 2.0: 0})],
+)
+def test_a_product_whose_factor_is_not_positive(factor, masses):
+    score = jax.jit(ppl.log_prob(lambda key, a: jnp.where(random.bernoulli(key, 0.4, (3,)), a, 2.0).prod()))
+    np.testing.assert_allclose([np.exp(score(y, factor)) for y in masses], list(masses.values()), 1e-12)
+
+
+def test_a_wait_past_the_limit_of_a_changing_hazard_is_nan():
+    def life(key, p):
+        year = lambda own, _, n: (random.uniform(own) > p / jnp.sqrt(n + 1.0), n + 1)
+        return walks.until(key, lambda is_alive, _: is_alive, year, True, 0)[1]
+
+    hazards, score = 0.1 / np.sqrt(np.arange(1, 1025)), jax.jit(ppl.log_prob(life))
+    np.testing.assert_allclose(score(1024, 0.1), np.log1p(-hazards[:-1]).sum() + np.log(hazards[-1]), 1e-6)
+    assert np.isnan(score(1025, 0.1))
+
+
+def test_stages_of_close_or_distant_rates(float32):
+    score = jax.jit(ppl.log_prob(lambda key, rates: (random.exponential(key, (6,)) / rates).sum()))
+    for y in (1e-6, 0.3, 6.0, 1e4):
+        np.testing.assert_allclose(score(y, np.ones(6)), stats.gamma.logpdf(y, 6), 2e-6, 5e-6)
+    rates = 10.0 ** np.arange(-2, 4)
+    for y in (0.1, 50.0, 1e4):
+        np.testing.assert_allclose(score(y, rates), walks.stages(y, rates), 2e-6, 1e-5)
+
+
 @pytest.mark.parametrize(
     ("sampler", "words"),
     [
         (lambda key: until_positive(key, lambda key: (key, key)), "key"),
         (lambda key: until_positive(key, random.split) + random.normal(random.split(key)[1]), "key"),
-        (lambda key: (random.exponential(key, (3,)) / jnp.arange(1, 4)).sum(), "no closed form"),
+        (lambda key: (random.exponential(key, (3,)) * jnp.array([1, -2, 3])).sum(), "no closed form"),
+        (
+            lambda key: ((x := random.normal(key, (3,))) - x.mean().astype(int)) ** 2 @ jnp.ones(3),
+            "test_uses",
+        ),
+        (lambda key: ((x := random.permutation(key, 9)) > x[:1]).sum(), "test_uses"),
+        (lambda key: random.multinomial(key, 4.0, jnp.ones(3) / 3).astype(bool)[:2], "test_uses"),
+        (lambda key: gaps_while(key, lambda x, n: x.astype(int) <= 2), "no closed form"),
+        (lambda key: folded_tries(key, lambda i: i % 70), "may recur"),
+        (lambda key: folded_tries(key, lambda i: i % 70, 200), "more than one draw"),
+        (
+            lambda key: (folded_tries(key, lambda i: i), random.normal(random.fold_in(key, 100))),
+            "bits recur",
+        ),
+        (
+            lambda key: (n := folded_tries(key, lambda i: i), random.normal(random.fold_in(key, n - 1))),
+            "folded",
+        ),
+        (lambda key: total_of_some(key, random.uniform), "no closed form"),
         (lambda key: (x := random.poisson(key, 1.0, (3,)))[:2].sum() + x[1:].sum(), "no closed form"),
         (lambda key: random.bernoulli(key, jnp.linspace(0, 1, 20_000)).sum(), "limit"),
         (lambda key: (jnp.minimum((t := random.exponential(key, (2,))).min(), 1), t.argmin()), "test_uses"),

@@ -6,6 +6,7 @@ derive may be summed, redrawn or selected on.
 
 from __future__ import annotations
 
+import contextlib
 import dataclasses
 import functools
 import heapq
@@ -66,7 +67,11 @@ class Rows:
 
         def longer(key: Any, *leaves: Any) -> Any:
             own, spare = jax.random.split(key)
-            with attributed_to(self.sampler.equations[-1]):
+            with (
+                attributed_to(self.sampler.equations[-1])
+                if self.sampler.equations
+                else contextlib.nullcontext()
+            ):
                 return function(
                     spare, *self.sampler(own, *leaves[: len(self.leaves)]), *leaves[len(self.leaves) :]
                 )

@@ -113,7 +113,10 @@ class Target:
         positions = np.random.default_rng(0).uniform(-1, 1, (2, self.size)).astype(self.dtype)
         with jax.core.eval_context():
             found = jax.tree.map(np.asarray, jax.jit(jax.vmap(atoms))(positions))
-        if any((present.all(0) & (np.abs(place[0] - place[1]) > 0)).any() for place, _, present in found):
+        if any(
+            (present.all(0) & ((place[0] < place[1]) | (place[0] > place[1]))).any()
+            for place, _, present in found
+        ):
             reason = "an observed value has an atom, such as a censoring limit, whose place is itself unknown"
             raise Refusal(reason, where, remedy="Give the limit as data, or draw one for each observation.")
 

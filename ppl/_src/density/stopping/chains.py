@@ -175,7 +175,7 @@ def absorbed(derive: Derive, outcome: Outcome) -> bool:
         )
         stays = jnp.where(np.eye(len(states), dtype=bool), 0, -jnp.inf).astype(idle.dtype)
         between = stays if counts_steps else log_visits(idle, stays)
-        ends = between[..., going:], log_visits(log_add(idle, counting), stays[:, going:])
+        ends = [between[..., going:], log_visits(log_add(idle, counting), stays[:, going:])]
         ends = ends if shown else [log_sum(logs, -1)[..., None] for logs in ends]
         moves = counting if counts_steps else log_product(between, counting)
         return [start, moves, *ends, log_sum(start[..., None] + ends[1], -2)]

@@ -11,7 +11,7 @@ from typing import Any
 import jax.numpy as jnp
 from jax.extend.core import Var
 
-from ppl._src.analysis.flags import root_flag
+from ppl._src.analysis.flags import assuming, root_flag
 from ppl._src.density.integrate.sums import terms
 from ppl._src.density.integrate.sums.families import FAMILIES
 from ppl._src.density.model import Model
@@ -30,15 +30,15 @@ def _total(outcome: Outcome, family: Law, start: int, scale: int, parameters: li
     lanes = outcome.loop.lanes
 
     def sampler(key: Any, k: Any, *own: Any) -> Any:
-        k, *own = (x.astype(float) for x in (jnp.broadcast_to(k, lanes), *own))
-        return passage_total(SAMPLERS[family], start, scale, key, k, *own)
+        k, *rest = (x.astype(float) for x in (jnp.broadcast_to(k, lanes), *own))
+        return passage_total(SAMPLERS[family], start, scale, key, k, *rest)
 
     return outcome.draw(first_passage(family, start, scale), parameters, outcome.count_type(), sampler)
 
 
 def walked(derive: Derive, outcome: Outcome, index: int, increment: Program, rises: bool, gap: Var) -> bool:
     """For a state that has this far to go."""
-    loop, moves, (move,) = outcome.loop, Model(increment), increment.outputs
+    loop, moves, (move,) = outcome.loop, Model(increment.pruned()), increment.outputs
     rows, span, way = loop.rows(increment), moves.ranges[move], -1 if rises else 1
     if (
         (span.high > 1 if rises else span.low < -1)
@@ -53,10 +53,10 @@ def walked(derive: Derive, outcome: Outcome, index: int, increment: Program, ris
     total = _total(outcome, found[0], start, scale, [gap, *parameters])
     less = lambda own, total, k: (-start * scale - own) * total - start * k.astype(total.dtype)
     steps, rest = (outcome.call(functools.partial(less, own), total, gap) for own in (0, 1))
-    # The coin that `as_member` counts: a draw, or the one comparison that is made of a draw.
     drawn = moves.draws()[0].outvars[0]
-    test = moves.only_reader(drawn, *COMPARISONS)
-    flags = {drawn: True} if moves.is_flag(drawn) else {test.outvars[0]: True} if test else {}
+    coin = test.outvars[0] if (test := moves.only_reader(drawn, *COMPARISONS)) else drawn
+    if_true = moves.is_flag(coin) and outcome.known(assuming(increment, {coin: True}))
+    flags = {coin: outcome.value_of(if_true) == way * (start + scale)} if if_true else {}
     if index in loop.wanted:
         outcome.values[index] = outcome.call(
             lambda x, k: x - way * k.astype(x.dtype), loop.firsts[index], gap

@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import functools
 import math
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from typing import Any
 
 import jax
@@ -40,7 +40,7 @@ def _waited(advance: Advance, count: int, lanes: tuple[int, ...], n: Any, *opera
     def step(carry: tuple[list[Any], list[Any]], turn: Any) -> tuple[Any, None]:
         (_, stopped, going), states = carry
         (goes, stops), following = advance(states, *operands[count:])
-        logs = going + stops, log_add(stopped, going + stops), going + goes
+        logs = [going + stops, log_add(stopped, going + stops), going + goes]
         logs = [jnp.where(turn <= n, new.astype(real), old) for new, old in zip(logs, carry[0])]
         return (logs, [jnp.where(wide(turn < n, x), x, old) for x, old in zip(following, states)]), None
 
@@ -73,13 +73,13 @@ def outlived(derive: Derive, outcome: Outcome) -> bool:
     places = loop.memory(going, [flag])
     onward: Program = going.computing([going.outputs[i] for i in places])
     is_sure = onward.descendants(var for var in onward.inputs if is_key(var.aval)).isdisjoint(onward.outputs)
-    if loop.bound is not None or not places or not is_sure:
+    if loop.bound is not None or not places or not is_sure or flag not in loop.inner.varying:
         return False
     holders = {i: Var(loop.states[i].aval) for i in places}
     rows, moves = (loop.rows(program, holders) for program in (step.computing(step.outputs[-1:]), onward))
     leaves = [var for var in dict.fromkeys([*rows.leaves, *moves.leaves]) if var not in holders.values()]
 
-    def advance(states: list[Any], *values: Any) -> tuple[Pair, list[Any]]:
+    def advance(states: Sequence[Any], *values: Any) -> tuple[Pair, list[Any]]:
         given = dict(zip([*holders.values(), *leaves], [*states, *values]))
         following = moves.sampler.pruned()(None, *map(given.get, moves.leaves))
         return odds_of(derive, rows, *map(given.get, rows.leaves)), list(following)

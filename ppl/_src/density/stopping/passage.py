@@ -136,9 +136,9 @@ def _by_whole_steps(
     goes_on: bool,
     limit: Var,
 ) -> bool:
-    loop, moves, name = outcome.loop, Model(increment), test.primitive.name
+    loop, moves, name = outcome.loop, Model(increment.pruned()), test.primitive.name
     span, first = moves.ranges[increment.outputs[0]], loop.firsts[index]
-    if loop.bound is not None or not loop.tests_first(index):
+    if loop.bound is not None or not loop.tests_first(index) or not moves.draws():
         return False
     if name in COMPARISONS:
         smaller, _, is_strict = ordered(test)

@@ -25,7 +25,7 @@ Flag = tuple[Var, bool]  # with the value that it has while the loop goes on
 
 
 def _all_hold(flags: Sequence[Flag], *values: Any) -> Any:
-    each = (x.astype(bool) if value else ~x.astype(bool) for x, (_, value) in zip(values, flags))
+    each = (jnp.asarray(x, bool) if value else ~jnp.asarray(x, bool) for x, (_, value) in zip(values, flags))
     return functools.reduce(jnp.logical_and, each)
 
 

@@ -124,7 +124,7 @@ def until_closing(model: Model, cumsum: JaxprEqn) -> Offer:
         is_before = (
             edit.call(lambda is_early, c: is_early == (c > 0), is_before, scale) if may_fall else is_before
         )
-    elif _presumed_sign(model, cumsum, trail) < 0:
+    elif _presumed_sign(model, cumsum, trail) <= 0:
         return None
     else:
         own = [

@@ -65,13 +65,16 @@ def gate(model: Model, equation: JaxprEqn) -> Offer:
     """`flag * x` has an atom at zero."""
     if (found := _gated_noise(model, equation)) is None:
         return None
-    return model.rewrite(equation, functools.partial(gated, is_flag=model.is_flag(found[0])), found)
+    factor, x = found
+    if model.is_flag(factor):
+        return model.rewrite(equation, functools.partial(gated, is_flag=True), [model.uncast(factor), x])
+    return model.rewrite(equation, gated, found)
 
 
 def gated(factor: Any, x: Any, is_flag: bool = False) -> Any:
     """The product, as a choice between zero and an invertible map of x."""
     scaled = x if is_flag else jnp.where(factor == 0, jnp.ones_like(factor), factor) * x
-    return jnp.where(factor != 0, scaled, jnp.zeros_like(x))
+    return jnp.where(factor.astype(bool), scaled, jnp.zeros_like(x))
 
 
 def hides_an_atom(model: Model, density: Density) -> bool:

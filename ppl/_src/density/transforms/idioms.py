@@ -7,12 +7,12 @@ from typing import Any
 
 import jax.numpy as jnp
 from jax import lax, random
-from jax.extend.core import JaxprEqn, jaxpr_as_fun
+from jax.extend.core import JaxprEqn, Var, jaxpr_as_fun
 
 from ppl._src.analysis.narrow import bind_elementwise
 from ppl._src.density.integrate.conjugate.editing import Edit
 from ppl._src.density.integrate.gaussian.conditioning import are_correlated
-from ppl._src.density.integrate.sums.terms import factor_of, terms_at
+from ppl._src.density.integrate.sums.terms import terms_at
 from ppl._src.density.measures.finding import (
     is_private,
     pushforward,
@@ -162,26 +162,27 @@ def difference(model: Model, equation: JaxprEqn) -> Offer:
 
 
 def scaled_power(model: Model, power: JaxprEqn) -> Offer:
-    """`(c * x) ** p` is `c ** p * x ** p` for a positive draw x. It is no fold, whatever the sign of c."""
-    x, exponent = power.invars
-    for term in (
-        terms_at(model, x, power)
-        if model.ranges[x].low < 0 and x.aval.shape == power.outvars[0].aval.shape
-        else ()
-    ):
-        form, is_positive = (
-            term.form,
-            model.ranges[term.start].low >= 0 and term.start.aval.dtype == x.aval.dtype,
-        )
-        is_known = all(factor.var not in model.varying for factor in form.factors)
-        if is_positive and is_known and not (form.is_shifted or form.masks or form.fold):
-            edit, raised = Edit(model, power), lambda x, p: bind_elementwise(power, [x, p], spread=False)
-            parts = (
-                edit.call(raised, var, exponent) for var in (factor_of(edit, form, x.aval.dtype), term.start)
-            )
-            edit.define(power.outvars[0], edit.call(jnp.multiply, *parts))
-            return edit.done()
-    return None
+    """`(c * x) ** p` is `c ** p * x ** p` for a positive x. It is no fold, whatever the sign of c."""
+    (x, exponent), factors = power.invars, list[tuple[JaxprEqn, Var]]()
+    base = x
+    while model.ranges[base].low < 0 and (step := model.graph.maker(base, ["mul", "div", "neg", "copy"], ())):
+        random = [var for var in step.invars if var in model.varying]
+        is_scaled = len(random) == 1 and (step.primitive.name != "div" or random[0] is step.invars[0])
+        if not (
+            is_scaled and model.only_reader(base) and random[0].aval.shape == power.outvars[0].aval.shape
+        ):
+            return None
+        factors, base = [(step, random[0]), *factors], random[0]
+    if not factors or model.ranges[base].low < 0 or not is_float(base.aval):
+        return None
+    edit, raised = Edit(model, power), lambda x, p: bind_elementwise(power, [x, p], spread=False)
+    scale = edit.call(lambda: jnp.ones((), x.aval.dtype))
+    for step, own in factors:
+        operands = (scale if var is own else edit.narrow(var) for var in step.invars)
+        scale = edit.call(lambda *xs, step=step: bind_elementwise(step, xs, spread=False), *operands)
+    parts = (edit.call(raised, var, exponent) for var in (scale, base))
+    edit.define(power.outvars[0], edit.call(jnp.multiply, *parts))
+    return edit.done()
 
 
 def product_of_exponentials(model: Model, equation: JaxprEqn) -> Offer:

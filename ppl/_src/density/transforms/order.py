@@ -261,15 +261,13 @@ def in_order(model: Model, equation: JaxprEqn) -> Offer:
     kept = kept if bounds.is_integer else places_read(model, equation.outvars[0], axis)
     rows = [n for i, n in enumerate(operand.aval.shape) if i != axis]
     name = f"sorted {' and '.join(dict.fromkeys(part.name for part in parts))}"
-    reader = model.only_reader(equation.outvars[0])
-    is_one = len(kept) == 1 < size and reader and reader.outvars[0].aval.size == math.prod(rows)
-    if reader and is_one and _keeps_the_rows(model, reader, axis, kept[0]):
-        last = model.only_reader(reader.outvars[0], "squeeze") or reader
+    if not bounds.is_integer and size > 1 and (picked := _one_place(model, equation.outvars[0], axis)):
+        last, place = picked
         common = name, last.outvars[0].aval, bounds, parts
         one = (
-            OrderStatistic(*common, columns[0], kept[0])
+            OrderStatistic(*common, columns[0], place)
             if alike
-            else UnlikeOrderStatistic(*common, columns, kept[0])
+            else UnlikeOrderStatistic(*common, columns, place)
         )
         return as_draw(model, last, one, cone, parts)
     if not alike and size > MAX_UNLIKE:
@@ -295,9 +293,15 @@ def in_order(model: Model, equation: JaxprEqn) -> Offer:
     return if_sound(measure, cone, parts if len(kept) < size else [], replace)
 
 
-def _keeps_the_rows(model: Model, reader: JaxprEqn, axis: int, place: int) -> bool:
-    layout, shape = layout_of(reader, model.graph), reader.invars[0].aval.shape
-    numbers = np.arange(math.prod(shape)).reshape(shape)
-    return layout is not None and bool(
-        (layout.forward([numbers], -1).ravel() == numbers.take(place, axis).ravel()).all()
-    )
+def _one_place(model: Model, ordered: Var, axis: int) -> tuple[JaxprEqn, int] | None:
+    """If all that is read is one place of every row, in their order: the last step of that, and the place."""
+    shape, found = ordered.aval.shape, None
+    numbers = read = np.arange(math.prod(shape)).reshape(shape)
+    while (step := model.only_reader(ordered, *REARRANGING, *READING)) and step.invars[0] is ordered:
+        if (layout := layout_of(step, model.graph)) is None:
+            break
+        (ordered,), read = step.outvars, np.asarray(layout.forward([read], -1))
+        if read.size * shape[axis] == numbers.size and read.size and read.min() >= 0:
+            place = int(np.unravel_index(read.flat[0], shape)[axis])
+            found = (step, place) if (read.ravel() == numbers.take(place, axis).ravel()).all() else found
+    return found

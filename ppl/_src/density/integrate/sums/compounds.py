@@ -19,12 +19,16 @@ from ppl._src.laws.law import law_of, parameter_axes
 
 
 def _keeps_the_count(model: Model, trail: Trail) -> bool:
-    """Whether the steps' constants cancel, as in `(n - 1) + 1`."""
-    if not all(map(model.graph.is_static, terms.known_operands(trail))):
+    """Whether the steps' constants cancel, as in `(n - 1) + 1`. A `where` may mask it."""
+    is_mask = lambda step, var: step.primitive.name == "select_n" and var is not step.invars[0]
+    links = [(step, var) for step, var in trail.links() if not is_mask(step, var)]
+    if len(links) < len(trail.steps) and trail.form.is_shifted:
+        return False
+    if not all(operand is var or model.graph.is_static(operand) for e, var in links for operand in e.invars):
         return False
     for count in (1, 2):
         x = np.full(trail.start.aval.shape, count, trail.start.aval.dtype)
-        for step, var in trail.links():
+        for step, var in links:
             (x,) = evaluate(
                 step, [x if operand is var else model.graph.static(operand) for operand in step.invars]
             )
@@ -55,7 +59,9 @@ def compounded(model: Model, count: JaxprEqn) -> Offer:
             edit.call(chance, edit.parameter(count, 1)),
             edit.draw(EXPONENTIAL, [count, gamma], [], total.aval),
         )
-        edit.define(total, edit.call(lambda x, rate: x / rate.astype(x.dtype), wait, rate))
+        wait = edit.call(lambda x, rate: x / rate.astype(x.dtype), wait, rate)
+        mask = terms.mask_of(edit, trail.form.masks)
+        edit.define(total, edit.call(lambda passes, x: jnp.where(passes, x, 0), mask, wait) if mask else wait)
     else:
         return None
     return edit.done()

@@ -47,7 +47,7 @@ def _counts_like(model: Model, total: JaxprEqn) -> list[JaxprEqn]:
     return sorted(found, key=model.rank.__getitem__)
 
 
-def _probed(derive: Derive, model: Model, rows: Rows, codes: int) -> np.ndarray:
+def _probed(derive: Derive, model: Model, rows: Rows, codes: int) -> Any:
     """For each probe, the codes that can occur. Any other that can makes the density NaN."""
 
     def table(scale: Any) -> Any:

@@ -23,7 +23,7 @@ from ppl._src.laws.stages import MAX_STAGES, STAGES
 def _scales(model: Model, edit: Edit, term: Trail) -> Var | None:
     """The means of the term's stages, along a last axis."""
     law, dtype = law_of(term.draw), term.end.aval.dtype
-    if law not in (EXPONENTIAL, TWO_STAGES, STAGES) or terms.presumed_sign(model, term.form) < 0:
+    if law not in (EXPONENTIAL, TWO_STAGES, STAGES) or terms.presumed_sign(model, term.form) <= 0:
         return None
 
     def scaled(factor: Any, *own: Any) -> Any:

@@ -100,7 +100,10 @@ def _advanced(model: Model, draw: JaxprEqn, step: JaxprEqn, position: int, form:
 
 
 def presumed_sign(model: Model, form: Form) -> int:
-    """The sign of the form's factor, if those that are not known at trace time are positive."""
+    """The factor's sign, if those that are not known at trace time are positive; 0 for both."""
+    known = (var for var, _, _ in form.factors if model.graph.is_static(var))
+    if any(model.ranges[var].low < 0 < model.ranges[var].high for var in known):
+        return 0
     falls = (not less and model.ranges[var].high <= 0 and power % 2 for var, power, less in form.factors)
     return form.sign * (-1) ** sum(falls)
 
