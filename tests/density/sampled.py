@@ -23,7 +23,9 @@ class Survey:
         # Two routes to one atom may round differently.
         is_new = np.diff(self.samples, prepend=-np.inf) > 1e-15 * np.abs(self.samples)
         values, counts = self.samples[is_new], np.diff(np.flatnonzero(is_new), append=len(samples))
-        is_atom = (counts > 1) | (values == np.round(values, 1))
+        gaps = np.diff(values, prepend=-np.inf, append=np.inf)
+        is_crowded = np.minimum(gaps[:-1], gaps[1:]) < 1e-12 * np.abs(values)  # at a pole, a few collide
+        is_atom = (counts > 1 + 2 * is_crowded) | (values == np.round(values, 1))
         self.atoms, self.counts, loose = values[is_atom], counts[is_atom], values[~is_atom]
         # Rare atoms are missed. By Good and Turing they hold 6 / n for each one seen twice, in a Cauchy tail.
         self.missed = 8 * np.sum(counts == 2) / len(samples)
