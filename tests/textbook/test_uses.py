@@ -127,6 +127,41 @@ def folded_tries(key, index, *most):
     )[0]
 
 
+def brood_in_a_random_year(key):
+    def year(own, parents, total):
+        one, other = random.split(own)
+        return random.poisson(one, parents * 0.7 * random.exponential(other)), total + parents
+
+    return walks.until(key, lambda parents, _: parents > 0, year, 2, 0)[1]
+
+
+def two_parts(key, next_hazards):
+    def day(own, is_up, hazards, days):
+        return is_up & ~random.bernoulli(own, hazards), next_hazards(is_up, hazards), days + is_up
+
+    start = jnp.ones(2, bool), jnp.array([0.1, 0.4]), jnp.zeros(2, int)
+    return walks.until(key, lambda is_up, *_: is_up.any(), day, *start)[2]
+
+
+@pytest.mark.parametrize(
+    ("test", "chances"),
+    [(lambda z, w: w * z + 1 > 1, [0.841344746, 0]), (lambda z, w: z / w > 1, [0.5, 0.341344746])],
+)
+def test_a_draw_that_is_compared_after_a_scale_of_zero(test, chances):
+    score = jax.jit(ppl.log_prob(lambda key, w: ((z := random.normal(key)) > 1, test(z, w))))
+    np.testing.assert_allclose([np.exp(score((False, y), 0.0)) for y in (False, True)], chances, 1e-8)
+
+
+def test_an_unsigned_excess_does_not_wrap():
+    excess = lambda key: (x := random.randint(key, (), 0, 5, jnp.uint32)) - jnp.minimum(x, 2)
+    np.testing.assert_allclose(ppl.log_prob(excess)(np.uint32(0)), np.log(0.6), 1e-12)
+
+
+def test_a_high_power_of_a_scaled_draw(float32):
+    found = ppl.log_cdf(lambda key, t: (random.gamma(key, 100.0) / t) ** 25.0)(1.0, 100.0)
+    np.testing.assert_allclose(found, stats.gamma.logcdf(100, 100), 1e-5)
+
+
 def total_of_some(key, draw):
     one, other = random.split(key)
     count = random.poisson(one, 2.0)
@@ -185,6 +220,9 @@ def test_stages_of_close_or_distant_rates(float32):
             "folded",
         ),
         (lambda key: total_of_some(key, random.uniform), "no closed form"),
+        (brood_in_a_random_year, "no closed form"),
+        (lambda key: two_parts(key, lambda is_up, _: jnp.where(is_up[::-1], 0.2, 0.7)), "no closed form"),
+        (lambda key: two_parts(key, lambda _, hazards: hazards[::-1]), "no closed form"),
         (lambda key: (x := random.poisson(key, 1.0, (3,)))[:2].sum() + x[1:].sum(), "no closed form"),
         (lambda key: random.bernoulli(key, jnp.linspace(0, 1, 20_000)).sum(), "limit"),
         (lambda key: (jnp.minimum((t := random.exponential(key, (2,))).min(), 1), t.argmin()), "test_uses"),

@@ -308,3 +308,22 @@ def assurance(y, rate):
 def value_of_a_payment_within_a_term(key, rate):
     death = random.exponential(key) / rate
     return jnp.exp(-death) * (death <= 2)
+
+
+def some_stages(y, p):
+    chosen = [np.array(own, bool) for own in itertools.product([0, 1], repeat=3)]
+    each = [(p ** own.sum() * (1 - p) ** (~own).sum(), np.array([1, 0.5, 4])[own]) for own in chosen[1:]]
+    return np.log(sum(chance * np.exp(stages(y, rates)) for chance, rates in each)) if y else 3 * np.log1p(-p)
+
+
+@likelihood(some_stages, 0.4)
+def stages_that_may_each_be_skipped(key, p):
+    one, other = random.split(key)
+    return (random.bernoulli(one, p, (3,)) * random.exponential(other, (3,)) * jnp.array([1, 2, 0.25])).sum()
+
+
+@likelihood(some_stages, 0.4)
+def skipped_stages_added_one_by_one(key, p):
+    one, other = random.split(key)
+    is_taken, times = random.bernoulli(one, p, (3,)), random.exponential(other, (3,))
+    return is_taken[0] * times[0] + is_taken[1] * 2 * times[1] + is_taken[2] * times[2] / 4

@@ -66,7 +66,8 @@ def _stages_passed(x: Any, scales: Any) -> tuple[Any, Any, Any]:
 
 def _log_density(x: Any, scales: Any) -> Any:
     logs, count, scales = _stages_passed(jnp.maximum(x, jnp.finfo(x.dtype).tiny), scales)
-    return jnp.where(np.arange(1, logs.shape[-1]) == count, logs[..., :-1] - jnp.log(scales), 0).sum(-1)
+    last = jnp.where(np.arange(1, logs.shape[-1]) == count, logs[..., :-1] - jnp.log(scales), 0).sum(-1)
+    return jnp.where(count[..., 0] == 0, -jnp.inf, last)
 
 
 def _tails(x: Any, scales: Any) -> Pair:

@@ -78,6 +78,8 @@ def shared_bound(editor: Analysed, equation: JaxprEqn) -> Offer:
 
 def layer(editor: Analysed, equation: JaxprEqn) -> Offer:
     """`min(x, high) - min(x, low)` and `max(x, low) - max(x, high)` are x clipped to both, less one."""
+    if equation.outvars[0].aval.dtype.kind == "u":
+        return None
     for name, order in (("min", -1), ("max", 1)):
         each = ([*_sides(editor, var, name), (var, None)] for var in equation.invars[::order])
         for (x, low), (same, high) in itertools.product(*each):

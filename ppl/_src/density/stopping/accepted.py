@@ -20,7 +20,7 @@ from ppl._src.errors import Refusal
 from ppl._src.ir.markers import draw_p
 from ppl._src.ir.program import Program, trace
 from ppl._src.laws.law import ODD_FRACTION, WEIGHT, Law, LogTails, Reference, Support, law_of, nearest_integer
-from ppl._src.laws.logspace import Pair
+from ppl._src.laws.logspace import Pair, log_sum
 from ppl._src.special.logarithms import from_smaller
 
 _NEVER = 14  # minus the log of a chance below which a sampler that may be idle does not wait
@@ -63,26 +63,19 @@ def accepted(derive: Derive, rows: Rows, may_be_empty: bool) -> tuple[Law, Calla
             reason, remedy="Redraw the value before it is scaled or censored, and do that after the loop."
         )
 
-    def given_kept(logs: Any, *leaves: Any) -> Any:
-        kept = odds_of(derive, rows, *leaves)[0]
-        return jnp.where(
-            kept == -jnp.inf,
-            -jnp.inf if may_be_empty else jnp.nan,
-            logs - jnp.where(kept == -jnp.inf, 0, kept),
-        )
+    def given(kept: Any, logs: Any) -> Any:
+        is_empty = kept == -jnp.inf
+        return jnp.where(is_empty, -jnp.inf if may_be_empty else jnp.nan, logs - jnp.where(is_empty, 0, kept))
 
     def log_density(y: Any, *leaves: Any) -> Any:
-        return given_kept(joint.log_density(derive, sample_of(y), leaves), *leaves)
-
-    def tail(is_lower: bool, y: Any, *leaves: Any) -> Any:
-        y = jnp.broadcast_to(y, lanes)
-        beyond = rows.then(
-            lambda _, x, is_kept, y: (x <= y if is_lower else x > y) & is_kept, Var(jax.typeof(y))
-        )
-        return given_kept(beyond.table(derive, [True], *leaves, y)[..., 0], *leaves)
+        return given(odds_of(derive, rows, *leaves)[0], joint.log_density(derive, sample_of(y), leaves))
 
     def both(y: Any, *leaves: Any) -> Pair:
-        return from_smaller(*(jnp.where(jnp.isnan(y), y, tail(side, y, *leaves)) for side in (True, False)))
+        y = jnp.broadcast_to(y, lanes)
+        side = lambda _, x, is_kept, y: is_kept.astype(jnp.int32) + (is_kept & (x > y))
+        logs = rows.then(side, Var(jax.typeof(y))).table(derive, [1, 2], *leaves, y)
+        kept = log_sum(logs, -1)
+        return from_smaller(*(jnp.where(jnp.isnan(y), y, given(kept, logs[..., i])) for i in (0, 1)))
 
     def sampler(key: Any, *leaves: Any) -> list[Any]:
         def again(state: tuple[Any, Any, Any]) -> tuple[Any, Any, Any]:

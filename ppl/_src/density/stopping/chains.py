@@ -107,10 +107,10 @@ class _Chain:
             )
             others = set[State]()
             for state in (state for state in found if state[-1]):
-                reached = np.asarray(onward(np.array(state), PROBES))
+                reached = np.asarray(onward(np.array(state), PROBES[PROBES > 0]))
                 found += sorted(distinct(reached[:_FINDING]).difference(found))
-                others |= distinct(reached[_FINDING : _FINDING + 2])
-                if len(found) > MAX_STATES:
+                others |= distinct(reached[_FINDING:])
+                if len(others.union(found)) > MAX_STATES:
                     return None
         ends = sum(not state[-1] for state in found)
         return sorted(found, key=lambda s: -s[-1]) if others <= set(found) and 0 < ends < len(found) else None

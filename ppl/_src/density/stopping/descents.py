@@ -67,9 +67,14 @@ def walked(derive: Derive, outcome: Outcome, index: int, increment: Program, ris
 
 def _is_brood(program: Program, parents: Var) -> bool:
     """Whether the output is a draw from a closed family, whose size is in proportion to the parents."""
-    model = Model(program)
+    model = Model(program.pruned())
     draw = model.graph.maker(model.uncast(program.outputs[0]), ["draw"], ())
-    if draw is None or not (family := FAMILIES.get(law_of(draw))) or not callable(family.size):
+    if (
+        draw is None
+        or model.draws() != [draw]
+        or not (family := FAMILIES.get(law_of(draw)))
+        or not callable(family.size)
+    ):
         return False
     trail = extensions(model, Trail(draw, parents, terms.Form()), terms.affine(model, draw))[-1]
     factors = [factor for factor in trail.form.factors if law_of(draw).name == "binomial"]

@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 import functools
-from collections.abc import Mapping, Sequence
+from collections.abc import Collection, Mapping, Sequence
 from typing import Any
 
 import jax
@@ -27,6 +27,13 @@ Flag = tuple[Var, bool]  # with the value that it has while the loop goes on
 def _all_hold(flags: Sequence[Flag], *values: Any) -> Any:
     each = (jnp.asarray(x, bool) if value else ~jnp.asarray(x, bool) for x, (_, value) in zip(values, flags))
     return functools.reduce(jnp.logical_and, each)
+
+
+def _read_by(program: Program, variables: Sequence[Var]) -> Collection[Var]:
+    """All that they are computed from, other than by way of keys."""
+    producer = {made: step for step in program.equations for made in step.outvars}
+    behind = lambda v: [w for w in producer[v].invars if not is_key(w.aval)] if v in producer else []
+    return reachable(variables, behind)
 
 
 class Stopping:
@@ -104,10 +111,23 @@ class Stopping:
         )
         if not all(stays(i) and whole.outputs[i].aval.shape[: len(lanes)] == lanes for i in own):
             return False
-        inner = Model(going.computing(dict.fromkeys([*(going.outputs[i] for i in own), going.outputs[-1]])))
-        rows = rows_behind(inner, inner.outputs, lanes)
+        is_wide = lambda i: whole.outputs[i].aval.shape[: len(lanes)] == lanes
+        states = whole.inputs[-count:]
+        earlier = lambda i: [
+            states.index(var) for var in _read_by(whole, [whole.outputs[i]]) if var in states
+        ]
+        behind = reachable([*own, *earlier(-1)], earlier)
+        wide, shared = [i for i in behind if is_wide(i)], [i for i in behind if not is_wide(i)]
+        drawn = Model(whole).varying
+        if any(whole.outputs[i] in drawn or any(map(is_wide, earlier(i))) for i in shared):
+            return False
+        model, inner = (
+            Model(p.computing(dict.fromkeys(p.outputs[i] for i in (*wide, -1))).pruned())
+            for p in (whole, going)
+        )
+        rows = rows_behind(inner, [var for var in inner.outputs if var in inner.varying], lanes)
         is_own = rows is not None and len(rows.draws) == len(inner.draws())
-        return is_own and keeps_rows_apart(inner, [going.inputs[i - count] for i in own], lanes)
+        return is_own and keeps_rows_apart(model, [states[i] for i in wide], lanes)
 
     def tests_first(self, index: int) -> bool:
         """Whether the test reads that state itself, and so applies to its first value too."""
@@ -129,9 +149,7 @@ class Stopping:
 
     def states_behind(self, program: Program, variables: Sequence[Var]) -> list[int]:
         """The changing states that they read, other than by way of keys."""
-        producer = {made: step for step in program.equations for made in step.outvars}
-        behind = lambda v: [w for w in producer[v].invars if not is_key(w.aval)] if v in producer else []
-        read = reachable(variables, behind)
+        read = _read_by(program, variables)
         return [i for i, var in enumerate(self.states) if var in read and var in self.changing]
 
     def is_fresh(self, program: Program, var: Var) -> bool:

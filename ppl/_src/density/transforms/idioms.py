@@ -162,7 +162,7 @@ def difference(model: Model, equation: JaxprEqn) -> Offer:
 
 
 def scaled_power(model: Model, power: JaxprEqn) -> Offer:
-    """`(c * x) ** p` is `c ** p * x ** p` for a positive x. It is no fold, whatever the sign of c."""
+    """`(c * x) ** p` is `sign(c) ** p * (|c| * x) ** p` for a positive x, and so no fold."""
     (x, exponent), factors = power.invars, list[tuple[JaxprEqn, Var]]()
     base = x
     while model.ranges[base].low < 0 and (step := model.graph.maker(base, ["mul", "div", "neg", "copy"], ())):
@@ -180,7 +180,8 @@ def scaled_power(model: Model, power: JaxprEqn) -> Offer:
     for step, own in factors:
         operands = (scale if var is own else edit.narrow(var) for var in step.invars)
         scale = edit.call(lambda *xs, step=step: bind_elementwise(step, xs, spread=False), *operands)
-    parts = (edit.call(raised, var, exponent) for var in (scale, base))
+    sizes = edit.call(lambda c, x: jnp.abs(c) * x, scale, base)
+    parts = (edit.call(raised, var, exponent) for var in (edit.call(jnp.sign, scale), sizes))
     edit.define(power.outvars[0], edit.call(jnp.multiply, *parts))
     return edit.done()
 

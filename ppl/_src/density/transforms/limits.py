@@ -15,19 +15,23 @@ from ppl._src.laws.law import Reference, law_of, safe_log
 _UNDONE = ("add", "sub", "mul", "div", "neg", "abs", "exp", "copy")
 
 
-def _is_below(step: JaxprEqn, position: int, x: Any, limit: Any, other: Any = None) -> Any:
-    """Whether the step's result is below the limit. Ties have no mass."""
-    name = step.primitive.name
+def _is_below(step: JaxprEqn, position: int, is_strict: bool, x: Any, limit: Any, other: Any = None) -> Any:
+    """Whether the step's result is below the limit. After a product with zero, ties have mass."""
+    name, (below, above) = (
+        step.primitive.name,
+        (jnp.less, jnp.greater) if is_strict else (jnp.less_equal, jnp.greater_equal),
+    )
     if name in ("mul", "div"):
         edge = limit * other if name == "div" else limit / jnp.where(other == 0, 1, other)
-        return jnp.where(other == 0, limit > 0, (x < edge) == (other > 0))
+        scaled = jnp.where(jnp.signbit(other), above(x, edge), below(x, edge))
+        return scaled if name == "div" else jnp.where(other == 0, below(0, limit), scaled)
     if name == "sub":
-        return x > other - limit if position else x < limit + other
+        return above(x, other - limit) if position else below(x, limit + other)
     if name == "abs":
-        return (x < limit) & (x > -limit)
+        return below(x, limit) & above(x, -limit)
     if name == "exp":
-        return x < safe_log(jnp.maximum(limit, 0))
-    return x > -limit if name == "neg" else x < (limit - other if name == "add" else limit)
+        return below(x, safe_log(jnp.maximum(limit, 0)))
+    return above(x, -limit) if name == "neg" else below(x, limit - other if name == "add" else limit)
 
 
 def moved_to_limit(model: Model, draw: JaxprEqn) -> Offer:
@@ -52,9 +56,7 @@ def moved_to_limit(model: Model, draw: JaxprEqn) -> Offer:
     (x,), (smaller, larger, is_strict) = random(step), ordered(test)
 
     def answer(*operands: Any) -> Any:
-        is_below = _is_below(step, step.invars.index(x), *operands)
-        if step.primitive.name == "mul":  # a product with zero can tie
-            is_below |= (operands[2] == 0) & (operands[1] == 0) & (is_strict != (value is smaller))
+        is_below = _is_below(step, step.invars.index(x), is_strict == (value is smaller), *operands)
         return is_below if value is smaller else ~is_below
 
     others = [var for var in step.invars if var is not x]

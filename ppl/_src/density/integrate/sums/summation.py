@@ -195,4 +195,12 @@ def summation_of(model: Model, equation: JaxprEqn) -> AlongAxes | None:
     kind = {"reduce_sum": AlongAxes, "scatter-add": InSegments}.get(equation.primitive.name)
     found = kind and kind(model, equation)
     dtype = equation.outvars[0].aval.dtype
-    return found if found and found.operand.aval.size and dtype.kind in "if" and dtype.itemsize >= 4 else None
+    return (
+        found
+        if found
+        and found.operand.aval.size
+        and equation.params.get("axes") != ()
+        and dtype.kind in "if"
+        and dtype.itemsize >= 4
+        else None
+    )
