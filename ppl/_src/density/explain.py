@@ -165,12 +165,15 @@ def _explain_inverse(program: Program, rows: list[Row], *outputs: Any) -> None:
     invert.require_complete(derivation)
 
 
+_KEY_STEPS = {f"random_{name}" for name in ("split", "fold_in", "wrap", "unwrap", "seed", "clone")}
+
+
 def _as_sampler(f: Callable[..., Any], args: Any, kwargs: dict[str, Any]) -> Program | TypeError:
     try:
         program, _ = staged_sampler(f, args, kwargs)
     except TypeError as error:
         return error
-    draws = {"draw", "random_bits"} & vocabulary(program.equations)
+    draws = any(name.startswith(("draw", "random_")) for name in vocabulary(program.equations) - _KEY_STEPS)
     return program if draws or not args else TypeError("The function draws nothing.")
 
 
