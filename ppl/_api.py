@@ -6,6 +6,7 @@ from ppl._src.density.export.to_tfp import as_bijector, as_distribution
 from ppl._src.density.label_probabilities import label_probabilities
 from ppl._src.density.log_cdf import log_cdf, log_survival, quantile
 from ppl._src.density.log_prob import log_prob
+from ppl._src.density.sampled import sample_and_log_prob
 from ppl._src.density.truncation import truncate
 from ppl._src.engine.cell import Cell
 from ppl._src.engine.propagate import propagate
@@ -16,7 +17,7 @@ from ppl._src.inversion.cell import InverseAndILDJ
 from ppl._src.inversion.custom import custom_inverse
 from ppl._src.inversion.register import register_binary, register_elementwise
 from ppl._src.inversion.registry import ildj_registry
-from ppl._src.inversion.vouching import contractive, monotone
+from ppl._src.inversion.vouching import contractive, invertible, monotone
 from ppl._src.ir.stage import stage
 from ppl._src.laws.objects.bijector import bijector
 from ppl._src.laws.objects.registry import register_distribution

@@ -51,9 +51,14 @@ class Density:
     """The density of a lifted model at one sample, if inversion recovers all the draws that it needs."""
 
     def __init__(
-        self, model: Model, sample: Sequence[jax.Array], signs: Mapping[Var, int] | None = None
+        self,
+        model: Model,
+        sample: Sequence[jax.Array],
+        signs: Mapping[Var, int] | None = None,
+        values: dict[Var, Any] | None = None,
     ) -> None:
-        """`signs` picks one preimage at each fold."""
+        """`signs` picks one preimage at each fold. `values` are those of the run that drew the sample."""
+        self._values = values
         self._sample, self._signs = sample, signs
         self._lineage = model.lineage
         self.program = model.circuit
@@ -88,7 +93,7 @@ class Density:
             checks_forward=True,
             on_lattice=lattice.made_of_atoms_alone(self.program, self.draws),
         )
-        derivation = Derivation(self.program, rule_with_draws, mode, solvers=SOLVERS)
+        derivation = Derivation(self.program, rule_with_draws, mode, self._values, SOLVERS)
         for index, (var, (value, terms, outside)) in enumerate(zip(self.program.outputs, self._outputs)):
             derivation.observe(
                 var,
@@ -137,7 +142,7 @@ class Density:
         derivation = self.derivation
         if self.refusal:
             raise self.refusal
-        if self._unguarded_flags(derivation) is None:
+        if self._values or self._unguarded_flags(derivation) is None:
             return self._total()
         traced = [var for var, value in self.program.constants.items() if isinstance(value, jax.core.Tracer)]
         fixed = self.program.given(dict.fromkeys(traced))
@@ -279,6 +284,13 @@ class Density:
             self._plates.require_independent(
                 self.draws, [derivation.given_count(d.outvars) for d in self.draws]
             )
+
+    @property
+    def is_one_to_one(self) -> bool:
+        """Whether the sample shows every draw whole, and nothing else."""
+        cells = self.derivation.cells
+        is_whole = all(cells[draw.outvars[0]].given is masks.ALL for draw in self.draws)
+        return not self.refusal and not self._checked and is_whole
 
     def _scored(self, derivation: Derivation) -> list[JaxprEqn]:
         return [draw for draw in self.draws if derivation.cells[draw.outvars[0]].given is not NONE]

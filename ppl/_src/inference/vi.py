@@ -9,7 +9,7 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 
-from ppl._src.density.log_prob import log_prob
+from ppl._src.density.sampled import sample_and_log_prob
 from ppl._src.inference.covariates import Applied, applied
 from ppl._src.inference.extra import optional
 from ppl._src.inference.failures import naming_failures
@@ -113,14 +113,14 @@ def _program(model: Applied, simulator: Simulator, observed: Any, guide: Applied
         )
     sampler = lambda key, params: named_values(lambda key: guide(key, params), key)[0]
     sampler.__wrapped__ = guide  # type: ignore[attr-defined]
-    density = log_prob(sampler)
+    scored = sample_and_log_prob(sampler)
     joined = lambda values: jnp.concatenate([values[name].ravel() for name in target.windows]).astype(
         target.dtype
     )
 
     def loss(params: Any, key: Any) -> jax.Array:
-        values = sampler(key, params)
-        return density(values, params) - target.log_density(joined(values))
+        values, density = scored(key, params)
+        return density - target.log_density(joined(values))
 
     return _Family(target, params, lambda key, p: joined(sampler(key, p)), jax.value_and_grad(loss), None)
 

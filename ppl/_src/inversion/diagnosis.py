@@ -13,7 +13,10 @@ from ppl._src.inversion.derivation import Derivation
 from ppl._src.ir.source import location_of
 
 CHOOSE_YOURSELF = "To choose one yourself, wrap the step in ppl.custom_inverse."
-SUPPLY_YOURSELF = "If you know the inverse, wrap the step in ppl.custom_inverse."
+SUPPLY_YOURSELF = (
+    "If you know the inverse, wrap the step in ppl.custom_inverse; if only that there is one, in"
+    " ppl.invertible."
+)
 
 _LOSSY = {
     *("mod", "floor_divide", "trunc"),

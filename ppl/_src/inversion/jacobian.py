@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import dataclasses
 from collections.abc import Callable, Iterable
-from typing import Any
+from typing import Any, NamedTuple
 
 import jax
 import jax.numpy as jnp
@@ -82,18 +82,29 @@ def log_abs_determinant(function: Callable[[Any], Any], x: Any) -> jax.Array:
     leaves = jax.tree.leaves(x)
     if is_elementwise(program):
         return log_abs(jax.jvp(program, leaves, [jnp.ones_like(leaves[0])])[1][0])
+    return jnp.linalg.slogdet(dense(function, x).matrix(ravel_pytree(leaves)[0]))[1]
+
+
+class Dense(NamedTuple):
+    """A square map on one flat vector, with its Jacobian. Some have derivatives in reverse mode alone."""
+
+    function: Callable[[Any], Any]
+    is_reverse_only: bool
+
+    def matrix(self, flat: Any) -> Any:
+        return (jax.jacrev if self.is_reverse_only else jax.jacfwd)(self.function)(flat)
+
+
+def dense(function: Callable[[Any], Any], x: Any) -> Dense:
+    program, (leaves, structure) = bare_program(function, x), jax.tree.flatten(x)
     flat, unravel = ravel_pytree(leaves)
     if flat.size > MAX_DENSE_SIZE or flat.size != sum(var.aval.size for var in program.outputs):
         reason = (
             f"a dense Jacobian must be square with at most {MAX_DENSE_SIZE} inputs, and this has {flat.size}"
         )
         raise Refusal(reason, remedy="Supply the log-Jacobian yourself, or `vmap` the function over a batch.")
-    run: Any = program
-    jacobian: Any = jax.jacfwd
-    if "custom_vjp_call" in vocabulary(
-        program.equations
-    ):  # a library's solver, whose loop has no derivative but its own
-        _require_plain(flatten(trace(function, x)[0]).pruned().equations)
-        run = lambda *xs: function(jax.tree.unflatten(jax.tree.structure(x), xs))
-        jacobian = jax.jacrev
-    return jnp.linalg.slogdet(jacobian(lambda v: ravel_pytree(run(*unravel(v)))[0])(flat))[1]
+    if "custom_vjp_call" not in vocabulary(program.equations):
+        return Dense(lambda v: ravel_pytree(program(*unravel(v)))[0], False)
+    # A library's solver, whose loop has no derivative but its own.
+    _require_plain(flatten(trace(function, x)[0]).pruned().equations)
+    return Dense(lambda v: ravel_pytree(function(jax.tree.unflatten(structure, unravel(v))))[0], True)

@@ -1,4 +1,4 @@
-"""`monotone` and `contractive`: properties that the user vouches for, where the library has no proof."""
+"""Properties that the user vouches for, where the library has no proof."""
 
 from __future__ import annotations
 
@@ -13,9 +13,11 @@ from jax import lax
 
 from ppl._src.analysis.intervals import Interval
 from ppl._src.errors import Refusal
-from ppl._src.inversion.jacobian import bare_program
+from ppl._src.inversion.jacobian import bare_program, log_abs_determinant
 from ppl._src.inversion.solvers.contraction import Contraction
 from ppl._src.inversion.solvers.monotone import bracketed_root
+from ppl._src.inversion.solvers.newton import root
+from ppl._src.inversion.terms import spread
 from ppl._src.ir.markers import Hoisted, Mark, custom_inverse_p, hoist
 from ppl._src.ir.stage import require_callable
 
@@ -91,3 +93,23 @@ def contractive(g: Function) -> Function:
     """
     require_callable(g, "contractive")
     return _marked("contractive", g, Contraction)
+
+
+def invertible(f: Function) -> Function:
+    """Vouches that `f(x, ...)` is a smooth one-to-one map from an array x to one of the same shape.
+
+    The result computes `f`. It is inverted by Newton's method, with implicit derivatives, and its
+    log-determinant comes from autodiff. Both are NaN where the search does not converge, as outside the range
+    of `f`. The Jacobian is dense, so x may have at most 2,048 elements: map over a batch with `jax.vmap`.
+    """
+    require_callable(f, "invertible")
+    return _marked("invertible", f, lambda traced: functools.partial(_solve_square, traced))
+
+
+def _solve_square(traced: Hoisted, operands: Sequence[Any], outputs: Sequence[Any], exact: Any) -> Any:
+    *known, x = operands
+    if x is not None or any(value is None for value in known):
+        raise Refusal("`ppl.invertible` is solved for its first argument, with everything else known")
+    x = exact[-1] if exact else root(traced, outputs[0], known)
+    terms = -spread(log_abs_determinant(functools.partial(traced, *known), x), x.shape)
+    return {len(known): (x, jnp.where(jnp.isnan(x), jnp.nan, terms), None)}

@@ -12,6 +12,7 @@ from tensorflow_probability.python.internal.backend.jax import TensorShape
 from tensorflow_probability.substrates import jax as tfp
 
 from ppl._src.density.log_prob import log_prob, staged_sampler
+from ppl._src.density.sampled import sample_and_log_prob
 from ppl._src.errors import NoDensityError, NonInvertibleError, refusing_with
 from ppl._src.inversion.api import forward_and_fldj, inverse_and_ildj, staged_for_inversion
 from ppl._src.inversion.derivation import Derivation, Mode
@@ -100,7 +101,7 @@ class FunctionBijector(tfp.bijectors.Bijector):
 class FunctionDistribution(tfp.distributions.Distribution):
     def __init__(self, f: Function, args: tuple[Any, ...], kwargs: dict[str, Any]) -> None:
         self._f, (self._args, self._kwargs) = f, as_arguments((args, kwargs))
-        self._scorer = log_prob(f)
+        self._scorer, self._scored_sampler = log_prob(f), sample_and_log_prob(f)
         with refusing_with(NoDensityError, location_of_definition(f)):
             self._types = staged_sampler(f, self._args, self._kwargs)[1]
         super().__init__(
@@ -132,13 +133,18 @@ class FunctionDistribution(tfp.distributions.Distribution):
     def _batch_shape_tensor(self) -> Any:
         return np.array([], np.int32)
 
-    def _call_sample_n(self, sample_shape: Any, seed: Any) -> Any:
+    def _for_each_key(self, draw: Function, sample_shape: Any, seed: Any) -> Any:
         if seed is None:
             raise ValueError("Expected a PRNG key, as in `sample(seed=key)`.")
         shape = tuple(map(int, np.ravel(sample_shape)))
-        if not shape:
-            return self._ppl_sampler(seed)
-        return _over_leading_axes(self._ppl_sampler, len(shape))(jax.random.split(seed, shape))
+        return _over_leading_axes(draw, len(shape))(jax.random.split(seed, shape)) if shape else draw(seed)
+
+    def _call_sample_n(self, sample_shape: Any, seed: Any) -> Any:
+        return self._for_each_key(self._ppl_sampler, sample_shape, seed)
+
+    def _sample_and_log_prob(self, sample_shape: Any, seed: Any) -> Any:
+        scored = lambda key: self._scored_sampler(key, *self._args, **self._kwargs)
+        return self._for_each_key(scored, sample_shape, seed)
 
     def _call_log_prob(self, value: Any, name: str) -> Any:
         """In place of TFP's own, which would cast a fractional count to an integer."""
