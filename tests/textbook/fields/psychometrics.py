@@ -83,7 +83,7 @@ def race_terms(y, drifts, bound, delay):
 
 @likelihood(race_terms, np.array([2.5, 1.6]), 1.2, 0.25, impossible=[(0, 0.2)])
 def racing_diffusion_choice_and_time(key, drifts, bound, delay):
-    finish = bound / drifts * random.wald(key, bound * drifts, (2,))
+    finish = bound**2 * random.wald(key, 1 / (bound * drifts), (2,))
     return jnp.argmin(finish), delay + jnp.min(finish)
 
 
