@@ -13,9 +13,8 @@ from tests.density.scoring import keyed
 KEY = random.key(3)
 
 
-def series(key, a):
-    step = lambda x, own: (a * jnp.tanh(x) + random.normal(own),) * 2
-    return lax.scan(step, 0.0, random.split(key, 5))[1]
+def steps(key, advance):
+    return lax.scan(lambda x, own: (advance(own, x),) * 2, 0.0, random.split(key, 5))[1]
 
 
 def until_positive(key, a):
@@ -27,7 +26,7 @@ SAMPLERS = {
     "hierarchy": keyed(
         lambda k, a: {"s": (s := ppl.random.gamma(next(k), a)), "y": s * random.normal(next(k), (3,))}
     ),
-    "series": series,
+    "series": lambda key, a: steps(key, lambda own, x: a * jnp.tanh(x) + random.normal(own)),
     "hybrid": keyed(
         lambda k, a: (
             n := random.bernoulli(next(k), jax.nn.sigmoid(a)),
@@ -49,6 +48,10 @@ SAMPLERS = {
         )
     ),
     "copula": lambda key, a: -jnp.log1p(-jax.scipy.stats.norm.cdf(a * random.normal(key))),
+    "constant": lambda key, a: (a * random.normal(key), 1.0),
+    "folds in a loop": lambda key, a: steps(key, lambda own, x: jnp.abs(a * x + random.normal(own))),
+    "fresh folds in a loop": lambda key, a: steps(key, lambda own, x: jnp.abs(a + random.normal(own))),
+    "state as a parameter": lambda key, a: steps(key, lambda own, x: ppl.random.gamma(own, a + x)),
     "rejection": until_positive,
 }
 

@@ -79,7 +79,11 @@ def lift(model: Model, history: History, folds: bool = True) -> Model:
     if folds:
         _keep_probabilities(model)
     sweep(model, _lifting("cond", functools.partial(_as_one_draw, history)), history)
-    sweep(model, _lifting("scan", functools.partial(_out_of_loop, lift, history)), history)
+    sweep(
+        model,
+        _lifting("scan", functools.partial(_out_of_loop, functools.partial(lift, folds=folds), history)),
+        history,
+    )
     if folds:
         sweep(model, phases.EARLY_LINKS, History())
         sweep(model, phases.BRANCHING, history)

@@ -6,6 +6,7 @@ from collections.abc import Callable
 from typing import Any
 
 import jax
+import jax.numpy as jnp
 from jax.extend.core import JaxprEqn
 
 from ppl._src.density import phases
@@ -35,9 +36,15 @@ def _as_drawn(program: Program, key: Any) -> tuple[list[Any], Any] | None:
     # A draw that stands for a branch, or for a loop that stops, does not use its key as the program does.
     if any(change.equation.primitive.name in ("cond", "while") for change in history.changes):
         return None
+    # A loop whose draws take their parameters from its state has become a cycle, which cannot be run.
+    places = {var: place for place, step in enumerate(model.program.equations) for var in step.outvars}
+    if any(
+        places.get(var, -1) >= place for place, e in enumerate(model.program.equations) for var in e.invars
+    ):
+        return None
     values = model.program.values(key)
     sample, drawn = (
-        [values[var] for var in model.outputs],
+        [jnp.asarray(values[var]) for var in model.outputs],
         {e.invars[0]: values[e.outvars[0]] for e in model.draws()},
     )
     for phase in (phases.MARGINS, phases.INTO_BRANCHES):
@@ -88,9 +95,7 @@ def sample_and_log_prob(f: Any) -> Callable[..., tuple[Any, Any]]:
                 found = _as_drawn(program, own) if is_same_kind else None
             sample = found[0] if found else jax.tree.leaves(f(key, *args, **kwargs))
             with numpy_promotion():
-                total = (
-                    found[1] if found else density_of(program, list(map(jax.numpy.asarray, sample))).total()
-                )
+                total = found[1] if found else density_of(program, list(map(jnp.asarray, sample))).total()
             return jax.tree.unflatten(jax.tree.structure(shapes), sample), total
 
     def call(key: Any, /, *args: Any, **kwargs: Any) -> tuple[Any, Any]:

@@ -70,9 +70,26 @@ def test_a_density_under_vmap_in_float32(float32):
     np.testing.assert_allclose(found, expected, 1e-4)
 
 
-def test_outside_the_range_is_nan():
-    x, ildj = ppl.inverse_and_ildj(ppl.invertible(lambda x: jnp.tanh(x + x[::-1] / 2)))(jnp.array([0.5, 1.5]))
-    assert np.isnan(x).all() and np.isnan(ildj)
+MIXING, SCALES = np.array([[1, 0.3], [0.2, 1]], np.float32), np.array([1e6, 1], np.float32)
+
+
+@pytest.mark.parametrize(
+    ("f", "outputs"),
+    [
+        (lambda x: SCALES * jnp.tanh(MIXING @ x), [[5e5, 20], [5e5, 1.5]]),
+        (lambda x: jax.nn.sigmoid(MIXING @ x), [[-1e-5, 0.5], [1.00001, 0.5]]),
+        (lambda x: jnp.exp(x) + jnp.exp(2 * x), [-1e-5, -1e-6]),
+    ],
+)
+def test_outside_the_range_is_nan(f, outputs, float32):
+    x, ildj = jax.vmap(ppl.inverse_and_ildj(ppl.invertible(f)))(jnp.array(outputs))
+    assert np.isnan(x).all() and np.isnan(ildj).all()
+
+
+@pytest.mark.parametrize("curve", [jnp.tanh, lambda x: x + x**3])
+def test_outputs_of_unlike_sizes(curve, float32):
+    f, x = lambda x: SCALES * curve(MIXING @ x), random.uniform(random.key(0), (200, 2), minval=-2, maxval=2)
+    np.testing.assert_allclose(jax.vmap(ppl.inverse(ppl.invertible(f)))(jax.vmap(f)(x)), x, atol=2e-5)
 
 
 def test_refusals():

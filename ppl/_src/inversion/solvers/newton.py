@@ -14,39 +14,53 @@ from ppl._src.inversion import jacobian
 
 MAX_STEPS = 200
 _HALVINGS = 40
+_DRIFT = 1e-3  # of the solution, by which one more step may move it
 _ROUNDINGS = 256  # of the numbers that went into an output, by which it may be missed
 
 
 def _searched(square: jacobian.Dense, y: Any) -> Any:
     """Each step must shrink the residual. The result is NaN unless that ends at the level of rounding."""
-    miss = lambda residual: jnp.nan_to_num(jnp.linalg.norm(residual), nan=jnp.inf, posinf=jnp.inf)
-    eps = jnp.finfo(y.dtype).eps
-
-    def advance(state: tuple[Any, ...]) -> tuple[Any, ...]:
-        x, residual, _, count = state
-        step = jnp.linalg.solve(square.matrix(x), residual)
-        step = jnp.where(jnp.isfinite(step).all(), step, residual)
-        is_tiny = lambda share: (jnp.abs(share * step) <= eps * jnp.abs(x)).all() | (share < 2.0**-_HALVINGS)
-        is_poor = lambda trial: (
-            ~(miss(trial[1]) < (1 - 1e-4 * trial[0]) * miss(residual)) & ~is_tiny(trial[0])
-        )
-        halved = lambda trial: (trial[0] / 2, square.function(x - trial[0] / 2 * step) - y)
-        share, after = lax.while_loop(is_poor, halved, halved((jnp.asarray(2, y.dtype), residual)))
-        is_better = miss(after) < miss(residual)
-        return (
-            *(jnp.where(is_better, *pair) for pair in ((x - share * step, x), (after, residual))),
-            is_better,
-            count + 1,
-        )
-
+    eps, tiny = jnp.finfo(y.dtype).eps, jnp.finfo(y.dtype).tiny
     # The output itself is a good start for a map that is near the identity, but may lie outside the domain.
     starts = jnp.stack([y, jnp.zeros_like(y), jnp.full_like(y, 0.5)])
     outputs = jax.vmap(square.function)(starts)
-    best = jnp.argmin(jax.vmap(miss)(outputs - y))
-    goes_on = lambda state: state[2] & (state[3] < MAX_STEPS) & (state[1] != 0).any()
-    x, residual, _, _ = lax.while_loop(goes_on, advance, (starts[best], outputs[best] - y, True, 0))
-    size = jnp.abs(y) + jnp.abs(square.matrix(x)) @ jnp.abs(x) + jnp.nan_to_num(jnp.abs(outputs[1]), posinf=0)
-    return jnp.where((jnp.abs(residual) <= _ROUNDINGS * eps * size.max()).all(), x, jnp.nan)
+    plain_size = jnp.abs(y) + jnp.nan_to_num(jnp.abs(outputs[1]), posinf=0) + tiny
+
+    def miss(residual: Any, size: Any) -> Any:
+        """Each output counts in proportion to its own size."""
+        return jnp.nan_to_num(jnp.linalg.norm(residual / size), nan=jnp.inf, posinf=jnp.inf)
+
+    def linearised(x: Any, residual: Any) -> tuple[Any, Any]:
+        """Newton's step, and the size of the numbers behind each output."""
+        matrix = square.matrix(x)
+        size = plain_size + jnp.nan_to_num(jnp.abs(matrix) @ jnp.abs(x), posinf=0)
+        rows = jnp.abs(matrix).max(1) + tiny
+        return jnp.linalg.solve(matrix / rows[:, None], residual / rows), size
+
+    def advance(state: tuple[Any, ...]) -> tuple[Any, ...]:
+        x, residual, _, count = state
+        step, size = linearised(x, residual)
+        step, before = jnp.where(jnp.isfinite(step).all(), step, residual), miss(residual, size)
+        is_tiny = lambda share: (jnp.abs(share * step) <= eps * jnp.abs(x)).all() | (share < 2.0**-_HALVINGS)
+        is_poor = lambda trial: ~(miss(trial[1], size) < (1 - 1e-4 * trial[0]) * before) & ~is_tiny(trial[0])
+        halved = lambda trial: (trial[0] / 2, square.function(x - trial[0] / 2 * step) - y)
+        share, after = lax.while_loop(is_poor, halved, halved((jnp.asarray(2, y.dtype), residual)))
+        is_better = miss(after, size) < before
+        x, residual = jnp.where(is_better, x - share * step, x), jnp.where(is_better, after, residual)
+        return x, residual, is_better, count + 1
+
+    def from_next_start(attempt: tuple[Any, Any]) -> tuple[Any, Any]:
+        first = starts[attempt[1]], outputs[attempt[1]] - y, True, 0
+        goes_on = lambda state: state[2] & (state[3] < MAX_STEPS) & (state[1] != 0).any()
+        x, residual, _, _ = lax.while_loop(goes_on, advance, first)
+        step, size = linearised(x, residual)
+        # Just outside the range, the residual is small but the next step is not.
+        is_still = jnp.abs(step) <= _DRIFT * jnp.abs(x).max() + _ROUNDINGS * eps
+        is_root = (is_still & (jnp.abs(residual) <= _ROUNDINGS * eps * size)).all()
+        return jnp.where(is_root, x, jnp.nan), attempt[1] + 1
+
+    has_failed = lambda attempt: jnp.isnan(attempt[0]).any() & (attempt[1] < len(starts))
+    return lax.while_loop(has_failed, from_next_start, (jnp.full_like(y, jnp.nan), 0))[0]
 
 
 def root(function: Callable[..., Any], y: Any, known: Sequence[Any]) -> Any:
