@@ -12,10 +12,9 @@ CASES = {
     for kind in KINDS
     for name, case in cases_of(importlib.import_module(f"tests.textbook.{kind}")).items()
 }
-EVERY_OTHER = [pytest.param(name, marks=[pytest.mark.sweep] * (i % 2)) for i, name in enumerate(CASES)]
 
 
-@pytest.mark.parametrize("name", EVERY_OTHER)
+@pytest.mark.parametrize("name", CASES)
 def test_in_float32(name, float32):
     check(CASES[name])
 

@@ -11,7 +11,7 @@ from scipy import stats
 import ppl
 
 X = np.array([0.3, -1.2, 2.0])
-W = np.array([1.0, 2.0, -0.5])
+W = np.array([1.0, 2.0, -0.5], np.float32)
 
 
 def planar(x, a):
