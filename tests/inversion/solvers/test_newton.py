@@ -11,11 +11,12 @@ from scipy import stats
 import ppl
 
 X = np.array([0.3, -1.2, 2.0])
-W = np.array([1.0, 2.0, -0.5], np.float32)
+W = np.array([1.0, 2.0, -0.5])
 
 
 def planar(x, a):
-    return x + a * W * jnp.tanh(W @ x + 0.3)
+    w = W.astype(x.dtype)
+    return x + a * w * jnp.tanh(w @ x + 0.3)
 
 
 def runge_kutta(x, a):
