@@ -17,7 +17,7 @@ from ppl._src.density.integrate.discrete.marginal import Marginal
 from ppl._src.density.inverted import Density
 from ppl._src.density.log_prob import staged_sampler
 from ppl._src.density.pipeline import density_of
-from ppl._src.errors import Refusal
+from ppl._src.errors import Cause, Refusal
 from ppl._src.inference.locality import own_draws
 from ppl._src.inference.noise import guess_noise
 from ppl._src.inference.simulator import Draw, Placer, Simulator
@@ -190,13 +190,15 @@ def _guesses(simulator: Simulator, names: list[str]) -> Iterator[dict[str, froze
         yield wider
 
 
-def _without_noise(simulator: Simulator, noise: Mapping[str, frozenset[Draw]]) -> Refusal | None:
-    """A name needs no noise if it follows from the other given ones."""
+def _without_noise(
+    simulator: Simulator, noise: Mapping[str, frozenset[Draw]], may_follow: bool = True
+) -> Refusal | None:
+    """A name needs no noise if it follows from the other given ones, and they are discrete."""
     own = simulator.sources_besides(noise)
     for name in (
         name
         for name, draws in noise.items()
-        if not draws and (own[simulator.names[name]] or not any(noise.values()))
+        if not draws and (own[simulator.names[name]] or not any(noise.values()) or not may_follow)
     ):
         return Refusal(
             f"{name!r} has no noise of its own that can be solved for: it may follow from other given"
@@ -222,5 +224,6 @@ def first_accepted(
             try:
                 return attempt(Conditioning(simulator, given, noise, sums_labels))
             except Refusal as refusal:
-                refusals.append(refusal)
+                is_surplus = refusal.cause is Cause.REDUNDANT
+                refusals.append(_without_noise(simulator, noise, not is_surplus) or refusal)
     raise refusals[len(plans) - 1]

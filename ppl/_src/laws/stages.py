@@ -67,7 +67,7 @@ def _stages_passed(x: Any, scales: Any) -> tuple[Any, Any, Any]:
 def _log_density(x: Any, scales: Any) -> Any:
     logs, count, scales = _stages_passed(jnp.maximum(x, jnp.finfo(x.dtype).tiny), scales)
     last = jnp.where(np.arange(1, logs.shape[-1]) == count, logs[..., :-1] - jnp.log(scales), 0).sum(-1)
-    return jnp.where(count[..., 0] == 0, -jnp.inf, last)
+    return jnp.where((count[..., 0] == 0) & (x != 0), -jnp.inf, last)
 
 
 def _tails(x: Any, scales: Any) -> Pair:
