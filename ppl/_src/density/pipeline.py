@@ -77,7 +77,7 @@ def lift(model: Model, history: History, folds: bool = True) -> Model:
     """Takes every draw out of its loops and branches. With `folds`, both preimages of `abs` are summed."""
     _end_loops(model, history)
     if folds:
-        _keep_probabilities(model)
+        keep_probabilities(model)
     sweep(model, _lifting("cond", functools.partial(_as_one_draw, history)), history)
     sweep(
         model,
@@ -105,7 +105,7 @@ def _of_rows(program: Program, sample: Sequence[jax.Array]) -> Density | Margina
     return density_of(program, sample, integrates=False)
 
 
-def _keep_probabilities(model: Model) -> None:
+def keep_probabilities(model: Model) -> None:
     """What must be done for `in_logs` before the steps behind a probability are hidden."""
     for phase in (phases.MARGINS, phases.INTO_BRANCHES):
         sweep(model, phase, History())
@@ -143,7 +143,7 @@ def push_forward(model: Model, history: History) -> Model:
     ]
     opening = _lifting("cond", functools.partial(_opened, history))
     _end_loops(model, history)
-    _keep_probabilities(model)
+    keep_probabilities(model)
     exhaust(
         model,
         [

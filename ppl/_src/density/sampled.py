@@ -13,7 +13,7 @@ from ppl._src.density import phases
 from ppl._src.density.inverted import Density
 from ppl._src.density.log_prob import as_sampler, staged_sampler
 from ppl._src.density.model import Model
-from ppl._src.density.pipeline import density_of, lift
+from ppl._src.density.pipeline import density_of, keep_probabilities, lift
 from ppl._src.density.transforms.gates import hides_an_atom
 from ppl._src.errors import NoDensityError, refusing_with
 from ppl._src.ir.arguments import arguments_of
@@ -47,11 +47,10 @@ def _as_drawn(program: Program, key: Any) -> tuple[list[Any], Any] | None:
         [jnp.asarray(values[var]) for var in model.outputs],
         {e.invars[0]: values[e.outvars[0]] for e in model.draws()},
     )
-    for phase in (phases.MARGINS, phases.INTO_BRANCHES):
-        edits = model.edits
-        sweep(model, phase, History())
-        if model.edits > edits:
-            return None
+    edits = model.edits
+    keep_probabilities(model)
+    if model.edits > edits:
+        return None
     sweep(model, phases.LINKS, History())
 
     def as_before(step: JaxprEqn, operands: list[Any]) -> list[Any]:

@@ -82,8 +82,7 @@ class _Chain:
     def explored(self) -> list[State] | None:
         """Every state that can be reached; None if they are too many, or the arguments decide which."""
         loop, key = self.loop, self.rows.sampler.inputs[0].aval
-        is_read = lambda var: any(var in step.invars for step in loop.goes.equations)
-        limits = [outer for var, outer in zip(loop.goes.inputs, loop.consts) if is_read(var)]
+        limits = [outer for var, outer in zip(loop.goes.inputs, loop.consts) if var in loop.read_by_test]
         if (starts := self.starts()) is None or not all(map(loop.model.graph.is_static, limits)):
             return None
 

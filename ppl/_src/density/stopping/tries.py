@@ -22,13 +22,13 @@ from ppl._src.errors import Refusal
 from ppl._src.laws.discrete import BERNOULLI_OF_LOGS, GEOMETRIC_OF_LOGS
 
 
-def joined_rows(lanes: tuple[int, ...], *values: Any) -> Any:
+def _joined(lanes: tuple[int, ...], *values: Any) -> Any:
     return values[0] if len(values) == 1 else jnp.concatenate([x.reshape(*lanes, -1) for x in values], -1)
 
 
 def _kept(derive: Derive, outcome: Outcome, rows: Rows, stops: bool, may_be_empty: bool) -> Var:
     """For rows of some values and whether the loop goes on: those values, given whether it `stops`."""
-    tries = rows.then(lambda _, *xs: (joined_rows(rows.shape, *xs[:-1]), xs[-1] != stops))
+    tries = rows.then(lambda _, *xs: (_joined(rows.shape, *xs[:-1]), xs[-1] != stops))
     law, sampler = accepted(derive, tries, may_be_empty)
     keys = [draw.invars[0] for draw in rows.draws]
     return outcome.draw(law, tries.leaves, tries.sampler.outputs[0].aval, lambda *xs: sampler(*xs)[0], keys)
@@ -36,7 +36,7 @@ def _kept(derive: Derive, outcome: Outcome, rows: Rows, stops: bool, may_be_empt
 
 def _first_try(loop: Stopping, places: Sequence[int]) -> Rows | None:
     """A try that only the loop reads, made before it: as rows of some states, and whether it begins."""
-    model, read = loop.model, {*loop.goes.outputs, *(var for e in loop.goes.equations for var in e.invars)}
+    model, read = loop.model, loop.read_by_test
     firsts = list(dict.fromkeys(loop.firsts[i] for i in (*places, *loop.tested())))
     if model.varying.isdisjoint(firsts) or any(
         var.aval.shape[: len(loop.lanes)] != loop.lanes for var in firsts
@@ -107,7 +107,7 @@ def redrawn(derive: Derive, outcome: Outcome) -> bool:
             before = (
                 _kept(derive, outcome, first, True, True)
                 if first
-                else outcome.call(functools.partial(joined_rows, lanes), *(loop.firsts[i] for i in places))
+                else outcome.call(functools.partial(_joined, lanes), *(loop.firsts[i] for i in places))
             )
             value = chosen(goes, value, before)
         sizes = (loop.states[i].aval.size // math.prod(lanes) for i in places)

@@ -169,9 +169,14 @@ class Stopping:
         )
         return self.model.ranges[self.firsts[index]].is_integer and model.ranges[var].is_integer
 
+    @property
+    def read_by_test(self) -> set[Var]:
+        """The variables of `goes` that its result follows from."""
+        return {*self.goes.outputs, *(var for step in self.goes.equations for var in step.invars)}
+
     def tested(self) -> list[int]:
         """The states that decide whether the loop begins."""
-        read = {*self.goes.outputs, *(var for step in self.goes.equations for var in step.invars)}
+        read = self.read_by_test
         return [i for i, var in enumerate(self.goes.inputs[len(self.consts) :]) if var in read]
 
     def increment(self, index: int) -> tuple[str, Program] | None:
