@@ -20,7 +20,6 @@ REFUSED = {
     "correlated_random_walk_of_an_elk",
     "neutral_community_species_labels",
     "onset_after_a_three_day_visit",
-    "birnbaum_saunders_fatigue_life",
     "freund_load_sharing_pair",
     "motor_and_home_claims_with_storms",
     "coxian_service_with_rework",

@@ -60,8 +60,12 @@ def _through(equation: JaxprEqn, index: int, axis: int) -> int | None:
         return None if axis in params["axes"] else axis - sum(other < axis for other in params["axes"])
     if name in CUMULATIVE:
         return None if axis == params["axis"] else axis
-    if name == "lookup" and not params["in_axes"]:
-        return axis if index == (params["mark"].name == "searchsorted") else None
+    if name == "lookup":
+        for depth, mapped in enumerate(axes[index] for axes in params["in_axes"]):
+            if mapped == axis:
+                return depth
+            axis -= mapped is not None and mapped < axis
+        return len(params["in_axes"]) + axis if index == (params["mark"].name == "searchsorted") else None
     if name == "fft":
         return axis if axis < len(before) - len(params["fft_lengths"]) else None
     if name == "triangular_solve" and index == 1:

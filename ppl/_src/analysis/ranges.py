@@ -48,18 +48,24 @@ class Ranges:
     """`ranges[var]` works out a variable's interval when first asked."""
 
     def __init__(self, graph: Graph, inputs: dict[Var, Interval] | None = None) -> None:
-        self._graph = graph
+        self.graph, self._inputs = graph, inputs or {}
         self._found = {
-            var: fitted(x, var.aval) if var.aval.dtype == bool else x for var, x in (inputs or {}).items()
+            var: fitted(x, var.aval) if var.aval.dtype == bool else x for var, x in self._inputs.items()
         }
         self._integer_inputs = {var for var, interval in self._found.items() if interval.is_integer}
 
     def __getitem__(self, var: Var) -> Interval:
-        for equation in self._graph.ancestry([var], self):
+        for equation in self.graph.ancestry([var], self):
             results = _propagate(equation, [self._leaf(operand) for operand in equation.invars])
             for output, interval in zip(equation.outvars, results):
                 self._found[output] = fitted(interval, output.aval)
+            if _is_above_its_leg(self, equation):
+                self._found[output] = larger(self._found[output], Interval(0, 0))
         return self._leaf(var)
+
+    def given(self, intervals: dict[Var, Interval]) -> Ranges:
+        """The ranges that hold wherever these variables lie in these intervals."""
+        return Ranges(self.graph, self._inputs | intervals)
 
     def narrow(self, var: Var, interval: Interval) -> None:
         """Sets an interval that the caller knows better, before anything is worked out from it."""
@@ -76,20 +82,42 @@ class Ranges:
     def __contains__(self, var: object) -> bool:
         """Whether the variable's interval needs no look at its operands."""
         assert isinstance(var, Var)
-        is_large = math.prod(var.aval.shape) > _MAX_FOLDED and var in self._graph.producer
-        return var in self._found or (self._graph.is_static(var) and not is_large)
+        is_large = math.prod(var.aval.shape) > _MAX_FOLDED and var in self.graph.producer
+        return var in self._found or (self.graph.is_static(var) and not is_large)
 
     def _leaf(self, var: Var) -> Interval:
         if var not in self._found:
             is_real = not is_key(var.aval) and var.aval.dtype.kind != "c"
-            values = self._graph.static(var).astype(float) if is_real and self._graph.is_static(var) else None
+            values = self.graph.static(var).astype(float) if is_real and self.graph.is_static(var) else None
             if values is None or not values.size:
                 self._found[var] = fitted(REALS, var.aval)
             else:
                 self._found[var] = spanning(
-                    [values.min(), values.max()], bool((values == values.round()).all())
+                    [float(values.min()), float(values.max())], bool((values == values.round()).all())
                 )
         return self._found[var]
+
+
+def leg_of(ranges: Ranges, var: Var, root_name: str = "sqrt") -> tuple[Var, Var] | None:
+    """w and the other operand, if the variable is `hypot(w, c)`, or `sqrt(w**2 + c)` with c not negative."""
+    graph = ranges.graph
+    if root_name == "sqrt" and (step := graph.maker(var, ["hypot"])):
+        return tuple(sorted(step.invars, key=graph.is_static))  # type: ignore[return-value]
+    root = graph.maker(var, [root_name])
+    addition = root and graph.maker(root.invars[0], ["add"])
+    for term, other in itertools.permutations(addition.invars) if addition else ():
+        square = graph.maker(term, ["square", "integer_pow"])
+        if square and square.params.get("y", 2) == 2 and not graph.is_static(term) and ranges[other].low >= 0:
+            return square.invars[0], other
+    return None
+
+
+def _is_above_its_leg(ranges: Ranges, equation: JaxprEqn) -> bool:
+    """`hypot(w, c) ± w` is positive, which intervals alone do not show."""
+    if equation.primitive.name not in ("add", "sub"):
+        return False
+    pairs = [equation.invars, equation.invars[::-1]][: 2 if equation.primitive.name == "add" else 1]
+    return any((leg_of(ranges, length) or [None])[0] is w for length, w in pairs)
 
 
 _MAX_FOLDED = 100_000  # larger constants are bounded from their operands, not computed
@@ -108,6 +136,10 @@ def fitted(interval: Interval, aval: Any) -> Interval:
     if may_wrap and not interval.within(limits.min, limits.max):
         return Interval(limits.min, limits.max, True)
     return Interval(float(np.floor(interval.low)), float(np.ceil(interval.high)), True)
+
+
+def _cosh(x: float) -> float:
+    return math.cosh(x) if x < 700 else INF
 
 
 _ARITHMETIC: dict[str, Callable[..., Interval]] = {
@@ -131,8 +163,8 @@ _ARITHMETIC: dict[str, Callable[..., Interval]] = {
     ),
     "sin": lambda x: wave(x, math.pi / 2),
     "cos": lambda x: wave(x, 0),
-    "cosh": lambda x: Interval(1, INF),
-    "hypot": lambda a, b: POSITIVE,
+    "cosh": lambda x: Interval(math.cosh(min(magnitude(x).low, 700)), _cosh(magnitude(x).high)),
+    "hypot": lambda a, b: Interval(*map(math.hypot, magnitude(a)[:2], magnitude(b)[:2])),
     "squareplus": lambda x, b: POSITIVE,
     "igamma": lambda a, x: UNIT,
     "igammac": lambda a, x: UNIT,

@@ -4,14 +4,28 @@ from __future__ import annotations
 
 import math
 from collections.abc import Callable, Iterable
+from typing import Any
 
+import jax.numpy as jnp
 import numpy as np
 from jax.extend.core import JaxprEqn, Var
 
 from ppl._src.analysis import intervals
-from ppl._src.analysis.intervals import INF, POSITIVE, REALS, UNIT, Interval, hull, point, product
+from ppl._src.analysis.intervals import (
+    INF,
+    POSITIVE,
+    REALS,
+    UNIT,
+    Interval,
+    hull,
+    negated,
+    point,
+    product,
+    reciprocal,
+    total,
+)
 from ppl._src.analysis.layout import LAYOUT_PRIMITIVES
-from ppl._src.analysis.ranges import Ranges
+from ppl._src.analysis.ranges import Ranges, leg_of
 from ppl._src.ir.primitives import IDENTITIES
 
 Line = tuple[float, float]  # slope and intercept
@@ -44,22 +58,67 @@ def line_after(equation: JaxprEqn, lines: dict[Var, Line], ranges: Ranges) -> Li
 
 _KEEP_LINES = {"broadcast_in_dim", "reshape", "squeeze", "convert_element_type"}
 
-# Analytic functions of one operand: where each is defined, and bounds on its derivative there.
-_SMOOTH: dict[str, tuple[Interval, Interval]] = {
-    **dict.fromkeys(["tanh", "atan", "asinh"], (REALS, UNIT)),
-    **dict.fromkeys(["exp2", "expm1", "log_ndtr"], (REALS, POSITIVE)),
-    **dict.fromkeys(["log", "log2", "sqrt"], (POSITIVE, POSITIVE)),
-    **dict.fromkeys(["asin", "atanh", "erf_inv"], (Interval(-1, 1), POSITIVE)),
-    **dict.fromkeys(["logit", "ndtri"], (UNIT, POSITIVE)),
-    "neg": (REALS, point(-1)),
-    "logistic": (REALS, Interval(0, 0.25)),
-    "ndtr": (REALS, Interval(0, 0.39895)),
-    "erf": (REALS, Interval(0, 1.12838)),
-    "erfc": (REALS, Interval(-1.12838, 0)),
-    "sinh": (REALS, Interval(1, INF)),
-    "log1p": (Interval(-1, INF), POSITIVE),
-    "rsqrt": (POSITIVE, Interval(-INF, 0)),
-    "acosh": (Interval(1, INF), POSITIVE),
+
+def _squared(x: Interval) -> Interval:
+    return intervals.power(x, point(2))
+
+
+def _over_root(x: Interval) -> Interval:
+    return intervals.power(x, point(-0.5))
+
+
+def _falling(function: Callable[[float], float], x: Interval) -> Interval:
+    """The range of an even function that falls away from zero."""
+    low, high, _ = intervals.magnitude(x)
+    return Interval(function(high), function(low))
+
+
+def _bell(x: Interval, height: float, rate: float) -> Interval:
+    return _falling(lambda v: height * math.exp(-rate * v * v), x)
+
+
+def _logistic_slope(x: Interval) -> Interval:
+    return _falling(lambda v: math.exp(-v) / (1 + math.exp(-v)) ** 2, x)
+
+
+def _logistic(x: Interval) -> Interval:
+    return Interval(*((1 + math.tanh(end / 2)) / 2 for end in x[:2]))
+
+
+_ONE, _SIGNED = point(1), Interval(-1, 1)
+_one_less = lambda x: total(_ONE, negated(x))
+
+# Analytic functions of one operand: where each is defined, and its derivative from its operand and result.
+_SMOOTH: dict[str, tuple[Interval, Callable[[Interval, Interval], Interval]]] = {
+    "neg": (REALS, lambda x, y: point(-1)),
+    "exp": (REALS, lambda x, y: y),
+    "exp2": (REALS, lambda x, y: product(y, point(math.log(2)))),
+    "expm1": (REALS, lambda x, y: total(y, _ONE)),
+    "square": (REALS, lambda x, y: product(point(2), x)),
+    "sin": (REALS, lambda x, y: intervals.wave(x, 0)),
+    "cos": (REALS, lambda x, y: negated(intervals.wave(x, math.pi / 2))),
+    "tanh": (REALS, lambda x, y: product(point(4), _logistic_slope(product(point(2), x)))),
+    "logistic": (REALS, lambda x, y: _logistic_slope(x)),
+    "atan": (REALS, lambda x, y: reciprocal(total(_ONE, _squared(x)))),
+    "asinh": (REALS, lambda x, y: _over_root(total(_ONE, _squared(x)))),
+    "sinh": (REALS, lambda x, y: intervals.power(total(_ONE, _squared(y)), point(0.5))),
+    "cosh": (REALS, lambda x, y: Interval(*np.sinh(x[:2]).tolist())),
+    "ndtr": (REALS, lambda x, y: _bell(x, 1 / math.sqrt(2 * math.pi), 0.5)),
+    "erf": (REALS, lambda x, y: _bell(x, 2 / math.sqrt(math.pi), 1)),
+    "erfc": (REALS, lambda x, y: negated(_bell(x, 2 / math.sqrt(math.pi), 1))),
+    "log_ndtr": (REALS, lambda x, y: POSITIVE),
+    "log": (POSITIVE, lambda x, y: reciprocal(x)),
+    "log2": (POSITIVE, lambda x, y: reciprocal(product(x, point(math.log(2))))),
+    "log1p": (Interval(-1, INF), lambda x, y: reciprocal(total(_ONE, x))),
+    "log1mexp": (POSITIVE, lambda x, y: POSITIVE),
+    "sqrt": (POSITIVE, lambda x, y: _power_slope(x, point(0.5))),
+    "rsqrt": (POSITIVE, lambda x, y: _power_slope(x, point(-0.5))),
+    "asin": (_SIGNED, lambda x, y: _over_root(_one_less(_squared(x)))),
+    "atanh": (_SIGNED, lambda x, y: reciprocal(_one_less(_squared(x)))),
+    "erf_inv": (_SIGNED, lambda x, y: Interval(0.886, INF)),
+    "logit": (UNIT, lambda x, y: Interval(4, INF)),
+    "ndtri": (UNIT, lambda x, y: Interval(2.506, INF)),
+    "acosh": (Interval(1, INF), lambda x, y: POSITIVE),
 }
 
 
@@ -67,8 +126,9 @@ def _power_slope(x: Interval, p: Interval) -> Interval:
     return product(p, intervals.power(x, Interval(p.low - 1, p.high - 1, p.is_integer)))
 
 
-def _reciprocal_squared(x: Interval) -> Interval:
-    return intervals.reciprocal(intervals.power(x, point(2)))
+def _cosine(leg: Interval, length: Interval) -> Interval:
+    low, high, _ = product(leg, reciprocal(length))
+    return Interval(max(low, -1), min(high, 1))
 
 
 # The partial derivatives of other functions, from their operands' intervals and then their result's.
@@ -77,13 +137,10 @@ _PARTIALS: dict[str, Callable[..., tuple[Interval, ...]]] = {
     "add_any": lambda a, b, y: (point(1), point(1)),
     "sub": lambda a, b, y: (point(1), point(-1)),
     "mul": lambda a, b, y: (b, a),
-    "div": lambda a, b, y: (intervals.reciprocal(b), intervals.negated(product(a, _reciprocal_squared(b)))),
-    "exp": lambda x, y: (y,),
-    "square": lambda x, y: (product(point(2), x),),
+    "div": lambda a, b, y: (reciprocal(b), negated(product(a, reciprocal(_squared(b))))),
     "pow": lambda x, p, y: (_power_slope(x, p), POSITIVE if x.low >= 1 else REALS),
-    "sin": lambda x, y: (intervals.wave(x, 0),),
-    "cos": lambda x, y: (intervals.negated(intervals.wave(x, math.pi / 2)),),
-    "logaddexp": lambda a, b, y: (UNIT, UNIT),
+    "logaddexp": lambda a, b, y: (_logistic(total(a, negated(b))), _logistic(total(b, negated(a)))),
+    "hypot": lambda a, b, y: (_cosine(a, y), _cosine(b, y)),
 }
 SMOOTH_PRIMITIVES = {
     *_SMOOTH,
@@ -103,18 +160,58 @@ def domain_of(equation: JaxprEqn, ranges: Ranges) -> Interval:
 
 
 def natural_domain(equations: Iterable[JaxprEqn], x: Var, ranges: Ranges) -> Interval:
-    """The range of x, without what a `log` or the like of an affine function of it rules out."""
-    lines, (low, high, _) = {x: (1.0, 0.0)}, ranges[x]
+    """The range of x, without the ends that a `log` or the like rules out."""
+    lines, moving, (low, high, _) = {x: (1.0, 0.0)}, {x}, ranges[x]
     for equation in equations:
-        slope, intercept = lines.get(equation.invars[0], (0, 0))
+        operand, allowed = equation.invars[0], domain_of(equation, ranges)
         exponent = ranges[equation.invars[-1]] if equation.primitive.name == "pow" else None
         # An integer exponent admits a negative base.
-        if slope and not (exponent and np.floor(exponent.high) >= exponent.low):
-            ends = sorted((end - intercept) / slope for end in domain_of(equation, ranges)[:2])
-            low, high = max(low, ends[0]), min(high, ends[1])
+        if (
+            operand in moving
+            and allowed != REALS
+            and not (exponent and np.floor(exponent.high) >= exponent.low)
+        ):
+            slope, intercept = lines.get(operand, (0, 0))
+            if slope:
+                ends = sorted((end - intercept) / slope for end in allowed[:2])
+                low, high = max(low, ends[0]), min(high, ends[1])
+            elif low < high:
+                values = lambda a, b, v=operand: ranges.given({x: Interval(a, b)})[v]
+                low = _first_possible(values, allowed, low, high, x.aval.dtype)
+                high = -_first_possible(lambda a, b, f=values: f(-b, -a), allowed, -high, -low, x.aval.dtype)
         if line := line_after(equation, lines, ranges):
             lines[equation.outvars[0]] = line
+        moving.update(equation.outvars)
     return Interval(low, high)
+
+
+def _first_possible(
+    values: Callable[[float, float], Interval], allowed: Interval, low: float, high: float, dtype: Any
+) -> float:
+    """The float up to which all `values` are shown to lie outside an interval, found by halving."""
+    is_ruled_out = lambda end: (found := values(low, end)).high < allowed.low or found.low > allowed.high
+    limits = jnp.finfo(dtype)
+    left, right = max(low, float(limits.min)), min(high, float(limits.max))
+    if not is_ruled_out(left):
+        return low
+    for _ in range(2 * limits.bits):
+        if (middle := float(np.asarray(halfway(left, right), dtype))) in (left, right):
+            break
+        left, right = (middle, right) if is_ruled_out(middle) else (left, middle)
+    return 0.0 if abs(right) <= limits.tiny else right
+
+
+def halfway(low: float, high: float) -> float:
+    """A point between two others: zero, or the middle, or for far ends the middle of their logarithms."""
+    if low < 0 < high:
+        return 0.0
+    if high <= 0:
+        return -halfway(-high, -low) if low < 0 else 0.0
+    if high <= 4 * low:
+        return low / 2 + high / 2
+    if low == 0:
+        return 1.0 if high > 2 else high / 2 if high > 2**-6 else high * high
+    return max(2 * low, low * low) if high == INF else math.sqrt(low) * math.sqrt(high)
 
 
 def slope_bounds(equations: Iterable[JaxprEqn], x: Var, ranges: Ranges) -> Interval | None:
@@ -129,12 +226,17 @@ def slope_bounds(equations: Iterable[JaxprEqn], x: Var, ranges: Ranges) -> Inter
         has_pole = (name == "div" and moving[1] and operands[1].low < 0 < operands[1].high) or (
             name == "pow" and moving[0] and operands[1].low < 0 and operands[0].low < 0 < operands[0].high
         )
-        if has_pole or (moving[0] and not operands[0].within(*domain_of(equation, ranges)[:2])):
+        has_kink = name == "hypot" and ranges[result].low == 0  # beyond it, the map may be flat
+        if has_pole or has_kink or (moving[0] and not operands[0].within(*domain_of(equation, ranges)[:2])):
             return None
-        if name in _SMOOTH or name in _PARTIALS:
-            partials = _SMOOTH[name][1:] if name in _SMOOTH else _PARTIALS[name](*operands, ranges[result])
+        if (found := _through_a_length(equation, slopes, ranges)) is not None:
+            slopes[result] = found
+        elif name in _SMOOTH or name in _PARTIALS:
+            known = (*operands, ranges[result])
+            with np.errstate(over="ignore"):
+                partials = [_SMOOTH[name][1](*known)] if name in _SMOOTH else _PARTIALS[name](*known)
             addends = [product(partial, slope) for partial, slope in zip(partials, moving) if slope]
-            slopes[result] = addends[0] if len(addends) == 1 else intervals.total(*addends)
+            slopes[result] = addends[0] if len(addends) == 1 else total(*addends)
         elif name in ("reduce_sum", "dot_general"):
             if all(moving) and name == "dot_general":
                 return None
@@ -152,3 +254,16 @@ def slope_bounds(equations: Iterable[JaxprEqn], x: Var, ranges: Ranges) -> Inter
             steering = 1 if name == "select_n" else 0
             slopes[result] = hull(*(slope or point(0) for slope in moving[steering:]))
     return slopes[result]
+
+
+def _through_a_length(equation: JaxprEqn, slopes: dict[Var, Interval], ranges: Ranges) -> Interval | None:
+    """The slopes of `sqrt(w**2 + c)` and of w divided by that, whose bounds the chain rule loses far out."""
+    name, (result,), operands = equation.primitive.name, equation.outvars, equation.invars
+    is_smooth = lambda leg: leg and leg[0] in slopes and leg[1] not in slopes and ranges[leg[1]].low > 0
+    if name == "sqrt" and (leg := leg_of(ranges, result)) and is_smooth(leg):
+        return product(_cosine(ranges[leg[0]], ranges[result]), slopes[leg[0]])
+    for w, length in {"div": [operands], "mul": [operands, operands[::-1]]}.get(name, []):
+        leg = leg_of(ranges, length, "sqrt" if name == "div" else "rsqrt")
+        if leg and leg[0] is w and is_smooth(leg):
+            return product(POSITIVE, slopes[w])
+    return None

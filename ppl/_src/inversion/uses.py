@@ -33,10 +33,13 @@ class Uses:
             if self._reader.get(var) is equation:
                 del self._reader[var]
 
+    def only_reader(self, var: Var) -> JaxprEqn | None:
+        return self._reader.get(var) if self.count[var] == 1 else None
+
     def live(self, var: Var, layout_of: Callable[[JaxprEqn], Layout | None]) -> Mask:
         """The elements that may be read: all, unless it leads only to a `where` with a constant mask."""
         for _ in range(_LOOK_AHEAD):
-            reader = self._reader.get(var) if self.count[var] == 1 else None
+            reader = self.only_reader(var)
             name = reader.primitive.name if reader else None
             if reader is None or (name not in ELEMENTWISE and name not in IDENTITIES):
                 break

@@ -10,7 +10,7 @@ import jax
 import numpy as np
 from jax.extend.core import JaxprEqn, Var
 
-from ppl._src.ir.primitives import is_key, may_change_values
+from ppl._src.ir.primitives import is_float, is_key, may_change_values
 from ppl._src.ir.program import Circuit, bind
 
 COPIES = ("copy", "stop_gradient")
@@ -54,6 +54,10 @@ class Graph:
 
     def is_static(self, var: Var) -> bool:
         return var in self._static
+
+    def is_nan(self, var: Var) -> bool:
+        """Whether it is a constant that holds nothing but NaN."""
+        return self.is_static(var) and is_float(var.aval) and bool(np.isnan(self.static(var)).all())
 
     def static(self, var: Var) -> np.ndarray:
         """The value of a static variable."""

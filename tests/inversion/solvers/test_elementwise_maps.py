@@ -55,6 +55,12 @@ MAPS = {
     "pieces in another order": (lambda x: jnp.where(x > 0, -x, 1 - x), V),
     "decreasing": (lambda x: jnp.exp(-x) - x, V),
     "normal mixture": (lambda x: special.ndtr((x[:, None] - KNOTS) / 0.8) @ np.full(4, 0.25), V),
+    "inverse softplus": (lambda x: x + jnp.log(-jnp.expm1(-x)), UNIT),
+    "signs that cancel": (lambda x: x * jnp.exp(x**2 / 10), V),
+    "a cubic with no turn": (lambda x: x**3 - x**2 + x, V),
+    "a bump": (lambda x: x + 0.5 * x * jnp.exp(-(x**2)), V),
+    "Birnbaum and Saunders": (lambda x: (x + jnp.sqrt(x**2 + 1)) ** 2, V),
+    "algebraic sigmoid": (lambda x: x / jnp.sqrt(1 + x**2), V),
     "natural domain": (lambda x: x + jnp.log(x), UNIT),
     "softplus and tanh": (lambda x: nn.softplus(x) + jnp.tanh(2 * x), V),
     "interp": (lambda x: jnp.interp(x, KNOTS, np.array([4.0, 1.0, 0.5, -2.0])), V),
@@ -133,6 +139,10 @@ def test_a_fault_in_traced_values_gives_nan(f, a):
         (lambda x: x - 1 / x, "not shown monotone"),  # it rises on both sides of its pole
         (lambda x: x ** np.linspace(2, 3, 5) + x, "not shown monotone"),  # a whole power takes x < 0
         (lambda x: x**3 - x, "not shown monotone"),
+        (lambda x: x * nn.sigmoid(x), "not shown monotone"),
+        (lambda x: x - 1e-6 * x**2, "not shown monotone"),  # it turns far out
+        (lambda x: x - 1.01 * jnp.tanh(1000 * (x - 7)) / 1000, "not shown monotone"),  # or very briefly
+        (lambda x: x + jnp.sqrt(x * x), "not shown monotone"),
         (lambda x: jnp.where(x > 1, x - 3, x), "overlap"),
         (lambda x: jnp.abs(x) + 0.5 * x, "overlap"),
         (lambda x: jnp.clip(x, -1, 1), "flat"),

@@ -59,6 +59,10 @@ def _invert_without_static_layout(
             _invert_permutation(derivation, equation, inputs[1].value, y)
     elif name.startswith("reduce"):
         derivation.decline(equation, f"`{name}` combines several unknown elements", SUPPLY_YOURSELF)
+    elif name == "select_n" and not inputs[0].top():
+        derivation.decline(
+            equation, "`select_n` ends a map in pieces that is not shown one-to-one", SUPPLY_YOURSELF
+        )
     else:
         reason = f"`{name}` picks its elements by values that are not known at trace time"
         derivation.decline(

@@ -11,6 +11,7 @@ from ppl._src.inversion.solvers import (
     contraction,
     dense,
     differences,
+    guards,
     lookups,
     moebius,
     monotone,
@@ -24,6 +25,7 @@ from ppl._src.inversion.solvers import (
 
 # In order of preference: closed forms come before iterations and dense matrices.
 SOLVERS: tuple[Solver, ...] = (
+    guards.solve,
     scan.solve,
     cond.solve,
     unmasking.select_by_zeros,

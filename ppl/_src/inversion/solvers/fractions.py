@@ -62,6 +62,15 @@ def _add(f: Fraction, g: Fraction) -> Fraction:
     return Fraction(numerator, _product(f.denominator, g.denominator))
 
 
+def negative(f: Fraction) -> Fraction:
+    f = f.over_one_denominator()
+    return Fraction(tuple(None if c is None else -c for c in f.numerator), f.denominator)
+
+
+def difference(f: Fraction, g: Fraction) -> Fraction:
+    return _add(f.over_one_denominator(), negative(g))
+
+
 def _multiply(f: Fraction, g: Fraction) -> Fraction:
     if f.denominator is g.numerator:
         return Fraction(f.numerator, g.denominator)
@@ -83,7 +92,7 @@ def after(
         return f
     f, g = f.over_one_denominator(), g.over_one_denominator()
     if name in ("sub", "neg") and signed:
-        g = Fraction(tuple(None if c is None else -c for c in g.numerator), g.denominator)
+        g = negative(g)
     if name in ("add", "add_any", "sub"):
         constant, other = (f, g) if f.degree == 0 else (g, f)
         is_shift = constant.degree == 0 and constant.denominator is ONE and other.denominator is not ONE

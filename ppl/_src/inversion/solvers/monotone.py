@@ -7,6 +7,7 @@ values, they are assumed and then checked at run time.
 
 from __future__ import annotations
 
+import collections
 import math
 from collections.abc import Callable, Sequence
 from typing import Any
@@ -25,23 +26,41 @@ from ppl._src.inversion.rules.formula import log_abs
 from ppl._src.inversion.solvers.regions import Diagonal, Region, square_region
 from ppl._src.inversion.terms import any_of
 
+_SPLITS, _FEW_SPLITS = 200, 3  # of the domain: for a proof, and for each trial of some assumptions
+_FARTHEST = 4e153  # beyond any root that is sought, and short of where a square overflows
 _MAX_ASSUMED = 12  # traced values
 _WIDER = (Interval(-1, INF), Interval(-INF, 1), POSITIVE, Interval(-INF, 0), Interval(-1, 1))
 _VOUCH = "If it is strictly monotone, say so with `ppl.monotone(f, low=, high=)`."
 
 
-def _is_proved(region: Region, domain: Interval, assumed: dict[Var, Interval]) -> bool:
+def _is_proved(
+    region: Region, domain: Interval, assumed: dict[Var, Interval], splits: int = _FEW_SPLITS
+) -> bool:
+    """Intervals overstate a range, but less so as they narrow; so a stretch that is in doubt is halved."""
     derivation, (x,) = region.derivation, region.inputs
     known = {var: assumed.get(var, derivation.ranges[var]) for var in region.leaves}
-    bounds = slopes.slope_bounds(region.equations, x, Ranges(derivation.graph, {x: domain} | known))
-    return bounds is not None and (bounds.low >= 0) != (bounds.high <= 0)
+    largest, graph = min(float(jnp.finfo(x.aval.dtype).max), _FARTHEST), derivation.graph
+    waiting, rises, falls = collections.deque([domain]), False, False
+    while waiting and not (rises and falls):
+        low, high, _ = waiting.popleft()
+        bounds = slopes.slope_bounds(region.equations, x, Ranges(graph, {x: Interval(low, high)} | known))
+        if bounds is not None and (bounds.low >= 0 or bounds.high <= 0):
+            rises, falls = rises or bounds.high > 0, falls or bounds.low < 0
+            continue
+        # None may mean a pole, which would pass unseen if halving put it at an end.
+        if bounds is None or not splits:
+            return False
+        low, high = max(low, -largest), min(high, largest)
+        middle, splits = slopes.halfway(low, high), splits - 1
+        waiting += [Interval(low, middle), Interval(middle, high)]
+    return rises != falls
 
 
 def _assumptions(region: Region, domain: Interval) -> dict[Var, Interval] | None:
     """Bounds on traced values, as few and as wide as the search finds, under which the proof holds."""
-    if _is_proved(region, domain, {}):
-        return {}
     traced = [var for var in region.leaves if not region.derivation.graph.is_static(var)]
+    if _is_proved(region, domain, {}, _SPLITS):
+        return {}
     if len(traced) > _MAX_ASSUMED:
         return None
     small = dict.fromkeys(traced, UNIT)

@@ -26,10 +26,12 @@ from ppl._src.analysis.ranges import Ranges, output_intervals
 from ppl._src.analysis.rounding import rounding_errors
 from ppl._src.inversion.derivation import Derivation, Step, Wording
 from ppl._src.inversion.diagnosis import CHOOSE_YOURSELF
+from ppl._src.inversion.solvers.guards import may_be_nan
 from ppl._src.inversion.solvers.monotone import inner_points
 from ppl._src.inversion.solvers.parts import Given, Outcome, Part, TracedFunction, with_statics
 from ppl._src.inversion.solvers.regions import Diagonal, Region, is_elementwise, square_region
 from ppl._src.inversion.terms import collapsed
+from ppl._src.ir.graph import Graph
 from ppl._src.ir.program import Program, bind
 
 MAX_PIECES = 32
@@ -68,6 +70,9 @@ def _pieces(region: Region, piece: _Piece) -> Iterator[_Piece]:
     ranges, lines = Ranges(derivation.graph, {x: piece.interval} | known), {x: (1.0, 0.0)}
     choices = dict(piece.choices)
     doubtful: set[Var] = set()  # may be NaN, of which their ranges say nothing
+    is_tested_for_nan = lambda e: e.primitive.name in ("eq", "ne") and list(e.invars) == [x, x]
+    if any(map(is_tested_for_nan, region.equations)) and may_be_nan(derivation, x):
+        doubtful.add(x)
     for equation in region.equations:
         name, result, operands = equation.primitive.name, equation.outvars[0], equation.invars
         subject = equation if name in _CHOICES else operands[0] if name == "select_n" else None
@@ -232,6 +237,9 @@ def solve(derivation: Derivation, equation: JaxprEqn) -> bool:
     )
     traced = (TracedFunction.of(functools.partial(_fixed, region, piece), *types).program for piece in pieces)
     programs = [with_statics(derivation, program, [None, *region.leaves]) for program in traced]
+    # A piece that gives NaN marks out the domain.
+    kept = [i for i, program in enumerate(programs) if not Graph(program).is_nan(program.outputs[0])] or [0]
+    pieces, programs = [pieces[i] for i in kept], [programs[i] for i in kept]
     if (twice := _overlap(pieces, programs, intervals)) is not None:
         reason = f"`{name}` ends a map whose pieces overlap: two of them give {twice:.6g}"
         derivation.decline(equation, reason, CHOOSE_YOURSELF, impossible=True)

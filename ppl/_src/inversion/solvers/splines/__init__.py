@@ -1,0 +1,74 @@
+"""A map that looks up its piece among known knots, and is a ratio of quadratics there, or the inverse of one.
+
+This covers linear, quadratic and rational-quadratic splines, whichever way the bin is found. The knots are
+whatever x is compared with. Between two of them every choice is fixed, so the map is n(t) / d(t), and x comes
+from the quadratic n(t) - y d(t) = 0. The knots are traced, so the proof ends at run time: the answer is NaN
+unless each piece is strictly monotone and y has one preimage.
+"""
+
+from __future__ import annotations
+
+from typing import Any
+
+import jax.numpy as jnp
+from jax import lax
+from jax.extend.core import JaxprEqn
+
+from ppl._src.analysis import masks
+from ppl._src.inversion.derivation import Derivation, Wording
+from ppl._src.inversion.rules.formula import log_abs
+from ppl._src.inversion.solvers import lookups
+from ppl._src.inversion.solvers.regions import Diagonal, is_elementwise, square_region
+from ppl._src.inversion.solvers.splines.algebra import Piece, at
+from ppl._src.inversion.solvers.splines.plan import NotASpline, Spline, has_flat_piece, plan_of
+from ppl._src.inversion.solvers.splines.search import piece_around, search
+
+
+def _root(piece: Piece, y: Any, outside: Any) -> tuple[Any, Any]:
+    """The distance from the piece's centre at which it gives y, and dx/dy there."""
+    n, d = piece.n, piece.d
+    y = jnp.where(outside, lax.stop_gradient(n[0] / d[0]), y - piece.offset)
+    c, b, a = (top - y * bottom for top, bottom in zip(n, d))
+    # At the root, the quadratic's slope is d(t) f'(t), which tells the two roots apart.
+    slope = jnp.sign((n[1] * d[0] - n[0] * d[1]) * d[0]) * jnp.sqrt(jnp.maximum(b * b - 4 * a * c, 0))
+    agree = b * slope >= 0
+    t = jnp.where(agree, -2 * c, slope - b) / jnp.where(agree, b + slope, 2 * a)
+    u, stretch = piece.root.u_at(t) if piece.root else (t, 1)
+    return u, stretch * at(d, t) / slope
+
+
+def _invert(spline: Spline) -> tuple[Any, Any, Any]:
+    y, leaves = spline.diagonal.y, spline.diagonal.region.leaf_values
+    centre, radius, outside, fault = search(spline, *lax.stop_gradient((y, leaves)))
+    piece, values = piece_around(spline, centre, (-radius, radius), leaves)
+    u, slope = _root(piece, y, outside)
+    if piece.root:  # n and d may share a root just beyond the piece, which costs digits far from the centre
+        step = jnp.where(piece.root.is_real, jnp.clip(u, -0.999 * radius, 0.999 * radius), 0)
+        centre += lax.stop_gradient(step)
+        u, slope = _root(Piece(spline, values, centre, (-radius, radius), piece.root.is_real), y, outside)
+    return jnp.where(fault, jnp.nan, centre + u), jnp.where(fault, jnp.nan, log_abs(slope)), outside
+
+
+def solve(derivation: Derivation, equation: JaxprEqn) -> bool:
+    allowed = lambda step: step.primitive.name not in ("scan", "while", "cond", "conv_general_dilated")
+    region = square_region(derivation, equation, allowed)
+    if region is None or derivation.may_be_discrete(region.inputs):
+        return False
+    searches = [step for step in region.equations if lookups.is_search(step)]
+    if searches and all(derivation.cells[step.invars[0]].top() for step in searches):
+        return sum(lookups.write_out_search(derivation, step) for step in searches) > 0
+    try:
+        plan = plan_of(region)
+        is_judged = all(map(is_elementwise, region.equations)) and (  # by `pieces`
+            all(map(derivation.graph.is_static, region.leaves)) or has_flat_piece(region, plan)
+        )
+        diagonal = Diagonal.of(region) if plan.tests and not is_judged else None
+        if diagonal is None or diagonal.mask is masks.NONE:
+            return False
+        x, terms, outside = _invert(Spline(diagonal, plan))
+    except NotASpline:
+        return False
+    wording = Wording(
+        "the root of a quadratic on the piece that holds y, if every piece is monotone", "-log|f'(x)|"
+    )
+    return diagonal.give(x, (terms,), outside, wording)
