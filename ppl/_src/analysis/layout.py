@@ -170,6 +170,16 @@ class _Indexed(Layout):
         return masks.tidy(index.reshape(shape) >= 0), fetch
 
 
+class _Padded(_Indexed):
+    """Plain padding, which can go forward without numbering the elements."""
+
+    def forward(self, arrays: Sequence[np.ndarray], fill: Any) -> np.ndarray:
+        widths = [edges[:2] for edges in self._equation.params["padding_config"]]
+        varies = (stride or any(edges) for stride, edges in zip(arrays[0].strides, widths))
+        distinct = arrays[0][tuple(slice(None) if flag else slice(1) for flag in varies)]
+        return np.broadcast_to(np.pad(distinct, widths, constant_values=arrays[1]), self.shape)
+
+
 # The operands that hold data, for primitives with no direct route. Any others hold indices.
 _MOVED = {
     **dict.fromkeys(["broadcast_in_dim", "reshape", "tile", "gather", "dynamic_slice"], (0,)),
@@ -236,6 +246,8 @@ def layout_of(equation: JaxprEqn, graph: Graph) -> Layout | None:
         return _Sliced(equation)
     if name == "select_n":
         return _Selected(equation, graph) if graph.is_static(equation.invars[0]) else None
+    if name == "pad" and before and all(min(edges) >= 0 == edges[2] for edges in params["padding_config"]):
+        return _Padded(equation, graph)
     moved = moved_operands(equation)
     if moved and all(graph.is_static(var) for i, var in enumerate(equation.invars) if i not in moved):
         return _Indexed(equation, graph)

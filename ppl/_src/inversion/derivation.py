@@ -77,6 +77,7 @@ class Mode:
     # Values of discrete draws alone. The caller checks them by running the program forward.
     on_lattice: frozenset[Var] = frozenset()
     checks_forward: bool = False  # so a loop may drop outputs that follow from its others
+    traced: dict[Any, Any] = dataclasses.field(default_factory=dict)  # code that like layers share
 
 
 class Derivation:

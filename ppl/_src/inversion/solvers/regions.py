@@ -7,6 +7,7 @@ import functools
 from collections.abc import Callable, Iterator, Sequence
 from typing import Any
 
+import jax
 import jax.numpy as jnp
 import numpy as np
 from jax import lax
@@ -19,6 +20,7 @@ from ppl._src.inversion.derivation import Derivation, Wording
 from ppl._src.inversion.rules.moves import carried
 from ppl._src.inversion.terms import Flags, Terms, any_of, plus
 from ppl._src.ir.compat import vary_like
+from ppl._src.ir.fingerprint import fingerprint
 from ppl._src.ir.markers import draw_p
 from ppl._src.ir.primitives import ELEMENTWISE, IDENTITIES, is_float
 from ppl._src.ir.program import Program
@@ -178,6 +180,15 @@ class Diagonal:
         """y from x and the leaves. It holds no tracer, so it may outlive the derivation."""
         program, order, aval = self.region.program, self.order, self.x.aval
         return lambda x, *leaves: _arranged(program(vary_like(x, aval), *leaves)[0], order, aval.shape)
+
+    def traced_once(self, function: Callable[..., Any]) -> Callable[..., Any]:
+        """A `jit` of `function(self, *arrays)`, shared with every region that is the same, as layers are."""
+        region, derivation = self.region, self.region.derivation
+        statics = [
+            derivation.graph.static(v) if derivation.graph.is_static(v) else None for v in region.leaves
+        ]
+        key = function, fingerprint([region.program.as_jaxpr(), statics]), derivation.ranges[self.x]
+        return derivation.mode.traced.setdefault(key, jax.jit(lambda *arrays: function(self, *arrays)))
 
     def give(self, x: Any, terms: Terms, outside: Flags, wording: Wording) -> bool:
         derivation, (end,) = self.region.derivation, self.region.ends

@@ -22,12 +22,13 @@ from ppl._src.inversion.solvers.regions import Diagonal, is_elementwise, square_
 from ppl._src.inversion.solvers.splines.algebra import Piece, at
 from ppl._src.inversion.solvers.splines.plan import NotASpline, Spline, has_flat_piece, plan_of
 from ppl._src.inversion.solvers.splines.search import piece_around, search
+from ppl._src.ir.storing import stored
 
 
 def _root(piece: Piece, y: Any, outside: Any) -> tuple[Any, Any]:
     """The distance from the piece's centre at which it gives y, and dx/dy there."""
-    n, d = piece.n, piece.d
-    y = jnp.where(outside, lax.stop_gradient(n[0] / d[0]), y - piece.offset)
+    n, d, offset, y = stored((piece.n, piece.d, piece.offset, y))
+    y = jnp.where(outside, lax.stop_gradient(n[0] / d[0]), y - offset)
     c, b, a = (top - y * bottom for top, bottom in zip(n, d))
     # At the root, the quadratic's slope is d(t) f'(t), which tells the two roots apart.
     slope = jnp.sign((n[1] * d[0] - n[0] * d[1]) * d[0]) * jnp.sqrt(jnp.maximum(b * b - 4 * a * c, 0))
@@ -37,8 +38,8 @@ def _root(piece: Piece, y: Any, outside: Any) -> tuple[Any, Any]:
     return u, stretch * at(d, t) / slope
 
 
-def _invert(spline: Spline) -> tuple[Any, Any, Any]:
-    y, leaves = spline.diagonal.y, spline.diagonal.region.leaf_values
+def _invert(diagonal: Diagonal, y: Any, leaves: list[Any]) -> tuple[Any, Any, Any]:
+    spline = Spline(diagonal, plan_of(diagonal.region))
     centre, radius, outside, fault = search(spline, *lax.stop_gradient((y, leaves)))
     piece, values = piece_around(spline, centre, (-radius, radius), leaves)
     u, slope = _root(piece, y, outside)
@@ -65,7 +66,7 @@ def solve(derivation: Derivation, equation: JaxprEqn) -> bool:
         diagonal = Diagonal.of(region) if plan.tests and not is_judged else None
         if diagonal is None or diagonal.mask is masks.NONE:
             return False
-        x, terms, outside = _invert(Spline(diagonal, plan))
+        x, terms, outside = diagonal.traced_once(_invert)(diagonal.y, region.leaf_values)
     except NotASpline:
         return False
     wording = Wording(
