@@ -1,13 +1,18 @@
-"""Flows written as their forward pass alone, against distrax, and a matrix product against a solve."""
+"""Flows written as their forward pass alone, against their own libraries, and a matrix against a solve."""
 
 import distrax
+import equinox as eqx
 import jax
 import jax.numpy as jnp
 import numpy as np
+from flowjax.bijections import RationalQuadraticSpline
+from flowjax.distributions import StandardNormal
+from flowjax.flows import masked_autoregressive_flow
 from jax import nn, random
 
+import ppl
 from benchmarks.loops import normal_terms
-from benchmarks.rows import Peer, race_sampler
+from benchmarks.rows import Entrant, Peer, race, race_sampler
 
 TITLE = "Flows and matrices"
 BATCH, LAYERS = 4096, 8
@@ -78,6 +83,37 @@ def spline_flow():
     return flow("8-layer spline flow, 8 bins", 25, spline, bijector, min_rounds=2)
 
 
+def autoregressive(work, transformer=None, **budget):
+    """FlowJAX's own flow, with its masks as arguments, as they are in training."""
+    with jax.enable_x64(False):
+        base = StandardNormal((64,))
+        options = {"flow_layers": LAYERS, "nn_width": 128, "nn_depth": 2}
+        flow = masked_autoregressive_flow(
+            random.key(0), base_dist=base, transformer=transformer and transformer(), **options
+        )
+        arrays, static = eqx.partition(flow, eqx.is_array)
+        weights, masks = eqx.partition(arrays, eqx.is_inexact_array)
+
+        def derived(weights, y, masks):
+            bijection = eqx.combine(weights, masks, static).bijection
+            sampler = lambda key: bijection.transform(random.normal(key, (64,)))
+            return jax.vmap(ppl.log_prob(sampler))(y).sum()
+
+        own = lambda weights, y, masks: eqx.combine(weights, masks, static).log_prob(y).sum()
+        arguments = weights, random.normal(random.key(1), (BATCH, 64)), masks
+        ours = Entrant(derived, *arguments)
+        return race(work, ours, {Peer("FlowJAX", own, 1.1): Entrant(own, *arguments)}, **budget)
+
+
+def masked_autoregressive():
+    return autoregressive("8-layer masked autoregressive flow")
+
+
+def autoregressive_spline():
+    spline = lambda: RationalQuadraticSpline(knots=8, interval=4)
+    return autoregressive("the same with splines, 9 bins", spline)
+
+
 def matrix():
     def by_hand(w, y):
         return normal_terms(jnp.linalg.solve(w.T, y.T), 1.0).sum() - len(y) * jnp.linalg.slogdet(w)[1]
@@ -89,4 +125,7 @@ def matrix():
     )
 
 
-CASES = {case.__name__: case for case in (masked_coupling, spline_flow, matrix)}
+CASES = {
+    case.__name__: case
+    for case in (masked_coupling, spline_flow, masked_autoregressive, autoregressive_spline, matrix)
+}

@@ -77,7 +77,8 @@ class Refusal(Exception):
     """Why a derivation stopped. The public entry points reword it as one of the two errors above.
 
     A rule or a rewrite that declines gives one of these; a pass that cannot go on raises it.
-    `impossible` says that no answer exists, as opposed to one that is beyond the library.
+    `impossible` says that no answer exists, as opposed to one that is beyond the library. `sought`
+    names that answer, if it is not simply the inverse or the density.
     """
 
     def __init__(
@@ -87,9 +88,10 @@ class Refusal(Exception):
         remedy: str = "",
         impossible: bool = False,
         cause: Cause = Cause.UNSUPPORTED,
+        sought: str | None = None,
     ) -> None:
         super().__init__(reason)
-        self.reason, self.cause = reason, cause
+        self.reason, self.cause, self.sought = reason, cause, sought
         self.locations = [location for location in dict.fromkeys(locations) if location]
         self.remedy = remedy
         self.impossible = impossible
@@ -97,7 +99,7 @@ class Refusal(Exception):
     def as_error(self, kind: type[ValueError], fallback: Location | None) -> ValueError:
         """The public error; `fallback` is named when no single line is at fault."""
         opening, sought = _WORDING[kind]
-        remedy, impossible = self.remedy, self.impossible
+        remedy, impossible, sought = self.remedy, self.impossible, self.sought or sought
         if kind is NoDensityError and any(location.calls_sample for location in self.locations):
             remedy, impossible = WRAP_OBJECT, False
         verdict = f"No {sought} exists." if impossible else f"ppl does not derive this {sought}."

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 from collections.abc import Iterable
+from typing import Any
 
 import numpy as np
 from jax.extend.core import JaxprEqn, Var
@@ -35,6 +36,20 @@ def axis_after(equation: JaxprEqn, graph: Graph, operands: dict[int, int]) -> in
         return _through_layout(layout, operands)
     found = {_through(equation, index, axis) for index, axis in operands.items()}
     return found.pop() if len(found) == 1 else None
+
+
+def gathered(equation: JaxprEqn, graph: Graph, index: int, array: Any, reduction: str) -> Any:
+    """For each output element, a reduction over all the operand's elements that it may read.
+
+    `array` holds a value for each of those, and like the result may have length one where it is constant.
+    """
+    moved = {axis: axis_after(equation, graph, {index: axis}) for axis, n in enumerate(array.shape) if n > 1}
+    kept = {axis: after for axis, after in moved.items() if after is not None}
+    shape = [1] * equation.outvars[0].aval.ndim
+    for axis, after in kept.items():
+        shape[after] = array.shape[axis]
+    reduced = getattr(array, reduction)(tuple(axis for axis in range(array.ndim) if axis not in kept))
+    return reduced.transpose(np.argsort(list(kept.values())).tolist()).reshape(shape)
 
 
 def _through_layout(layout: Layout, operands: dict[int, int]) -> int | None:

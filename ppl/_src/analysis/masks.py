@@ -15,20 +15,22 @@ Mask = Any
 ALL, NONE = np.True_, np.False_
 
 
+def compressed(array: np.ndarray) -> np.ndarray:
+    """The array with length one along each axis on which it is constant."""
+    array = array[tuple(slice(None) if stride else slice(1) for stride in array.strides)]
+    for axis in range(array.ndim):
+        if array.shape[axis] > 1 and (array == (first := array.take([0], axis))).all():
+            array = first
+    return array
+
+
 def tidy(mask: Any) -> Mask:
     """The canonical form of any boolean array."""
     if mask is ALL or mask is NONE:
         return mask
     mask = np.asarray(mask, bool)
     mask = mask[tuple(slice(None) if stride else slice(1) for stride in mask.strides)]
-    if mask.all():
-        return ALL
-    if not mask.any():
-        return NONE
-    for axis in range(mask.ndim):
-        if mask.shape[axis] > 1 and (mask == (first := mask.take([0], axis))).all():
-            mask = first
-    return mask
+    return ALL if mask.all() else compressed(mask) if mask.any() else NONE
 
 
 def both(*masks: Mask) -> Mask:

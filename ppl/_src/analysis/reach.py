@@ -11,10 +11,10 @@ import numpy as np
 from jax.extend.core import JaxprEqn, Var
 
 from ppl._src.analysis import masks
-from ppl._src.analysis.axes import axis_after
+from ppl._src.analysis.axes import gathered
 from ppl._src.analysis.layout import Layout, layout_of
 from ppl._src.analysis.masks import ALL, NONE, Mask
-from ppl._src.analysis.sparsity import nonzero
+from ppl._src.analysis.sparsity import is_a_fixed_pile, nonzero, piled
 from ppl._src.ir.flatten import flatten
 from ppl._src.ir.graph import Graph, evaluate
 from ppl._src.ir.loops import Loop
@@ -57,8 +57,12 @@ def reached(equations: Iterable[JaxprEqn], graph: Graph, known: dict[Var, Mask])
 def _reach_through(equation: JaxprEqn, graph: Graph, known: Sequence[Mask]) -> Sequence[Mask]:
     name, layout = equation.primitive.name, layout_of(equation, graph)
     partial = [i for i, mask in enumerate(known) if mask is not ALL]
-    if name == "mul" and len(partial) == 1 and graph.is_static(factor := equation.invars[1 - partial[0]]):
-        return [masks.either(known[partial[0]], masks.without(ALL, nonzero(graph, factor)))]
+    if name in ("mul", "div") and partial:
+        factors = list(zip(equation.invars, known))[: 2 if name == "mul" else 1]
+        zeros = (masks.without(mask, nonzero(graph, var)) for var, mask in factors if mask is not NONE)
+        return [functools.reduce(masks.either, zeros, masks.both(*known))]
+    if partial and is_a_fixed_pile(equation, graph):
+        return [masks.without(ALL, piled(equation, graph, *(masks.without(ALL, known[i]) for i in (0, 2))))]
     if name == "cond" and graph.is_static(equation.invars[0]):
         return _through_body(equation.params["branches"][int(graph.static(equation.invars[0]))], known[1:])
     if not partial or layout or name in ELEMENTWISE or name in CUMULATIVE:
@@ -72,7 +76,8 @@ def _reach_through(equation: JaxprEqn, graph: Graph, known: Sequence[Mask]) -> S
             ~mask if mask is not ALL else nonzero(graph, var) for var, mask in zip(equation.invars, known)
         ]
         return [masks.tidy(_products(equation, touched) == 0)]
-    return [masks.both(*(_along_axes(equation, graph, i, known[i]) for i in partial))] * len(equation.outvars)
+    along = lambda i: NONE if known[i] is NONE else masks.tidy(gathered(equation, graph, i, known[i], "all"))
+    return [masks.both(*(along(i) for i in partial))] * len(equation.outvars)
 
 
 def _through_body(jaxpr: Any, known: Sequence[Mask]) -> Sequence[Mask]:
@@ -114,18 +119,3 @@ def _products(equation: JaxprEqn, operands: Sequence[Mask]) -> np.ndarray:
         grouped.append(moved.reshape(*moved.shape[: len(shared)], math.prod(sizes[a] for a in free), -1))
         free_sizes += [sizes[axis] for axis in free]
     return (grouped[0] @ grouped[1].mT).reshape([*grouped[0].shape[:-2], *free_sizes])
-
-
-def _along_axes(equation: JaxprEqn, graph: Graph, index: int, mask: Mask) -> Mask:
-    """An output element needs all the operand's elements that share its indices on the kept axes."""
-    if mask is NONE:
-        return NONE
-    moved = {
-        axis: axis_after(equation, graph, {index: axis}) for axis, size in enumerate(mask.shape) if size > 1
-    }
-    kept = {axis: after for axis, after in moved.items() if after is not None}
-    shape = [1] * equation.outvars[0].aval.ndim
-    for axis, after in kept.items():
-        shape[after] = mask.shape[axis]
-    reduced = mask.all(tuple(axis for axis in range(mask.ndim) if axis not in kept))
-    return masks.tidy(reduced.transpose(np.argsort(list(kept.values()))).reshape(shape))

@@ -26,6 +26,7 @@ from ppl._src.analysis.intervals import (
 )
 from ppl._src.analysis.layout import LAYOUT_PRIMITIVES
 from ppl._src.analysis.ranges import Ranges, leg_of
+from ppl._src.ir.matching import vocabulary
 from ppl._src.ir.primitives import IDENTITIES
 
 Line = tuple[float, float]  # slope and intercept
@@ -157,6 +158,24 @@ def domain_of(equation: JaxprEqn, ranges: Ranges) -> Interval:
     if equation.primitive.name == "pow" and not ranges[equation.invars[1]].is_integer:
         return POSITIVE
     return _SMOOTH.get(equation.primitive.name, (REALS,))[0]
+
+
+def is_defined(equation: JaxprEqn, ranges: Ranges) -> bool:
+    """Whether it is sure to give numbers, apart from overflows and poles."""
+    if (domain := domain_of(equation, ranges)) != REALS:
+        return ranges[equation.invars[0]].within(*domain[:2])
+    partial = {
+        "pow",
+        "cholesky",
+        "acos",
+        "xlogy",
+        "xlog1py",
+        "igamma",
+        "igammac",
+        "regularized_incomplete_beta",
+    }
+    partial.update(name for name, (domain, _) in _SMOOTH.items() if domain != REALS)
+    return equation.primitive.name == "pow" or partial.isdisjoint(vocabulary([equation]))
 
 
 def natural_domain(equations: Iterable[JaxprEqn], x: Var, ranges: Ranges) -> Interval:

@@ -80,8 +80,9 @@ def _reworded(derivation: Derivation, draws: Sequence[JaxprEqn], stall: Stall) -
     adds_up = (
         name in REDUCING and name not in ("reduce_max", "reduce_min") and stall.cause is Cause.UNSUPPORTED
     )
-    if stall.cause is Cause.REDUNDANT:
-        refusal = refusals.redundant(location_of(equation), _has_too_few_draws(derivation, draws))
+    is_thin = stall.cause is not Cause.LOSSY and _has_too_few_draws(derivation, draws)
+    if stall.cause is Cause.REDUNDANT or (is_thin and refusal.remedy != CHOOSE_YOURSELF):
+        refusal = refusals.redundant(location_of(equation), is_thin)
     elif (stall.cause is Cause.ENTANGLED and len(hidden) > 1) or (adds_up and hidden):
         refusal = refusals.entangled(equation, hidden)
     elif (

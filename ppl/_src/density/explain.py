@@ -18,14 +18,12 @@ from ppl._src.density.inverted import Density
 from ppl._src.density.label import Label
 from ppl._src.density.log_prob import staged_sampler
 from ppl._src.density.pipeline import derive, likeliest
-from ppl._src.engine.propagate import solve
 from ppl._src.errors import NoDensityError, NonInvertibleError, Refusal
 from ppl._src.inversion import invert
 from ppl._src.inversion.api import staged_for_inversion, types_of
-from ppl._src.inversion.cell import InverseAndILDJ
 from ppl._src.inversion.derivation import Derivation, Step
 from ppl._src.inversion.diagnosis import name_of
-from ppl._src.inversion.registry import ildj_registry
+from ppl._src.inversion.embeddings import varying_outputs
 from ppl._src.inversion.rules import moves
 from ppl._src.ir.arguments import as_arguments
 from ppl._src.ir.markers import draw_p
@@ -156,13 +154,10 @@ def _explain_density(program: Program, rows: list[Row], *sample: Any) -> None:
 
 def _explain_inverse(program: Program, rows: list[Row], *outputs: Any) -> None:
     history = History()
-    unknown, given = (
-        [InverseAndILDJ.unknown(var.aval) for var in program.inputs],
-        map(InverseAndILDJ.new, outputs),
-    )
-    derivation = solve(ildj_registry, normalise(program, history), unknown, list(given)).derivation
+    varying = varying_outputs(program)
+    derivation = invert.started(normalise(program, history), outputs, varying).derivation
     rows += _change_rows(history) + _rows_of(derivation.steps)
-    invert.require_complete(derivation)
+    invert.require_complete(derivation, varying)
 
 
 _KEY_STEPS = {f"random_{name}" for name in ("split", "fold_in", "wrap", "unwrap", "seed", "clone")}

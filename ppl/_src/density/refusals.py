@@ -72,7 +72,8 @@ def redundant(where: Location | None, impossible: bool) -> Refusal:
     return Refusal(
         "some outputs follow from continuous ones, or none depends on the key",
         where,
-        remedy="Return each drawn quantity once, and compute the others from the sample.",
+        remedy="Return each drawn quantity once: drop the dependent outputs, as `y[..., :-1]` does for a"
+        " simplex, and compute them from the sample.",
         impossible=impossible,
         cause=Cause.REDUNDANT,
     )

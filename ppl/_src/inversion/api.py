@@ -11,12 +11,11 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 
-from ppl._src.engine.propagate import solve
 from ppl._src.errors import NonInvertibleError, refusing_with
 from ppl._src.inversion import terms
 from ppl._src.inversion.cell import InverseAndILDJ
-from ppl._src.inversion.invert import require_complete, require_real_inputs, retraced
-from ppl._src.inversion.registry import ildj_registry
+from ppl._src.inversion.invert import inverted, require_real_inputs, retraced
+from ppl._src.inversion.registry import value_in
 from ppl._src.ir import compat
 from ppl._src.ir.arguments import arguments_of, as_arguments, as_data, leaves_like, unlisted
 from ppl._src.ir.caching import derived_once, on_tracers
@@ -112,12 +111,17 @@ def inverse_and_ildj(f: Function, *trace_args: Any, reduce_ildj: bool = True) ->
 
     Several outputs may be passed to the result as `(y1, y2)` or as `y1, y2`. Keyword arguments go to `f`
     as known values. One input comes back bare, and several as a tuple. Outside the range of `f`, x is NaN
-    and the ILDJ is -inf. Many-to-one functions such as `square` take their principal branch.
+    and the ILDJ is -inf. Many-to-one functions such as `square` take their principal branch. Outputs
+    that are constants, such as the zeros of a triangular matrix, are checked and add no term.
 
     Raises:
       NonInvertibleError: when the result is first called, if no inverse can be derived.
     """
     require_callable(f, "inverse_and_ildj")
+    return _inverse_and_ildj(f, trace_args, reduce_ildj, needs_jacobian=True)
+
+
+def _inverse_and_ildj(f: Function, trace_args: Any, reduce_ildj: bool, needs_jacobian: bool) -> Function:
     example_types = types_of(trace_args)
 
     def forward(outputs: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
@@ -130,13 +134,10 @@ def inverse_and_ildj(f: Function, *trace_args: Any, reduce_ildj: bool = True) ->
         with refusing_with(NonInvertibleError, location_of_definition(f)):
             program, types, leaves = _staged_for(f, example_types, outputs, kwargs)
             with numpy_promotion():
-                unknown = [InverseAndILDJ.unknown(var.aval) for var in program.inputs]
-                inversion = solve(ildj_registry, program, unknown, list(map(InverseAndILDJ.new, leaves)))
-                require_complete(inversion.derivation)
+                inversion, cells = inverted(program, leaves, needs_jacobian)
                 structure: Any = jax.tree.structure(types)
-                cells = [inversion.derivation.cells[var] for var in program.inputs]
                 log_jacobian = _log_jacobian(cells, structure, reduce_ildj)
-                return _bare(structure.unflatten(map(inversion.value_of, program.inputs))), jax.tree.map(
+                return _bare(structure.unflatten(map(value_in, cells))), jax.tree.map(
                     lambda t: terms.excusing(t, inversion.is_impossible), log_jacobian
                 )
 
@@ -149,9 +150,13 @@ def inverse_and_ildj(f: Function, *trace_args: Any, reduce_ildj: bool = True) ->
 
 
 def inverse(f: Function, *trace_args: Any) -> Function:
-    """Returns the inverse of `f`. See `inverse_and_ildj`."""
+    """Returns the inverse of `f`. See `inverse_and_ildj`.
+
+    It also undoes a one-to-one map whose outputs outnumber its inputs, such as one onto a simplex or a
+    sphere, and gives NaN off its range. That needs example inputs.
+    """
     require_callable(f, "inverse")
-    both = inverse_and_ildj(f, *trace_args)
+    both = _inverse_and_ildj(f, trace_args, True, needs_jacobian=False)
     return lambda *outputs, **kwargs: both(*outputs, **kwargs)[0]
 
 

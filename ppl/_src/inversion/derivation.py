@@ -77,7 +77,11 @@ class Mode:
     # Values of discrete draws alone. The caller checks them by running the program forward.
     on_lattice: frozenset[Var] = frozenset()
     checks_forward: bool = False  # so a loop may drop outputs that follow from its others
-    traced: dict[Any, Any] = dataclasses.field(default_factory=dict)  # code that like layers share
+    # There are more outputs than inputs. Any of them may be used, and the terms mean nothing.
+    has_surplus: bool = False
+    # For a program inside another: the derivation and the variable that each known input comes from.
+    outer: Mapping[Var, tuple[Derivation, Var]] = dataclasses.field(default_factory=dict)
+    traced: dict[Any, Any] = dataclasses.field(default_factory=dict)  # what is worth tracing only once
 
 
 class Derivation:
@@ -183,6 +187,14 @@ class Derivation:
         if self.forward_values is not None:
             self.forward_values.update(part.constants)
             run(part.equations, self.forward_values)
+
+    def bypass(self, end: JaxprEqn, equations: Sequence[JaxprEqn]) -> None:
+        """Spares a loop's body from running the steps that only lead to `end`, which is undone."""
+        reads = collections.Counter(() if self.mode.repairs else end.invars)
+        for equation in reversed(equations):
+            if all(0 < reads[var] == self.uses.count[var] for var in equation.outvars):
+                reads.update(equation.invars)
+                self.cells.retire(equation)
 
     def decline(self, equation: JaxprEqn, reason: str, remedy: str = "", impossible: bool = False) -> None:
         """Says what to tell the user if the equation's outputs are never consumed."""
@@ -339,7 +351,10 @@ class Derivation:
                 return
             outputs = [self.cells[var] for var in equation.outvars]
             is_pending = self.unconsumed(equation) > 0
-        if any(map(self._awaits_forward, equation.outvars, outputs)):
+        results = zip(equation.outvars, outputs)
+        # A loop that has been undone is not run again for a result that nothing reads.
+        is_undone = is_control_flow and self._consumed[equation] > 0
+        if any(self._awaits_forward(v, cell) for v, cell in results if self.uses.count[v] or not is_undone):
             self._run_forward(equation, [self.cells[var] for var in equation.invars], outputs)
         elif not is_pending:
             self.cells.retire(equation)

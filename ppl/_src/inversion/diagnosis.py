@@ -79,17 +79,22 @@ def has_redundant_outputs(derivation: Derivation, outputs: Sequence[Var]) -> boo
 
 
 def find_stall(
-    derivation: Derivation, sources: frozenset[JaxprEqn] = frozenset(), outputs: Sequence[Var] | None = None
+    derivation: Derivation,
+    sources: frozenset[JaxprEqn] = frozenset(),
+    outputs: Sequence[Var] | None = None,
+    surplus_is_spare: bool = False,
 ) -> Stall | None:
     """The equation most to blame for outputs that were never consumed. `sources` may keep theirs."""
     stalled = [
         e for e in reversed(derivation.cells.equations) if e not in sources and derivation.unconsumed(e)
     ]
+    if surplus_is_spare:
+        stalled = [e for e in stalled if _cause(derivation, e) is not Cause.REDUNDANT]
     if stalled:
         equation = min(stalled, key=lambda candidate: _cause(derivation, candidate))
         cause = _cause(derivation, equation)
         return Stall(equation, cause, _refusal(derivation, equation, cause))
-    outputs = derivation.program.outputs if outputs is None else outputs
+    outputs = () if surplus_is_spare else derivation.program.outputs if outputs is None else outputs
     for index, var in enumerate(outputs):
         if var.aval.size and (var in outputs[:index] or not derivation.given_count([var])):
             producer = derivation.graph.producer.get(var)

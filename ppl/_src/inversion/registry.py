@@ -31,6 +31,13 @@ from ppl._src.ir.stage import numpy_promotion
 from ppl._src.normalise.passes import normalise
 
 
+def value_in(cell: InverseAndILDJ) -> Any:
+    """NaN outside the range, where the derivation itself keeps a stand-in."""
+    if cell.outside is None or not is_float(cell.aval):
+        return cell.value
+    return jnp.where(cell.outside, jnp.nan, cell.value)
+
+
 @dataclasses.dataclass(frozen=True)
 class Inversion:
     """A derivation that has run as far as it goes, and the values that it started from."""
@@ -46,13 +53,6 @@ class Inversion:
         flagged = terms.any_of(jnp.any(cell.outside) for cell in cells if cell.outside is not None)
         return terms.blamed(flagged, [*self.given.values(), *derivation.program.constants.values()])
 
-    def value_of(self, var: Var) -> Any:
-        """NaN outside the range, where the derivation itself keeps a stand-in."""
-        cell = self.derivation.cells[var]
-        if cell.outside is None or not is_float(cell.aval):
-            return cell.value
-        return jnp.where(cell.outside, jnp.nan, cell.value)
-
     def cells_of(self, variables: Sequence[Var]) -> list[InverseAndILDJ]:
         """If some outputs follow from others there is no Jacobian, and the terms are NaN."""
         fault = [jnp.nan] if has_redundant_outputs(self.derivation, list(self.given)) else []
@@ -63,7 +63,7 @@ class Inversion:
             logs = (
                 () if cell.given is NONE else terms.plus((), own, *(fault if var not in self.given else ()))
             )
-            return dataclasses.replace(cell, value=self.value_of(var), terms=logs)
+            return dataclasses.replace(cell, value=value_in(cell), terms=logs)
 
         with numpy_promotion():
             return list(map(finished, variables))
@@ -81,20 +81,26 @@ class BuiltinRule(CooperatingRule[InverseAndILDJ]):
                 raise TypeError(f"The built-in rules take InverseAndILDJ cells, not {type(cell).__name__}.")
             if cell.aval.shape != var.aval.shape:
                 raise ValueError(f"Expected a cell of shape {var.aval.shape}, but got {cell.aval.shape}.")
-        inputs = dict(zip(program.inputs, incells))
-        known = {var: _typed(var, cell) for var, cell in inputs.items() if cell.top()}
-        program = normalise(program.given(known))
-        derivation = Derivation(program, functools.partial(rule_for, rules=rules), Mode(), solvers=SOLVERS)
-        given = {}
-        with numpy_promotion():
-            for var, cell in inputs.items():
-                derivation.cells.update(var, cell)
-            for var, cell in zip(program.outputs, outcells):
-                if cell.known is not NONE:
-                    given[var] = _typed(var, cell)
-                    derivation.observe(var, given[var], cell.terms, cell.outside, cell.known)
-            derivation.run()
-        return Inversion(derivation, given)
+        return run_backwards(rules, program, incells, outcells, Mode())
+
+
+def run_backwards(
+    rules: Mapping[Any, Any], program: Program, incells: Cells, outcells: Cells, mode: Mode
+) -> Inversion:
+    inputs = dict(zip(program.inputs, incells))
+    known = {var: _typed(var, cell) for var, cell in inputs.items() if cell.top()}
+    program = normalise(program.given(known))
+    derivation = Derivation(program, functools.partial(rule_for, rules=rules), mode, solvers=SOLVERS)
+    given = {}
+    with numpy_promotion():
+        for var, cell in inputs.items():
+            derivation.cells.update(var, cell)
+        for var, cell in zip(program.outputs, outcells):
+            if cell.known is not NONE:
+                given[var] = _typed(var, cell)
+                derivation.observe(var, given[var], cell.terms, cell.outside, cell.known)
+        derivation.run()
+    return Inversion(derivation, given)
 
 
 def _typed(var: Var, cell: InverseAndILDJ) -> Any:

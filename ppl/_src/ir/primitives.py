@@ -125,6 +125,7 @@ READING = names_of(Kind.READING)
 WRITING = names_of(Kind.WRITING) | {"scatter-add", "scatter-sub", "scatter-mul"}
 REDUCING = names_of(Kind.REDUCING)
 CUMULATIVE = names_of(Kind.CUMULATIVE)
+NETWORK = frozenset({"dot_general", "conv_general_dilated"})  # the layers of one
 COMPARISONS = ("lt", "le", "gt", "ge")
 
 

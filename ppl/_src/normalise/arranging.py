@@ -74,7 +74,7 @@ def arranged(
         return call(lambda: jnp.zeros(numbers.shape, dtype))
     if (owners == (owner := int(owners.flat[0]))).all():
         var, numbers = traced_back(graph, parts[owner], np.asarray(numbers - starts[owner]))
-        return call(_taking(var, np.asarray(numbers)), var)
+        return call(taking(var, np.asarray(numbers)), var)
     for axis in range(owners.ndim):
         changes = np.diff(owners, axis=axis).any(tuple(a for a in range(owners.ndim) if a != axis))
         if 0 < changes.sum() < _MAX_RUNS:
@@ -87,7 +87,7 @@ def arranged(
     )
 
 
-def _taking(var: Var, numbers: np.ndarray) -> Callable[[Any], Any]:
+def taking(var: Var, numbers: np.ndarray) -> Callable[[Any], Any]:
     """The cheapest function that takes these elements from an array of the variable's shape."""
     first, shape = int(numbers.flat[0]), numbers.shape
     if numbers.size == var.aval.size and (numbers.ravel() == np.arange(numbers.size)).all():

@@ -19,7 +19,7 @@ from ppl._src.analysis.analysed import Analysed
 from ppl._src.analysis.layout import layout_of, moved_operands
 from ppl._src.ir.editor import Editor, Replacement
 from ppl._src.ir.loops import Carry, Loop
-from ppl._src.ir.primitives import READING
+from ppl._src.ir.primitives import NETWORK, READING
 from ppl._src.ir.rewriting import Offer
 from ppl._src.normalise.arranging import arranged, numbered, offsets, traced_back
 from ppl._src.normalise.indexing import RESHAPING, as_read
@@ -75,6 +75,27 @@ def _as_write(body: Editor, write: JaxprEqn, positions: np.ndarray, version: int
             break
         var = maker.invars[0]
     return Access(var, positions.reshape(-1, *var.aval.shape), version)
+
+
+def is_a_flow_in_place(editor: Analysed, scan: JaxprEqn) -> bool:
+    """Whether each step overwrites its share of an unknown array, by a network that reads all of it.
+
+    With two or more numbers for each element, that is an autoregressive flow. It is inverted as it stands.
+    """
+    loop = editor.loop(scan)
+    if len(loop.carries) != 1 or editor.used(scan) != {loop.results[0]}:
+        return False
+    ((first, previous, _),), writes = loop.carries, versions_of(Editor(loop.body), loop.carries[0])[0]
+    fed, size = loop.body.descendants([previous]), previous.aval.size
+    layers = [e for e in loop.body.equations if e.primitive.name in NETWORK and not fed.isdisjoint(e.invars)]
+    return (
+        len(writes) == 1
+        and writes[0].primitive.name not in _UPDATES
+        and value_of(writes[0]).aval.size * loop.length == size
+        and editor.varying.intersection(loop.operands) == {first}
+        and bool(layers)
+        and layers[-1].outvars[0].aval.size >= 2 * size
+    )
 
 
 def stacked(editor: Analysed, scan: JaxprEqn) -> Offer:

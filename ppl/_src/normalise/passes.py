@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import dataclasses
 import functools
-from collections.abc import Iterable
+from collections.abc import Callable, Iterable
 
 from jax import lax
 from jax.extend.core import JaxprEqn, Var
@@ -76,6 +76,11 @@ def _within_branches(editor: Analysed, cond: JaxprEqn) -> Offer:
     )
 
 
+def _on_buffers(offer: Callable[[Analysed, JaxprEqn], Offer]) -> list[Rewrite[Analysed]]:
+    spared = buffers.is_a_flow_in_place
+    return [Rewrite(["scan"], lambda editor, scan: None if spared(editor, scan) else offer(editor, scan))]
+
+
 LOOPS: list[Phase[Analysed]] = [
     Phase("normalise: a counted loop is a scan", [Rewrite(["while"], counting.as_scan)]),
     Phase("normalise: a counter is scanned", [Rewrite(["scan"], counting.counters_scanned)]),
@@ -83,10 +88,10 @@ LOOPS: list[Phase[Analysed]] = [
     Phase("normalise: a branch on the counter splits the loop", [Rewrite(["scan"], masks.split_at_branches)]),
     Phase("normalise: an inner loop takes its row", [Rewrite(["scan"], rows.narrowed)]),
     Phase("normalise: a one-hot mask is an index", [Rewrite(["scan"], masks.written_by_mask)]),
-    Phase("normalise: reads come first", [Rewrite(["scan"], masks.read_first)]),
-    Phase("normalise: what the counter indexes is scanned", [Rewrite(["scan"], indexing.scanned)]),
-    Phase("normalise: a buffer is a stack", [Rewrite(["scan"], buffers.stacked)]),
-    Phase("normalise: a lagged input is a state", [Rewrite(["scan"], indexing.lagged)]),
+    Phase("normalise: reads come first", _on_buffers(masks.read_first)),
+    Phase("normalise: what the counter indexes is scanned", _on_buffers(indexing.scanned)),
+    Phase("normalise: a buffer is a stack", _on_buffers(buffers.stacked)),
+    Phase("normalise: a lagged input is a state", _on_buffers(indexing.lagged)),
     Phase("normalise: the new state is emitted", [Rewrite(["scan"], states.new_state_emitted)]),
     Phase("normalise: unused steps are dropped", [Rewrite(["scan"], states.unused_steps_dropped)]),
 ]

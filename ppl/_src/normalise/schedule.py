@@ -19,6 +19,7 @@ from ppl._src.ir.primitives import READING, indices_of, is_key
 
 MAX_LAG = 32  # steps for which a value is carried, if it is read again
 UNREAD = -2  # as a position, where -1 is one that is out of range
+_RUN_ONCE = {"xla_backend_optimization_level": 0}  # for code that takes longer to compile than to run
 _SMALL_READ = 64  # elements; a larger read is only followed if the steps read different parts
 
 
@@ -87,7 +88,7 @@ class Schedule:
             return lax.scan(step, None, [given[var] for var in xs], self._loop.length)[1]
 
         with jax.core.eval_context():
-            return jax.tree.map(np.asarray, jax.jit(stacked)(*values.values()))
+            return jax.tree.map(np.asarray, jax.jit(stacked, compiler_options=_RUN_ONCE)(*values.values()))
 
     def positions(self, accesses: Sequence[JaxprEqn]) -> list[np.ndarray]:
         """For each equation, the numbers of the elements that it touches, by step in the order of running."""

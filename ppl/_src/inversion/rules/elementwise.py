@@ -14,6 +14,7 @@ from jax.extend.core import JaxprEqn, Primitive, Var
 from ppl._src.analysis import masks
 from ppl._src.analysis.masks import ALL, NONE, Mask
 from ppl._src.analysis.ranges import Interval, Ranges
+from ppl._src.analysis.sparsity import nonzero
 from ppl._src.inversion.derivation import Derivation
 from ppl._src.inversion.diagnosis import CHOOSE_YOURSELF, SUPPLY_YOURSELF
 from ppl._src.inversion.forward import Cells
@@ -68,6 +69,11 @@ def solvable(derivation: Derivation, equation: JaxprEqn) -> Iterator[tuple[int, 
             continue
         others = (cells[other].known for i, other in enumerate(equation.invars) if i != index)
         mask = masks.both(masks.without(cells[result].given, cells[var].known), *others)
+        is_scaled = equation.primitive.name == "mul" or (equation.primitive.name == "div" and index == 1)
+        if is_scaled and mask is not NONE:  # the zeros of a triangle tell nothing
+            factor = equation.invars[1 - index]
+            if derivation.mode.has_surplus or not cells[factor].top():
+                mask = masks.both(mask, nonzero(derivation.graph, factor))
         if mask is NONE:
             continue
         if var.aval.shape != result.aval.shape:

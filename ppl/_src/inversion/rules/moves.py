@@ -77,9 +77,13 @@ def _invert_permutation(derivation: Derivation, equation: JaxprEqn, indices: Any
     sources = bind(on_element_numbers(equation), [vary_like(numbers.reshape(aval.shape), aval), indices])[0]
     places = jnp.full(aval.size, -1).at[sources.ravel()].set(numbers, wrap_negative_indices=False)
     fault = jnp.any(places < 0)
-    value, terms, outside = carried(y, lambda array: array.ravel()[places.reshape(aval.shape)])
+    places = places.reshape(aval.shape)
+    fetch = lambda array: array.ravel().at[places].get(mode="clip", wrap_negative_indices=False)
+    value, terms, outside = carried(y, fetch)
+    if not derivation.mode.track_stand_ins and not derivation.may_be_discrete(equation.invars[:1]):
+        terms = carried(y, lambda array: array.reshape(aval.shape))[1]  # a total needs them in no order
     if is_float(aval):
-        value = jnp.where(fault, jnp.nan, value)
+        value += jnp.where(fault, jnp.nan, 0.0)
     terms = plus(terms, jnp.where(fault, jnp.nan, 0.0))
     derivation.give(equation, 0, ALL, value, terms, outside, Wording("undo the permutation"), y.only_moved)
 
@@ -96,7 +100,7 @@ def invert_scatter(derivation: Derivation, equation: JaxprEqn, inputs: Cells, ou
     """`x.at[i].add(u)` is `x + zeros.at[i].add(u)`, and `x + zeros.at[i].set(u)` if no index repeats."""
     name, params = equation.primitive.name, equation.params
     combine, neutral = SCATTERS[name]
-    if _has_distinct_indices(derivation, equation):
+    if has_distinct_indices(derivation, equation):
 
         def separated(x: Any, indices: Any, updates: Any) -> Any:
             placed = lax.scatter(
@@ -114,7 +118,7 @@ def invert_scatter(derivation: Derivation, equation: JaxprEqn, inputs: Cells, ou
         derivation.decline(equation, f"`{name}` may pile unknown values onto one element", SUPPLY_YOURSELF)
 
 
-def _has_distinct_indices(derivation: Derivation, equation: JaxprEqn) -> bool:
+def has_distinct_indices(derivation: Derivation, equation: JaxprEqn) -> bool:
     target, indices, updates = equation.invars
     if not derivation.graph.is_static(indices):
         return False

@@ -20,13 +20,16 @@ from ppl._src.inversion.solvers import (
     scan,
     simplex,
     splines,
+    sweeps,
     unmasking,
 )
 
 # In order of preference: closed forms come before iterations and dense matrices.
 SOLVERS: tuple[Solver, ...] = (
     guards.solve,
+    sweeps.solve_by_constant_masks,
     scan.solve,
+    sweeps.solve,
     cond.solve,
     unmasking.select_by_zeros,
     contraction.solve,
@@ -43,4 +46,5 @@ SOLVERS: tuple[Solver, ...] = (
     splines.solve,
     autoregressive.solve,
     unmasking.open_calls,
+    unmasking.part_by_part,
 )

@@ -14,7 +14,7 @@ from jax import lax
 from jax.extend.core import JaxprEqn, Var
 
 from ppl._src.analysis import masks
-from ppl._src.analysis.masks import NONE, Mask
+from ppl._src.analysis.masks import ALL, NONE, Mask
 from ppl._src.analysis.sparsity import nonzero
 from ppl._src.inversion.derivation import Derivation, Wording
 from ppl._src.inversion.solvers.regions import offered
@@ -61,18 +61,20 @@ def solve(derivation: Derivation, equation: JaxprEqn) -> bool:
     size = shape[-1]
     lower, diagonal = (masks.tidy(masks.broadcast(m, shape)) for m in (np.tri(size), np.eye(size)))
     same = lambda one, other: bool((one == other).all())
-    given = offered(derivation, equation)
+    given, unknown = offered(derivation, equation), masks.without(ALL, derivation.cells[factor].known)
+    if has_surplus := derivation.mode.has_surplus:  # the other triangle, and any constants, are only checked
+        given, unknown = masks.both(y.known, lower), masks.both(unknown, nonzero(derivation.graph, factor))
     if not (same(given, lower) or same(given, np.tri(size, dtype=bool).T)) or not jnp.issubdtype(
         y.aval.dtype, jnp.floating
     ):
         return False
     if (
-        not same(~derivation.cells[factor].known, lower)
+        not (same(unknown, lower) or (has_surplus and masks.without(unknown, lower) is NONE))
         or masks.without(nonzero(derivation.graph, factor), lower) is not NONE
     ):
         return False
     if derivation.may_be_discrete([factor]) or not (
-        derivation.mode.principal_branch or _is_positive(derivation, factor, diagonal)
+        derivation.mode.principal_branch or has_surplus or _is_positive(derivation, factor, diagonal)
     ):
         derivation.decline(equation, "`L @ L.T` is many-to-one unless the diagonal of L is positive")
         return False
@@ -88,6 +90,6 @@ def solve(derivation: Derivation, equation: JaxprEqn) -> bool:
     flags = None if y.outside is None else (below(y.outside) & lower).any((-2, -1), keepdims=True)
     wording = Wording("the Cholesky factor", "-n log 2 - sum (n - i) log x[i, i]")
     derivation.recover(
-        equation, factor, lower, x, (below(collapsed(y.terms)) + added,), any_of([flags, outside]), wording
+        equation, factor, unknown, x, (below(collapsed(y.terms)) + added,), any_of([flags, outside]), wording
     )
     return True

@@ -56,8 +56,7 @@ def _by_branch(
     offers = [(masks.without(cell.given, cell.settled), cell.only_moved) for cell in results]
     given = [None if mask is NONE else Given.of(cell) for (mask, _), cell in zip(offers, results)]
     exact = derivation.exact(operands)
-    intervals, origins = [derivation.ranges[var] for var in operands], [[var] for var in operands]
-    parts = [Part(derivation, with_statics(derivation, b, operands), intervals, origins) for b in branches]
+    parts = [Part.of(derivation, with_statics(derivation, branch, operands), operands) for branch in branches]
 
     def attempt(outputs: Sequence[Given | None]) -> tuple[list[TracedFunction], list[Outcome]]:
         outcomes = [Outcome() for _ in parts]

@@ -140,7 +140,8 @@ def _square(derivation: Derivation, ends: Sequence[JaxprEqn]) -> Region | None:
     for region in growing(derivation, ends, functools.partial(is_linear, derivation), single=False):
         cells = [derivation.cells[var] for var in region.inputs]
         unknown = sum(cell.aval.size - masks.count(cell.known, cell.aval.shape) for cell in cells)
-        if unknown == count and all(is_float(v.aval) for v in (*region.inputs, *region.outputs)):
+        fits = unknown == count or (unknown < count and derivation.mode.has_surplus)
+        if fits and all(is_float(v.aval) for v in (*region.inputs, *region.outputs)):
             return region
     return None
 
@@ -180,14 +181,15 @@ def solve(derivation: Derivation, equation: JaxprEqn) -> bool:
     given = [offered(derivation, end) for end in region.ends]
     inputs, outputs = _sides(region, [masks.without(masks.ALL, cell.known) for cell in cells], given)
     count, vectors, size = inputs.shape
-    if inputs.shape != outputs.shape:
+    width = outputs.shape[2]
+    if inputs.shape != outputs.shape and not (derivation.mode.has_surplus and size < width):
         return False
     if derivation.may_be_discrete(region.inputs):
         derivation.decline(equation, f"`{name}` mixes the elements of a draw that has no density in volume")
         return False
-    if size > MAX_DENSE_SIZE or count * size**2 > MAX_ENTRIES:
+    if size > MAX_DENSE_SIZE or count * size * width > MAX_ENTRIES:
         reason = (
-            f"`{name}` ends a linear map that needs {count} dense {size}-by-{size} matrices; the limit is"
+            f"`{name}` ends a linear map that needs {count} dense {size}-by-{width} matrices; the limit is"
             f" a side of {MAX_DENSE_SIZE} and {MAX_ENTRIES} entries in all"
         )
         derivation.decline(equation, reason, "Write a recurrence with `lax.scan`, or use ppl.custom_inverse.")
@@ -205,29 +207,33 @@ def solve(derivation: Derivation, equation: JaxprEqn) -> bool:
 
     # The vectors that share a matrix carry its basis vectors, so few passes read all of it.
     passes = -(-size // vectors)
-    basis = jnp.eye(passes * vectors, size, dtype=y.dtype).reshape(passes, 1, vectors, size) + jnp.zeros_like(
-        y
-    )
+    origin = jnp.zeros_like(y[..., :size])
+    basis = jnp.eye(passes * vectors, size, dtype=y.dtype).reshape(passes, 1, vectors, size) + origin
 
     def read(program: Program, leaves: Sequence[Any]) -> tuple[Any, Any]:
-        offset, linear = jax.linearize(functools.partial(affine, program, leaves), jnp.zeros_like(y))
-        return offset, jax.vmap(linear, out_axes=1)(basis).reshape(count, passes * vectors, size)[:, :size]
+        offset, linear = jax.linearize(functools.partial(affine, program, leaves), origin)
+        return offset, jax.vmap(linear, out_axes=1)(basis).reshape(count, passes * vectors, width)[:, :size]
 
     offset, matrix = read(region.program, leaves)
     magnitudes = [jnp.abs(v) if is_float(v) else v for v in lax.stop_gradient(leaves)]
     sizes = read(_unsigned(region.program), magnitudes)[1]
+    y, terms = y - offset, outputs.pack([collapsed(cell.terms) for cell in results])[..., :size]
+    if size < width:  # the least-squares solution, which the caller checks
+        onto = jnp.linalg.qr(lax.stop_gradient(matrix).mT)[0]
+        times = functools.partial(jnp.matmul, precision=lax.Precision.HIGHEST)
+        matrix, y, sizes = times(matrix, onto), times(y, onto), times(jnp.abs(sizes), jnp.abs(onto))
     # A causal map is solved in reverse order, in which its LU has nothing to pivot.
     is_causal = ~jnp.tril(matrix, -1).any((1, 2), keepdims=True)
     turned = lambda array, *axes: jnp.where(is_causal, jnp.flip(array, axes), array)
-    solved, log_determinant = matrices.solve(turned(matrix, 1, 2), turned(y - offset, 2), turned(sizes, 1, 2))
+    solved, log_determinant = matrices.solve(turned(matrix, 1, 2), turned(y, 2), turned(sizes, 1, 2))
     solved = turned(solved, 2)
 
-    terms = outputs.pack([collapsed(cell.terms) for cell in results]) - log_determinant[:, None, None] / size
+    terms -= log_determinant[:, None, None] / size
     flags: Sequence[Any] = [None] * len(cells)
     if any(cell.outside is not None for cell in results):
         packed = outputs.pack([False if cell.outside is None else cell.outside for cell in results])
         flags = inputs.unpack(packed.any(-1, keepdims=True))
-    wording = Wording(f"solve by a dense {size}-by-{size} matrix: it is linear", "-log|det| for each vector")
+    wording = Wording(f"solve by a dense {size}-by-{width} matrix: it is linear", "-log|det| for each vector")
     doubt = derivation.stand_ins(region.leaves)
     for end in region.ends:
         derivation.consume(end, derivation.unconsumed(end))

@@ -15,7 +15,7 @@ import jax.numpy as jnp
 from jax.extend.core import JaxprEqn, Var
 
 from ppl._src.analysis import masks, slopes
-from ppl._src.analysis.intervals import INF, REALS, Interval, hull, negated
+from ppl._src.analysis.intervals import INF, Interval, hull, negated
 from ppl._src.analysis.masks import NONE
 from ppl._src.inversion.derivation import Derivation, Wording
 from ppl._src.inversion.solvers.regions import is_elementwise
@@ -71,9 +71,8 @@ def _is_harmless(derivation: Derivation, result: Var, acting: Interval, plain: I
 
 def may_be_nan(derivation: Derivation, var: Var) -> bool:
     """Whether a step behind it, such as a `log`, may be given values outside its domain."""
-    ranges = derivation.ranges
-    domains = ((step, slopes.domain_of(step, ranges)) for step in derivation.unknown_ancestry([var]))
-    return any(domain != REALS and not ranges[step.invars[0]].within(*domain[:2]) for step, domain in domains)
+    steps = (step for step in derivation.unknown_ancestry([var]) if step.primitive is not draw_p)
+    return not all(slopes.is_defined(step, derivation.ranges) for step in steps)
 
 
 def _zones(derivation: Derivation, flag: Var, holds: bool) -> list[Zone] | None:

@@ -12,13 +12,15 @@ import numpy as np
 from jax.extend.core import Var
 
 from ppl._src.analysis import masks
+from ppl._src.analysis.intervals import REALS
 from ppl._src.analysis.masks import NONE, Mask
-from ppl._src.analysis.ranges import Interval
+from ppl._src.analysis.ranges import Interval, Ranges
+from ppl._src.analysis.slopes import is_defined
 from ppl._src.errors import Refusal
 from ppl._src.inversion.cell import InverseAndILDJ
 from ppl._src.inversion.derivation import Derivation, Step
 from ppl._src.inversion.diagnosis import find_stall
-from ppl._src.inversion.terms import Flags, Terms, collapsed
+from ppl._src.inversion.terms import Flags, Terms, collapsed, plus
 from ppl._src.ir.compat import vary_like
 from ppl._src.ir.flatten import flatten
 from ppl._src.ir.program import Program, trace
@@ -42,6 +44,11 @@ class Given(NamedTuple):
         outside = full(False if self.outside is None else self.outside, bool) if flagged else None
         return Given(full(self.value, aval.dtype), (full(terms, jnp.result_type(float)),), outside)
 
+    def unless(self, fault: Any) -> Given:
+        """NaN, if a check at run time has failed."""
+        spoilt = jnp.where(fault, jnp.nan, 0.0)
+        return Given(self.value + spoilt, plus(self.terms, spoilt), self.outside)
+
     def of_rank(self, rank: int) -> Given:
         pad = lambda array: jnp.reshape(array, (1,) * (rank - np.ndim(array)) + np.shape(array))
         return jax.tree.map(pad, self)
@@ -57,6 +64,7 @@ class Outcome:
     refusal: Refusal | None = None
     is_redundant: bool = False  # the refusal is only of outputs that follow from the others
     unguarded: bool = False
+    is_total: bool = False  # what it runs forward gives numbers even from impossible values
 
 
 class Part:
@@ -72,9 +80,21 @@ class Part:
     ) -> None:
         """`origins` holds, for each input, the parent's variables that its unknown elements come from."""
         atoms = frozenset(var for var, outer in zip(program.inputs, origins) if parent.may_be_discrete(outer))
+        outer = {var: (parent, each[0]) for var, each in zip(program.inputs, origins) if len(each) == 1}
         self.program, self._parent = program, parent
-        self._mode = dataclasses.replace(parent.mode, discrete=atoms, **mode)
+        self._mode = dataclasses.replace(parent.mode, discrete=atoms, outer=outer, **mode)
         self._intervals = dict(zip(program.inputs, intervals, strict=True))
+
+    @classmethod
+    def of(cls, parent: Derivation, program: Program, outer: Sequence[Var | None], **mode: Any) -> Part:
+        """For a program whose inputs are variables of the parent, or else None."""
+        intervals = [REALS if var is None else parent.ranges[var] for var in outer]
+        return cls(parent, program, intervals, [[] if var is None else [var] for var in outer], **mode)
+
+    def derivation(self, values: dict[Var, Any] | None = None) -> Derivation:
+        """One that has not yet run."""
+        parent = self._parent
+        return Derivation(self.program, parent.rule_for, self._mode, values, parent.solvers, self._intervals)
 
     def solve(
         self,
@@ -91,9 +111,7 @@ class Part:
         """
         program = self.program
         values = None if exact is None else program.values(*exact)
-        inner = Derivation(
-            program, self._parent.rule_for, self._mode, values, self._parent.solvers, self._intervals
-        )
+        inner = self.derivation(values)
         for var, value in zip(program.inputs, inputs, strict=True):
             if value is not None:
                 inner.know(var, value)
@@ -106,6 +124,7 @@ class Part:
         cells = [inner.cells[var] for var in program.inputs]
         outcome.recovered, outcome.only_moved = [c.given for c in cells], [c.only_moved for c in cells]
         outcome.steps, outcome.unguarded = inner.steps, bool(inner.unguarded)
+        outcome.is_total = not inner.unguarded and _is_total(inner)
         if inner.given_count(program.inputs) != count:
             stall = find_stall(inner, outputs=[v for v, given in zip(program.outputs, outputs) if given])
             outcome.refusal = stall.refusal if stall else Refusal("some outputs follow from others")
@@ -115,6 +134,14 @@ class Part:
         return recovered, [
             inner.cells[var].value if inner.cells[var].top() else None for var in program.outputs
         ]
+
+
+def _is_total(derivation: Derivation) -> bool:
+    cells, equations = derivation.cells, derivation.cells.equations
+    given = [var for equation in equations for var in equation.invars if cells[var].given is not NONE]
+    ranges = Ranges(derivation.graph, dict.fromkeys(given, REALS))
+    forward = (e for e in equations if all(cells[v].given is NONE and cells[v].top() for v in e.outvars))
+    return all(is_defined(equation, ranges) for equation in forward)
 
 
 def with_statics(derivation: Derivation, program: Program, outer: Sequence[Var | None]) -> Program:

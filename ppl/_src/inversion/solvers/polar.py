@@ -7,10 +7,12 @@ most one turn. Spherical coordinates are this twice.
 from __future__ import annotations
 
 import math
+from typing import Any
 
 import jax.numpy as jnp
 from jax.extend.core import JaxprEqn, Var
 
+from ppl._src.analysis import masks
 from ppl._src.analysis.masks import ALL, NONE
 from ppl._src.inversion.derivation import Derivation, Wording
 from ppl._src.inversion.terms import any_of, plus
@@ -33,7 +35,30 @@ def _is_free(derivation: Derivation, equation: JaxprEqn, *variables: Var) -> boo
     return all(derivation.cells[var].known is NONE and var.aval.shape == shape for var in variables)
 
 
+def _on_a_circle(derivation: Derivation, cosine: JaxprEqn) -> bool:
+    """(cos a, sin a), where outputs may outnumber inputs."""
+    (angle,), cells = cosine.invars, derivation.cells
+    sine = next((e for e in derivation.stalled if e.primitive.name == "sin" and e.invars[0] is angle), None)
+    if sine is None:
+        return False
+    across, up = cells[cosine.outvars[0]], cells[sine.outvars[0]]
+    low, high, _ = derivation.ranges[angle]
+    mask = masks.without(masks.both(across.known, up.known), cells[angle].known)
+    if mask is NONE or (high - low > 2.001 * math.pi and (low > -math.pi or high < math.pi)):
+        return False
+    found = jnp.arctan2(up.value, masks.select(mask, across.value, 1))
+    found = _nearest_turn(found, low, high) if high - low <= 2.001 * math.pi else found
+    derivation.recover(cosine, angle, mask, found, (), any_of([across.outside, up.outside]), Wording("atan2"))
+    return True
+
+
+def _nearest_turn(angle: Any, low: float, high: float) -> Any:
+    return angle - 2 * math.pi * jnp.round((angle - (low + high) / 2) / (2 * math.pi))
+
+
 def solve(derivation: Derivation, equation: JaxprEqn) -> bool:
+    if equation.primitive.name == "cos" and derivation.mode.has_surplus:
+        return _on_a_circle(derivation, equation)
     if (
         (pair := _leg(derivation, equation, "cos")) is None
         or pair[0] is pair[1]
@@ -46,7 +71,8 @@ def solve(derivation: Derivation, equation: JaxprEqn) -> bool:
     radii, angles = (derivation.ranges[var] for var in pair)
     slack = 1 + 4 * float(jnp.finfo(pair[1].aval.dtype).eps)
     one_turn = angles.high - angles.low <= 2 * math.pi * slack
-    if not derivation.mode.principal_branch and (radii.low < 0 < radii.high or not one_turn):
+    takes_any = derivation.mode.principal_branch or derivation.mode.has_surplus
+    if not takes_any and (radii.low < 0 < radii.high or not one_turn):
         reason = (
             "polar coordinates are many-to-one unless the radius keeps its sign and the angle spans one turn"
         )
@@ -60,7 +86,7 @@ def solve(derivation: Derivation, equation: JaxprEqn) -> bool:
     x, y = sign * jnp.where(origin, jnp.nan, across.value), sign * up.value  # the origin has no one angle
     length, angle = jnp.hypot(x, y), jnp.arctan2(y, x)
     if one_turn:
-        angle -= 2 * math.pi * jnp.round((angle - (angles.low + angles.high) / 2) / (2 * math.pi))
+        angle = _nearest_turn(angle, angles.low, angles.high)
     outside = any_of([across.outside, up.outside])
     derivation.recover(
         equation,

@@ -201,4 +201,6 @@ class Diagonal:
         x = jnp.broadcast_to(x, self.x.aval.shape)
         outside = any_of([outside, derivation.stand_ins(self.region.leaves, self.order is None)])
         derivation.recover(end, self.x, self.mask, x, plus(before, *terms), any_of([flags, outside]), wording)
+        if self.mask is ALL:
+            derivation.bypass(end, self.region.equations)
         return True

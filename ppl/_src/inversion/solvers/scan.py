@@ -280,7 +280,8 @@ class _Inversion:
                 mask = mask[None] if stacked and np.ndim(mask) else mask
                 given = given._replace(outside=any_of([given.outside, doubt]))
                 derivation.give(equation, index, mask, *given, wording, stacked and outcome.only_moved[index])
-                derivation.unguarded.append(equation.invars[index])
+                if stacked or not outcome.is_total or any(map(derivation.is_read_forward, equation.outvars)):
+                    derivation.unguarded.append(equation.invars[index])
         for var, mask, value in zip(equation.outvars, used, known):
             cell = derivation.cells[var]
             if mask is not NONE:

@@ -82,6 +82,11 @@ def solve(derivation: Derivation, equation: JaxprEqn) -> bool:
         return True
 
     logits, dropped = _logits(derivation, parts, axis), _lone_place(~y.given, axis)
+    if logits is not None and y.given is ALL and derivation.mode.has_surplus:
+        # The shares give the logits up to a shift, which is then one more unknown.
+        shifted = lambda v: jnp.exp(v - jnp.log(jnp.exp(v).sum(axis, keepdims=True)))
+        derivation.expand(equation, shifted, [logits])
+        return True
     pivot = None if logits is None else _lone_place(derivation.cells[logits].known, axis)
     if logits is None or pivot is None or dropped is None:
         return False

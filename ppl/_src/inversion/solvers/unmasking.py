@@ -1,4 +1,4 @@
-"""Rewrites that show the other solvers what a program hides: multiplied masks and custom calls."""
+"""Rewrites that show the other solvers what a program hides: masks, joins and custom calls."""
 
 from __future__ import annotations
 
@@ -7,13 +7,16 @@ from typing import Any, NamedTuple
 
 import jax.numpy as jnp
 import numpy as np
+from jax import lax
 from jax.extend.core import JaxprEqn
 
 from ppl._src.analysis import masks
 from ppl._src.inversion.derivation import Derivation
+from ppl._src.inversion.rules.moves import SCATTERS, has_distinct_indices, invert_scatter
 from ppl._src.inversion.solvers.regions import is_elementwise, square_region
 from ppl._src.ir.compat import vary_like
 from ppl._src.ir.primitives import CUSTOM_CALLS, body_of
+from ppl._src.ir.program import bind
 
 
 class _Masked(NamedTuple):
@@ -48,7 +51,13 @@ def select_by_zeros(derivation: Derivation, equation: JaxprEqn) -> bool:
     for result, masked in products.items():
         is_dead = not derivation.uses.count[result]
         derivation.expand(masked.equation, functools.partial(_selected, masked, is_dead))
-    return bool(products)
+    is_open = lambda step: (
+        step.primitive.name in SCATTERS and derivation.cells[step.outvars[0]].given is masks.NONE
+    )
+    scatters = [step for step in steps if is_open(step) and has_distinct_indices(derivation, step)]
+    for step in scatters:  # what it leaves alone is known too
+        invert_scatter(derivation, step, (), ())
+    return bool(products or scatters)
 
 
 def _as_result_of(equation: JaxprEqn, value: Any) -> Any:
@@ -87,3 +96,35 @@ def open_calls(derivation: Derivation, equation: JaxprEqn) -> bool:
     for call in calls:
         derivation.expand(call, body_of(call))
     return bool(calls)
+
+
+def part_by_part(derivation: Derivation, equation: JaxprEqn) -> bool:
+    """`concatenate([a, b]) / c` is `concatenate([a / c, b / c])`, of which one part may reveal c."""
+    if equation.primitive.name not in ("mul", "div") or not derivation.mode.has_surplus:
+        return False
+    graph = derivation.graph
+    for index, var in enumerate(equation.invars):
+        joined, other = graph.maker(var, ["concatenate"]), equation.invars[1 - index]
+        if joined is None or var.aval.shape != equation.outvars[0].aval.shape:
+            continue
+        axis, bare = joined.params["dimension"], lambda v: graph.origin(v, ("broadcast_in_dim", "reshape"))
+        if other.aval.shape and other.aval.shape[axis] > 1:
+            continue
+        # Two values that are spread out alike are combined before that, where the rules see one map.
+        is_alike = lambda part, other=other, bare=bare: (
+            part.aval.size == other.aval.size == bare(other).aval.size
+            and bare(part).aval.shape == bare(other).aval.shape
+        )
+        pairs = [(bare(part), bare(other)) if is_alike(part) else (part, other) for part in joined.invars]
+        shapes = [part.aval.shape for part in joined.invars]
+        function = functools.partial(_joined_after, equation, index, axis, shapes)
+        derivation.expand(equation, function, [var for pair in pairs for var in pair])
+        return True
+    return False
+
+
+def _joined_after(equation: JaxprEqn, index: int, axis: int, shapes: list[Any], *operands: Any) -> Any:
+    pairs = zip(operands[index::2], operands[1 - index :: 2])
+    return lax.concatenate(
+        [bind(equation, pair)[0].reshape(shape) for pair, shape in zip(pairs, shapes)], axis
+    )
