@@ -146,7 +146,7 @@ def _convolved(equation: JaxprEqn, numbers: Any, nonzero: Any) -> Any:
         patches = lax.conv_general_dilated_patches(
             jnp.broadcast_to(numbers, shape).transpose(inputs).astype(jnp.float32),
             [kernel[axis] for axis in weights[2:]],
-            *(params[name] for name in ("window_strides", "padding", "lhs_dilation", "rhs_dilation")),
+            **{name: params[name] for name in ("window_strides", "padding", "lhs_dilation", "rhs_dilation")},
             precision=lax.Precision.HIGHEST,
         )
         taps = jnp.broadcast_to(nonzero, kernel).transpose(weights)

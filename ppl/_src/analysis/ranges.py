@@ -164,7 +164,7 @@ _ARITHMETIC: dict[str, Callable[..., Interval]] = {
     "sin": lambda x: wave(x, math.pi / 2),
     "cos": lambda x: wave(x, 0),
     "cosh": lambda x: Interval(math.cosh(min(magnitude(x).low, 700)), _cosh(magnitude(x).high)),
-    "hypot": lambda a, b: Interval(*map(math.hypot, magnitude(a)[:2], magnitude(b)[:2])),
+    "hypot": lambda a, b: spanning(list(map(math.hypot, magnitude(a)[:2], magnitude(b)[:2]))),
     "squareplus": lambda x, b: POSITIVE,
     "igamma": lambda a, x: UNIT,
     "igammac": lambda a, x: UNIT,

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import functools
 import math
 from collections.abc import Callable, Iterable
 from typing import Any
@@ -22,6 +23,7 @@ from ppl._src.analysis.intervals import (
     point,
     product,
     reciprocal,
+    spanning,
     total,
 )
 from ppl._src.analysis.layout import LAYOUT_PRIMITIVES
@@ -83,7 +85,7 @@ def _logistic_slope(x: Interval) -> Interval:
 
 
 def _logistic(x: Interval) -> Interval:
-    return Interval(*((1 + math.tanh(end / 2)) / 2 for end in x[:2]))
+    return spanning([(1 + math.tanh(end / 2)) / 2 for end in x[:2]])
 
 
 _ONE, _SIGNED = point(1), Interval(-1, 1)
@@ -197,7 +199,8 @@ def natural_domain(equations: Iterable[JaxprEqn], x: Var, ranges: Ranges) -> Int
             elif low < high:
                 values = lambda a, b, v=operand: ranges.given({x: Interval(a, b)})[v]
                 low = _first_possible(values, allowed, low, high, x.aval.dtype)
-                high = -_first_possible(lambda a, b, f=values: f(-b, -a), allowed, -high, -low, x.aval.dtype)
+                mirrored = functools.partial(lambda values, a, b: values(-b, -a), values)
+                high = -_first_possible(mirrored, allowed, -high, -low, x.aval.dtype)
         if line := line_after(equation, lines, ranges):
             lines[equation.outvars[0]] = line
         moving.update(equation.outvars)

@@ -22,7 +22,7 @@ from ppl._src.errors import Refusal
 from ppl._src.inversion.derivation import Mode
 from ppl._src.ir.graph import Graph
 from ppl._src.ir.primitives import is_float
-from ppl._src.ir.program import Program
+from ppl._src.ir.program import Circuit, Program
 from ppl._src.ir.source import location_of
 
 _ROUNDINGS = 64
@@ -49,7 +49,7 @@ def varying_outputs(program: Program) -> list[Mask]:
     return [masks.without(ALL, known.get(var, ALL)) for var in program.outputs]
 
 
-def count_of(program: Program, varying: Sequence[Mask]) -> int:
+def count_of(program: Circuit, varying: Sequence[Mask]) -> int:
     return sum(masks.count(mask, var.aval.shape) for var, mask in zip(program.outputs, varying))
 
 

@@ -138,4 +138,4 @@ def solve(derivation: Derivation, equation: JaxprEqn) -> bool:
     else:
         passes, found = "passes in the order that traced masks give, if any", found.unless(~levels.any())
     wording = Wording(f"{passes}: the Jacobian is triangular", "the diagonal's", outcome.steps)
-    return diagonal.give(*found, wording)
+    return diagonal.give(found.value, found.terms, found.outside, wording)

@@ -69,7 +69,7 @@ def solve(derivation: Derivation, equation: JaxprEqn) -> bool:
     ):
         return False
     if (
-        not (same(unknown, lower) or (has_surplus and masks.without(unknown, lower) is NONE))
+        not (same(unknown, lower) or (has_surplus and unknown is not NONE))
         or masks.without(nonzero(derivation.graph, factor), lower) is not NONE
     ):
         return False

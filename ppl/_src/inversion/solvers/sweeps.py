@@ -163,7 +163,7 @@ def _from_sources(derivation: Derivation, scan: JaxprEqn, program: Program) -> t
 
     A loop in normal form may take an array whole, and also a function of it a row at a time.
     """
-    unknown, steps = {var for var in scan.invars if not derivation.cells[var].top()}, []
+    unknown, steps = {var for var in scan.invars if not derivation.cells[var].top()}, list[JaxprEqn]()
     for step in sorted(
         derivation.unknown_ancestry(scan.invars), key=derivation.position.__getitem__, reverse=True
     ):

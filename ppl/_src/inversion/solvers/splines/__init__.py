@@ -19,8 +19,9 @@ from ppl._src.inversion.derivation import Derivation, Wording
 from ppl._src.inversion.rules.formula import log_abs
 from ppl._src.inversion.solvers import lookups
 from ppl._src.inversion.solvers.regions import Diagonal, is_elementwise, square_region
-from ppl._src.inversion.solvers.splines.algebra import Piece, at
+from ppl._src.inversion.solvers.splines.algebra import Piece
 from ppl._src.inversion.solvers.splines.plan import NotASpline, Spline, has_flat_piece, plan_of
+from ppl._src.inversion.solvers.splines.quadratics import at, root_with_slope
 from ppl._src.inversion.solvers.splines.search import piece_around, search
 from ppl._src.ir.storing import stored
 
@@ -32,21 +33,16 @@ def _root(piece: Piece, y: Any, outside: Any) -> tuple[Any, Any]:
     c, b, a = (top - y * bottom for top, bottom in zip(n, d))
     # At the root, the quadratic's slope is d(t) f'(t), which tells the two roots apart.
     slope = jnp.sign((n[1] * d[0] - n[0] * d[1]) * d[0]) * jnp.sqrt(jnp.maximum(b * b - 4 * a * c, 0))
-    agree = b * slope >= 0
-    t = jnp.where(agree, -2 * c, slope - b) / jnp.where(agree, b + slope, 2 * a)
+    t = root_with_slope((c, b, a), slope)
     u, stretch = piece.root.u_at(t) if piece.root else (t, 1)
     return u, stretch * at(d, t) / slope
 
 
 def _invert(diagonal: Diagonal, y: Any, leaves: list[Any]) -> tuple[Any, Any, Any]:
     spline = Spline(diagonal, plan_of(diagonal.region))
-    centre, radius, outside, fault = search(spline, *lax.stop_gradient((y, leaves)))
-    piece, values = piece_around(spline, centre, (-radius, radius), leaves)
-    u, slope = _root(piece, y, outside)
-    if piece.root:  # n and d may share a root just beyond the piece, which costs digits far from the centre
-        step = jnp.where(piece.root.is_real, jnp.clip(u, -0.999 * radius, 0.999 * radius), 0)
-        centre += lax.stop_gradient(step)
-        u, slope = _root(Piece(spline, values, centre, (-radius, radius), piece.root.is_real), y, outside)
+    centre, has_root, outside, fault = search(spline, *lax.stop_gradient((y, leaves)))
+    span = -jnp.ones_like(y), jnp.ones_like(y)  # any will do, as the proof is not repeated
+    u, slope = _root(piece_around(spline, centre, span, leaves, has_root), y, outside)
     return jnp.where(fault, jnp.nan, centre + u), jnp.where(fault, jnp.nan, log_abs(slope)), outside
 
 

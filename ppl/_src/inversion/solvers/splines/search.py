@@ -10,8 +10,9 @@ import jax
 import jax.numpy as jnp
 from jax import lax
 
-from ppl._src.inversion.solvers.splines.algebra import SEAM, Piece, at, keeps_sign
+from ppl._src.inversion.solvers.splines.algebra import Piece
 from ppl._src.inversion.solvers.splines.plan import Spline
+from ppl._src.inversion.solvers.splines.quadratics import SEAM, at, keeps_sign
 from ppl._src.ir.compat import vary_like
 
 _RISES, _FALLS, _BELOW, _ABOVE, _EXISTS = 1, 2, 4, 8, 16  # a piece that is not monotone both rises and falls
@@ -20,7 +21,7 @@ _SPLITS = 3  # for each piece, where a choice changes between two knots
 
 class Found(NamedTuple):
     middle: Any
-    radius: Any
+    has_root: Any  # whether the piece is shown to hold a quadratic's root
     outside: Any
     fault: Any
 
@@ -31,44 +32,51 @@ class _Seen(NamedTuple):
     nearest: Any  # the least distance from y to a piece's outputs, which is negative within them
     second: Any
     middle: Any
-    radius: Any
+    has_root: Any
     kinds: Any
-    size: Any  # of the largest finite output at a knot
+    rounding: Any  # the most, of any output at a knot
 
 
 class _Survey(NamedTuple):
     """One piece."""
 
     middle: Any
-    radius: Any
+    has_root: Any
     start: Any  # its outputs at the two ends
     stop: Any
+    blur: Any  # how far beyond plain rounding those may be off
     kind: Any
 
 
 def piece_around(
-    spline: Spline, middle: Any, span: Any, leaves: Sequence[Any]
-) -> tuple[Piece, dict[Any, Any]]:
+    spline: Spline, middle: Any, span: Any, leaves: Sequence[Any], has_root: Any = None
+) -> Piece:
     values = spline.diagonal.region.program.values(vary_like(middle, spline.diagonal.x.aval), *leaves)
-    return Piece(spline, values, middle, span), values
+    return Piece(spline, values, middle, span, has_root)
 
 
 def _surveyed(piece: Piece, left: Any, right: Any, slack: Any) -> tuple[Any, ...]:
     """A piece's outputs at its ends; and whether it exists, with its direction unless it is too narrow."""
-    n, d, inner = piece.n, piece.d, piece.t_at((left + slack, right - slack))
+    n, d, inner = piece.n, piece.d, piece.inner
     slope = [n[1] * d[0] - n[0] * d[1], 2 * (n[2] * d[0] - n[0] * d[2]), n[2] * d[1] - n[1] * d[2]]
+    (n0, n1, n2), (d0, d1, d2) = ([jnp.abs(c) for c in part] for part in (n, d))
+    cancelled = at([n1 * d0 + n0 * d1, n2 * d0 + n0 * d2, n2 * d1 + n1 * d2], inner[1]) / 16
     is_line = (n[2] == 0) & (d[1] == 0) & (d[2] == 0)
-    is_bent = jnp.isfinite(right - left) & keeps_sign(slope, inner) & keeps_sign(d, inner)
+    is_bent = jnp.isfinite(right - left) & keeps_sign(slope, inner, cancelled) & keeps_sign(d, inner)
     sound = (is_line | is_bent) & piece.is_steady & (d[0] != 0) & (jnp.abs(slope[0]) > 0)
+    ends = [piece.root.t_at(u) if piece.root else (u, 0) for u in (left, right)]
     start, stop = (
         jnp.where(jnp.isinf(t), jnp.where(slope[0] > 0, t, -t), piece.offset + at(n, t) / at(d, t))
-        for t in piece.t_at((left, right))
+        for t, _ in ends
     )
+    blur = jnp.abs(slope[0] / d[0] ** 2) * jnp.maximum(ends[0][1], ends[1][1]) if piece.root else 0
+    if piece.root:  # u may fall as t rises
+        slope[0] *= jnp.sign(piece.root.u_at(0)[1])
     # Knots that differ by rounding, as a cumulative sum's last does from its bound, may enclose nonsense.
     is_wide = right - left > 4 * slack
     direction = jnp.where(sound, jnp.where(slope[0] > 0, _RISES, _FALLS), _RISES | _FALLS)
     narrow = jnp.where((right > left) & sound, _EXISTS, 0)
-    return start, stop, jnp.where(is_wide, direction | _EXISTS, narrow).astype(jnp.int32)
+    return start, stop, blur, jnp.where(is_wide, direction | _EXISTS, narrow).astype(jnp.int32)
 
 
 def _finite(value: Any) -> Any:
@@ -81,13 +89,14 @@ def _with(seen: _Seen, piece: _Survey, y: Any) -> _Seen:
     distance = jnp.where(exists, jnp.maximum(least - y, y - greatest), jnp.inf)
     is_nearest = exists & (distance <= seen.nearest)
     sides = jnp.where(exists & (least < y), _BELOW, 0) | jnp.where(exists & (y < greatest), _ABOVE, 0)
+    rounding = 8 * jnp.finfo(y.dtype).eps * jnp.maximum(_finite(least), _finite(greatest)) + piece.blur / SEAM
     return _Seen(
         jnp.minimum(seen.nearest, distance),
         jnp.minimum(seen.second, jnp.maximum(seen.nearest, distance)),
         jnp.where(is_nearest, piece.middle, seen.middle),
-        jnp.where(is_nearest, piece.radius, seen.radius),
+        jnp.where(is_nearest, piece.has_root, seen.has_root),
         seen.kinds | piece.kind | sides.astype(jnp.int32),
-        jnp.maximum(seen.size, jnp.where(exists, jnp.maximum(_finite(least), _finite(greatest)), 0)),
+        jnp.maximum(seen.rounding, jnp.where(exists, rounding, 0)),
     )
 
 
@@ -107,23 +116,29 @@ def search(spline: Spline, y: Any, leaves: Sequence[Any]) -> Found:
         far = jnp.where(jnp.isinf(low), high - 1 - jnp.abs(high), low + 1 + jnp.abs(low))
         middle = jnp.where(jnp.isfinite(low) & jnp.isfinite(high), (low + high) / 2, far)
         left, right = low - middle, high - middle
-        piece, _ = piece_around(spline, middle, (left + slack, right - slack), leaves)
-        start, stop, kind = _surveyed(piece, left, right, slack)
+        piece = piece_around(spline, middle, (left + slack, right - slack), leaves)
+        start, stop, blur, kind = _surveyed(piece, left, right, slack)
         if piece.root and piece.changes:  # a quadratic's root has two stable forms, chosen by a sign
             splits.append(True)
             inside = (jnp.where((left + slack < u) & (u < right - slack), u, jnp.inf) for u in piece.changes)
             change = middle + functools.reduce(jnp.minimum, inside)
             again = ~piece.is_steady & (low < change) & (change < high)
             limit, high, kind = (jnp.where(again, *pair) for pair in ((change, last), (low, high), (0, kind)))
-        return high, limit, _Survey(middle, (right - left) / 2, start, stop, kind), _with(seen, before, y)
+        has_root = piece.root.holds if piece.root else before.has_root
+        return (
+            high,
+            limit,
+            _Survey(middle, has_root, start, stop, blur + zero, kind),
+            _with(seen, before, y),
+        )
 
     full = lambda value, dtype=y.dtype: vary_like(jnp.full(y.shape, value, dtype), spline.diagonal.x.aval)
-    zero, none, far = full(0), full(0, jnp.int32), full(jnp.inf)
+    zero, none, no, far = full(0), full(0, jnp.int32), full(False, bool), full(jnp.inf)
     state = (
         full(first),
         full(last),
-        _Survey(zero, zero, zero, zero, none),
-        _Seen(far, far, zero, zero, none, zero),
+        _Survey(zero, no, zero, zero, zero, none),
+        _Seen(far, far, zero, no, none, zero),
     )
     advance, count = jax.jit(step, inline=True), sum(map(len, stacks)) + 1
     advance.trace(*state)
@@ -135,8 +150,7 @@ def search(spline: Spline, y: Any, leaves: Sequence[Any]) -> Found:
     seen = _with(state[3], state[2], y)
     has = lambda kinds: seen.kinds & kinds == kinds
     # Steep pieces magnify the rounding of their knots, so they meet less exactly.
-    rounding = 8 * eps * seen.size
-    fault = has(_RISES | _FALLS) | (seen.second < -SEAM * rounding) | (state[0] < last)
+    fault = has(_RISES | _FALLS) | (seen.second < -SEAM * seen.rounding) | (state[0] < last)
     fault |= jnp.isnan(slack) | jnp.isnan(seen.nearest)
-    outside = (seen.nearest > jnp.where(has(_BELOW | _ABOVE), SEAM, 1) * rounding) & ~fault
-    return Found(seen.middle, seen.radius, outside, fault)
+    outside = (seen.nearest > jnp.where(has(_BELOW | _ABOVE), SEAM, 1) * seen.rounding) & ~fault
+    return Found(seen.middle, seen.has_root, outside, fault)
