@@ -45,7 +45,8 @@ def spline(x, raw, bound=5.0):
     return jnp.where(jnp.abs(x) < bound, y, x)
 
 
-def flow(work, outputs, transform, bijector, **budget):
+def coupling(outputs, transform, bijector):
+    """A sampler, distrax's distribution for the same weights, and some weights."""
     masks = [np.arange(64) % 2 == parity % 2 for parity in range(LAYERS)]
 
     def sampler(key, layers):
@@ -54,33 +55,57 @@ def flow(work, outputs, transform, bijector, **budget):
             x = mask * x + ~mask * transform(x, network(layer, mask * x))
         return x
 
-    def by_distrax(layers, y):
+    def by_distrax(layers):
         steps = [
             distrax.MaskedCoupling(m, lambda x, w=w: network(w, x), bijector) for m, w in zip(masks, layers)
         ]
         base = distrax.MultivariateNormalDiag(jnp.zeros(64))
-        return distrax.Transformed(base, distrax.Chain(steps[::-1])).log_prob(y).sum()
+        return distrax.Transformed(base, distrax.Chain(steps[::-1]))
 
     rng = np.random.default_rng(0)
     shapes = [(64, 128), (128, 128), (128, 64 * outputs)]
+    return sampler, by_distrax, [[np.float32(rng.normal(size=shape) / 16) for shape in shapes] for _ in masks]
+
+
+def affine_coupling():
+    affine = lambda x, raw: x * jnp.exp(raw[..., 1]) + raw[..., 0]
+    return coupling(2, affine, lambda raw: distrax.ScalarAffine(raw[..., 0], log_scale=raw[..., 1]))
+
+
+def spline_coupling():
+    return coupling(25, spline, lambda raw: distrax.RationalQuadraticSpline(raw, -5.0, 5.0, "identity"))
+
+
+def scored(work, sampler, by_distrax, layers, **budget):
+    peer = Peer("distrax", lambda layers, y: by_distrax(layers).log_prob(y).sum(), 1.1)
     with jax.enable_x64(False):
-        layers = [[jnp.asarray(rng.normal(size=shape) / 16) for shape in shapes] for _ in masks]
-        return race_sampler(work, sampler, [Peer("distrax", by_distrax, 1.1)], layers, **budget)
+        return race_sampler(work, sampler, [peer], layers, **budget)
+
+
+def drawn(work, sampler, by_distrax, layers, **budget):
+    """A variational bound, which reads both the sample and its density."""
+    bound = lambda y, log_density: log_density.sum() + jnp.sum(y**2) / 2
+    derived = lambda layers, key: bound(*ppl.sample_and_log_prob(sampler)(key, layers))
+    own = lambda layers, key: bound(*by_distrax(layers).sample_and_log_prob(seed=key, sample_shape=BATCH))
+    with jax.enable_x64(False):
+        ours, theirs = (Entrant(f, layers, random.key(0)) for f in (derived, own))
+        return race(work, ours, {Peer("distrax", own, 1.1): theirs}, **budget)
 
 
 def masked_coupling():
-    affine = lambda x, raw: x * jnp.exp(raw[..., 1]) + raw[..., 0]
-    return flow(
-        "8-layer masked coupling flow",
-        2,
-        affine,
-        lambda raw: distrax.ScalarAffine(raw[..., 0], log_scale=raw[..., 1]),
-    )
+    return scored("8-layer masked coupling flow", *affine_coupling())
 
 
 def spline_flow():
-    bijector = lambda raw: distrax.RationalQuadraticSpline(raw, -5.0, 5.0, "identity")
-    return flow("8-layer spline flow, 8 bins", 25, spline, bijector, min_rounds=2)
+    return scored("8-layer spline flow, 8 bins", *spline_coupling(), min_rounds=2)
+
+
+def sampled_coupling():
+    return drawn("`sample_and_log_prob`, masked coupling", *affine_coupling())
+
+
+def sampled_spline():
+    return drawn("`sample_and_log_prob`, spline flow", *spline_coupling(), min_rounds=2)
 
 
 def autoregressive(work, transformer=None, **budget):
@@ -127,5 +152,13 @@ def matrix():
 
 CASES = {
     case.__name__: case
-    for case in (masked_coupling, spline_flow, masked_autoregressive, autoregressive_spline, matrix)
+    for case in (
+        masked_coupling,
+        spline_flow,
+        masked_autoregressive,
+        autoregressive_spline,
+        sampled_coupling,
+        sampled_spline,
+        matrix,
+    )
 }
