@@ -108,3 +108,7 @@ def test_a_refusal_claims_no_more_than_it_knows():
         ppl.inverse(lambda x: (jnp.abs(x), jnp.sign(x)), X)(X, X)
     with pytest.raises(ppl.NonInvertibleError, match=r"(?s)do not reach.*No inverse exists"):
         ppl.inverse(lambda x: (x[:2], 2 * x[:2]), X)(X[:2], X[:2])
+
+
+def test_a_large_neighbour_does_not_excuse_a_wrong_constant(float32):
+    assert run(ppl.ildj(lambda x: jnp.append(x, 1.0), np.zeros(2)), np.float32([1e6, 2, 5])) == -np.inf

@@ -109,8 +109,6 @@ def _combined(equation: JaxprEqn, operands: dict[int, Any], patterns: Patterns) 
     if not is_product and not (name == "select_n" and 0 not in operands and len(equation.invars) == 3):
         return found
     nonzero, zero = patterns(equation.invars[0 in operands])
-    if np.broadcast_shapes(np.shape(nonzero), found.shape) != found.shape:  # it varies from row to row
-        return found
     if is_product:
         return found * nonzero
     no, yes = (operands.get(i, np.int32(0)) for i in (1, 2))

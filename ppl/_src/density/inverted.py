@@ -41,7 +41,7 @@ from ppl._src.ir.primitives import is_float
 from ppl._src.ir.program import Circuit, reachable
 from ppl._src.ir.source import location_of
 from ppl._src.ir.stage import numpy_promotion
-from ppl._src.laws.law import ODD_FRACTION, Atom, law_of
+from ppl._src.laws.law import ODD_FRACTION, Atom, Law, law_of
 
 # A variable in the same plates, some terms, and flags for those that are masses if only some may be.
 Share = tuple[Var, Any, Any]
@@ -88,6 +88,7 @@ class Density:
         mode = Mode(
             False,
             track_stand_ins=seeds is not None,
+            places_terms=seeds is not None or any(map(_has_masses, map(law_of, draws))),
             signs=self._signs or {},
             discrete=discrete,
             checks_forward=True,
@@ -328,6 +329,10 @@ def _moved_from(model: Model, variables: Sequence[Var]) -> set[Var]:
                 yield step.outvars[0]
 
     return set(reachable(variables, onward))
+
+
+def _has_masses(law: Law) -> bool:
+    return bool(law.discrete or law.atoms or law.collapses or law.support.manifold)
 
 
 def _masses(derivation: Derivation, draw: JaxprEqn) -> Any:

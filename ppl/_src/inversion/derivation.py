@@ -70,6 +70,7 @@ class Step(NamedTuple):
 class Mode:
     principal_branch: bool = True  # else a many-to-one step must be shown one-to-one on its operand's range
     track_stand_ins: bool = True  # flags whatever is computed from a stand-in; a total does not need it
+    places_terms: bool = True  # else only their total matters
     repairs: bool = True  # replaces a given value that proves impossible, before later code reads it
     # The preimage to take at each fold, by the fold's output.
     signs: Mapping[Var, int] = dataclasses.field(default_factory=dict)

@@ -108,7 +108,8 @@ def off_the_range(
         misses = by_row(var, masks.select(mask, again != y, False))
         if is_float(var.aval):
             eps = float(jnp.finfo(y.dtype).eps)
-            slack = _ROUNDINGS * eps * largest + (0 if is_exact else math.sqrt(eps) * size)
+            scale = by_row(var, jnp.abs(again)) if is_exact else largest
+            slack = _ROUNDINGS * eps * scale + (0 if is_exact else math.sqrt(eps) * size)
             misses &= ~(by_row(var, jnp.abs(again - y)) <= jnp.where(jnp.isinf(slack), 0, slack))
         off |= misses.any(-1)
     return [jnp.expand_dims(off, [a for a in range(v.aval.ndim) if a not in rows]) for v in program.inputs]

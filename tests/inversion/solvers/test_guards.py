@@ -49,10 +49,11 @@ def test_a_guard_changes_nothing(name, float32):
         lambda x: jnp.minimum(1e6 + nn.sigmoid(x), 1e6 + 0.75),
         lambda x: jnp.nan_to_num(jnp.log(x)),
         lambda x: jnp.where(x > 15, -1.0, jnp.tanh(x)),
+        lambda x: jnp.where(x > 17, 1.0, nn.sigmoid(jnp.cumsum(x))),  # it tests another element
     ],
 )
 def test_a_flat_stretch_is_no_guard(f, float32):
-    with pytest.raises(ppl.NonInvertibleError, match="flat"):
+    with pytest.raises(ppl.NonInvertibleError, match=r"flat|not shown one-to-one"):
         ppl.inverse(f)(X)
 
 
@@ -78,3 +79,10 @@ def test_the_density_of_a_guarded_flow(float32):
 def test_a_clip_that_only_runs_forward_stays(float32):
     sampler = lambda key, z: random.normal(key) * jnp.log(jnp.maximum(jnp.exp(z), TINY))
     assert_close(run(ppl.log_prob(sampler), 1.0, -200.0), stats.norm.logpdf(1, 0, -np.log(TINY)), 1e-5)
+
+
+def test_a_bound_with_floats_beyond_it_stays_in_force_in_a_flow(float32):
+    sampler = lambda key: jnp.log(jnp.maximum(nn.sigmoid(20 * np.eye(1) @ random.normal(key, (1,))), 1e-7))
+    y = np.float32([[-10], [np.log(1e-7)], [-30]])
+    inside = stats.norm.logpdf(special.logit(np.exp(-10)), 0, 20) - np.log1p(-np.exp(-10))
+    assert_close(run(jax.vmap(ppl.log_prob(sampler)), y), np.array([inside, np.nan, -np.inf]), 1e-5)

@@ -79,6 +79,14 @@ FLOWS = {
     "scanned, in place": (stacked(in_place), X, MASKS),
     "a spline into zeros": (into_zeros, X, MASKS),
     "coupling": (stacked(coupling), ROWS, ORDER % 2 * 1.0),
+    "coupling, with constant weights": (lambda x, _, mask: coupling(x, WEIGHTS, mask), X, ORDER % 2 * 1.0),
+    "a mask for each row": (lambda x, _, mask: coupling(x, WEIGHTS, mask), ROWS, np.eye(2, 4)),
+    "constant weights": (lambda x, _, m: x + jnp.tanh((WEIGHTS[0][:, :4] * m) @ x), X, np.tri(4, k=-1)),
+    "a network with a domain": (
+        lambda x, _, m: x + jnp.tanh((np.eye(4)[::-1] * m) @ jnp.log(x - 3)),
+        X + 9,
+        np.tri(4, k=-1),
+    ),
     "convolution": (pixels, X, np.arange(9).reshape(3, 3) < 4),
 }
 
@@ -121,6 +129,7 @@ def test_two_derivatives_from_a_last_layer_of_zeros(flow):
         (in_place, BACKWARDS),  # each step would read what is yet to be written
         (recomputed, CYCLIC),
         (lambda *args: recomputed(*args, steps=3), MASKS),
+        (lambda x, w, keep: x + jnp.where(keep, jnp.tanh(x @ WEIGHTS[0][:, :4]), 0), np.ones(4, bool)),
         (coupling, np.array([1.0, 0.5, 0.0, 1.0])),
     ],
 )

@@ -65,3 +65,19 @@ def test_a_clip_that_cuts_into_a_piece_gives_nan():
 
     inverse = lambda limit: ppl.inverse(cut)(0.25, knots=jnp.array([0.0, 1.0, 3.0]), limit=limit)
     assert_close(run(jax.vmap(inverse), np.array([3.0, 2.9])), np.array([0.5, np.nan]))
+
+
+@pytest.mark.parametrize(
+    ("knots", "slopes", "shifts", "y", "x"),
+    [
+        ([0, 1e9], [1, 2, 1], [0, 0, 1e9], 0.6, 0.3),
+        ([0, 2, 1e4], [1, 1, 2, 2], [0, 0, 0, 0], 3.0, np.nan),  # in a gap
+        ([1, 2, 1e6], [1, -1, 1, 1], [0, 2, -2, -2], 0.5, np.nan),  # it has three preimages
+    ],
+)
+def test_a_far_knot_hides_nothing_near_zero(knots, slopes, shifts, y, x, float32):
+    def lines(x):
+        k = jnp.searchsorted(np.float32(knots), x)
+        return jnp.asarray(slopes, float)[k] * x + jnp.asarray(shifts, float)[k]
+
+    assert_close(run(ppl.inverse(lines), np.float32(y)), np.float32(x), 1e-6)

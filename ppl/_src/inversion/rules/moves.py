@@ -80,8 +80,8 @@ def _invert_permutation(derivation: Derivation, equation: JaxprEqn, indices: Any
     places = places.reshape(aval.shape)
     fetch = lambda array: array.ravel().at[places].get(mode="clip", wrap_negative_indices=False)
     value, terms, outside = carried(y, fetch)
-    if not derivation.mode.track_stand_ins and not derivation.may_be_discrete(equation.invars[:1]):
-        terms = carried(y, lambda array: array.reshape(aval.shape))[1]  # a total needs them in no order
+    if not derivation.mode.places_terms:
+        terms = carried(y, lambda array: array.reshape(aval.shape))[1]
     if is_float(aval):
         value += jnp.where(fault, jnp.nan, 0.0)
     terms = plus(terms, jnp.where(fault, jnp.nan, 0.0))

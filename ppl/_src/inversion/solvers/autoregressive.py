@@ -22,6 +22,7 @@ from ppl._src.analysis import masks
 from ppl._src.analysis.masks import ALL, NONE
 from ppl._src.analysis.precedence import Patterns, latest
 from ppl._src.analysis.reach import reached
+from ppl._src.analysis.slopes import natural_domain
 from ppl._src.inversion.derivation import Derivation, Wording
 from ppl._src.inversion.solvers.masking import (
     MAX_LEVELS,
@@ -30,11 +31,11 @@ from ppl._src.inversion.solvers.masking import (
     event_shape,
     in_order,
     is_a_transformer,
-    over_rows,
 )
 from ppl._src.inversion.solvers.monotone import inner_points
 from ppl._src.inversion.solvers.parts import Given, Outcome, Part, TracedFunction, with_statics
 from ppl._src.inversion.solvers.regions import Diagonal, Region, square_region
+from ppl._src.inversion.terms import plus
 from ppl._src.ir.compat import vary_like
 
 _FEW_LEVELS = 8  # the rules alone do better on these, if they can start at all
@@ -77,17 +78,15 @@ def _traced_levels(region: Region, diagonal: Diagonal, hidden: list[Var]) -> Any
     def advance(patterns: Patterns, levels: Any) -> Any:
         found = latest(network, derivation.graph, {x: levels}, patterns)
         found = latest(stage, derivation.graph, {var: found[var] for var in hidden}, patterns)[y]
-        return over_rows(
-            found if diagonal.order is None else diagonal.like_x(found + np.zeros(y.aval.shape, np.int32)),
-            shape,
-        )
+        return found if diagonal.order is None else diagonal.like_x(found + np.zeros(y.aval.shape, np.int32))
 
     is_trusted = is_a_transformer(region.equations, {x, *(step.outvars[0] for step in stage)}, x.aval.size)
     value_of = lambda var: derivation.cells[var].value
     known = Masks(derivation, value_of, is_trusted, region.program.descendants([x]))
     if not in_order(functools.partial(advance, known.hopeful), shape).any():
         return None
-    return in_order(functools.partial(advance, functools.cache(known.actual)), shape)
+    levels = in_order(functools.partial(advance, functools.cache(known.actual)), shape)
+    return None if isinstance(levels, np.ndarray) and not levels.any() else levels
 
 
 def _fixed_point(one_pass: Callable[[Any], Any], start: Any, levels: Any) -> Any:
@@ -128,11 +127,12 @@ def solve(derivation: Derivation, equation: JaxprEqn) -> bool:
     inverse = TracedFunction.of(solve_stage, y, [var.aval for var in stage.leaves])
     if outcome.refusal or outcome.recovered[0] is not ALL:
         return False
-    start = vary_like(jnp.full(x.aval.shape, inner_points(derivation.ranges[x])[1], x.aval.dtype), x.aval)
-
+    inside = inner_points(natural_domain(network.equations, x, derivation.ranges))[1]
+    start = vary_like(jnp.full(x.aval.shape, inside, x.aval.dtype), x.aval)
     one_pass = lambda guess: inverse(inverse.results.value, y, network(guess, *leaves))
     guess = _fixed_point(one_pass, start, levels) if exact is None else exact[0]
     found = inverse(inverse.results, y, network(guess, *leaves))
+    found = found._replace(terms=plus(found.terms, jnp.where(jnp.isnan(found.value), jnp.nan, 0.0)))
     if isinstance(levels, np.ndarray):
         passes = f"{levels.max()} passes"
     else:

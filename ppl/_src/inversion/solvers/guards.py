@@ -19,12 +19,12 @@ from ppl._src.analysis.intervals import INF, Interval, hull, negated
 from ppl._src.analysis.masks import NONE
 from ppl._src.inversion.derivation import Derivation, Wording
 from ppl._src.inversion.solvers.regions import is_elementwise
-from ppl._src.inversion.terms import any_of
+from ppl._src.inversion.terms import any_of, plus
 from ppl._src.ir.branches import branches_of
 from ppl._src.ir.compat import vary_like
 from ppl._src.ir.graph import COPIES
 from ppl._src.ir.markers import draw_p
-from ppl._src.ir.primitives import COMPARISONS, is_float, ordered
+from ppl._src.ir.primitives import COMPARISONS, NETWORK, is_float, ordered
 from ppl._src.ir.program import Program, run
 
 _ROUNDINGS = 4
@@ -49,16 +49,13 @@ def _is_at_an_end(part: Interval, whole: Interval, dtype: Any, by_width: bool) -
     return False
 
 
-def _is_harmless(derivation: Derivation, result: Var, acting: Interval, plain: Interval) -> bool:
+def _is_harmless(
+    derivation: Derivation, result: Var, acting: Interval, plain: Interval, by_width: bool = False
+) -> bool:
     """Whether values in `acting` are at an end of the range `plain`, here or a few steps on."""
-    # One draw's own clip is censoring, which has an exact law.
-    steps = derivation.unknown_ancestry(derivation.graph.producer[result].invars)
-    is_censoring = any(e.primitive is draw_p for e in steps) and not any(
-        e.primitive.name in ("dot_general", "scan") for e in steps
-    )
     part, whole = (derivation.ranges.given({result: interval}) for interval in (acting, plain))
     for _ in range(_LOOK_AHEAD):
-        if _is_at_an_end(part[result], whole[result], result.aval.dtype, not is_censoring):
+        if _is_at_an_end(part[result], whole[result], result.aval.dtype, by_width):
             return True
         reader = derivation.uses.only_reader(result)
         if reader is None or not is_elementwise(reader) or not is_float(reader.outvars[0].aval):
@@ -121,34 +118,75 @@ def _within(derivation: Derivation, var: Var, bounds: Interval) -> Iterator[Zone
         yield var, zone
 
 
-def _guarded_operand(derivation: Derivation, equation: JaxprEqn) -> int | None:
-    """The position of the operand that passes through, if the step is a guard."""
-    name, operands, ranges = equation.primitive.name, equation.invars, derivation.ranges
-    first = int(name == "select_n")
-    is_flat = lambda var: derivation.cells[var].top() or (first and derivation.graph.maker(var, ["sign"]))
-    unknown = [i for i in range(first, len(operands)) if not is_flat(operands[i])]
-    if len(unknown) != 1 or (name == "clamp" and unknown != [1]) or (first and len(operands) != 3):
+def _passing_operand(derivation: Derivation, equation: JaxprEqn) -> Var | None:
+    """The one operand of a clip or a branch that is not flat."""
+    name, (result,) = equation.primitive.name, equation.outvars
+    is_branch = name == "select_n"
+    is_flat = lambda var: derivation.cells[var].top() or (is_branch and derivation.graph.maker(var, ["sign"]))
+    plain, *others = [var for var in equation.invars[is_branch:] if not is_flat(var)] or [None]
+    if plain is None or others or (name == "clamp" and plain is not equation.invars[1]):
         return None
-    (index,), (result,) = unknown, equation.outvars
-    plain = operands[index]
+    fits = is_float(plain.aval) and plain.aval.shape == result.aval.shape
+    return plain if fits and not derivation.may_be_discrete([plain]) else None
+
+
+def _through_branch(derivation: Derivation, equation: JaxprEqn, plain: Var) -> bool:
+    (flag, *cases), ranges = equation.invars, derivation.ranges
+    if len(cases) != 2 or derivation.cells[flag].top() or may_be_nan(derivation, plain):
+        return False
+    if (zones := _zones(derivation, flag, plain is cases[0])) is None:
+        return False
+    for var, zone in zones:
+        # A zone holds for the tested element alone.
+        between = Program((var,), tuple(derivation.unknown_ancestry(cases)), (), {})
+        after = between.descendants([var])
+        if not all(is_elementwise(step) for step in between.equations if not after.isdisjoint(step.invars)):
+            return False
+        acting = hull(*map(ranges.given({var: zone}).__getitem__, cases))
+        if not _is_harmless(derivation, equation.outvars[0], acting, ranges[plain]):
+            return False
+    return _removed(derivation, equation, plain)
+
+
+def _removed(derivation: Derivation, equation: JaxprEqn, plain: Var) -> bool:
+    derivation.expand(equation, lambda x: vary_like(x, equation.outvars[0].aval), [plain])
+    return True
+
+
+def _through_clip(derivation: Derivation, equation: JaxprEqn, plain: Var) -> bool:
+    """A bound such as 1e-7 is near the end of [0, 1], but many floats lie beyond it. It stays in force."""
+    name, (result,), ranges = equation.primitive.name, equation.outvars, derivation.ranges
+    bounds, whole = [var for var in equation.invars if var is not plain], ranges[plain]
+    cuts = [(-1, bounds[0], Interval(whole.low, ranges[bounds[0]].high))] if name != "min" else []
+    cuts += [(1, bounds[-1], Interval(ranges[bounds[-1]].low, whole.high))] if name != "max" else []
+    cuts = [
+        cut
+        for cut in cuts
+        if cut[2].low < cut[2].high and not _is_harmless(derivation, result, cut[2], whole)
+    ]
+    if not cuts:
+        return _removed(derivation, equation, plain)
+    steps, y = derivation.unknown_ancestry([plain]), derivation.cells[result]
+    names = {step.primitive.name for step in steps}
+    is_censoring = "draw" in names and names.isdisjoint([*NETWORK, "scan"])  # which has an exact law
+    mask = masks.without(y.given, derivation.cells[plain].known)
     if (
-        not is_float(plain.aval)
-        or plain.aval.shape != result.aval.shape
-        or derivation.may_be_discrete([plain])
+        is_censoring
+        or mask is NONE
+        or not all(_is_harmless(derivation, result, cut[2], whole, True) for cut in cuts)
     ):
-        return None
-    if name == "select_n":
-        zones = None if derivation.cells[operands[0]].top() else _zones(derivation, operands[0], index == 1)
-        if zones is None or may_be_nan(derivation, plain):
-            return None
-        acting = [hull(*map(ranges.given({var: zone}).__getitem__, operands[1:])) for var, zone in zones]
-    else:
-        bounds = [ranges[var] for var in operands if var is not plain]
-        low, high, _ = ranges[plain]
-        acting = [Interval(low, bounds[0].high)] if name != "min" and bounds[0].high > low else []
-        acting += [Interval(bounds[-1].low, high)] if name != "max" and bounds[-1].low < high else []
-    whole = ranges[plain]
-    return index if all(_is_harmless(derivation, result, each, whole) for each in acting) else None
+        return False
+    terms, outside = y.terms, y.outside
+    for side, var, _ in cuts:
+        bound = derivation.cells[var].value
+        beyond, slack = side * (y.value - bound), _NEGLIGIBLE * jnp.abs(bound)
+        outside = any_of([outside, beyond > slack])
+        if not derivation.mode.principal_branch:  # the bound has a mass, which is not derived
+            terms = plus(terms, jnp.where(jnp.abs(beyond) <= slack, jnp.nan, 0.0))
+    derivation.recover(
+        equation, plain, mask, y.value, terms, outside, Wording("y, if it is within the bounds")
+    )
+    return True
 
 
 def _raises(branch: Program) -> bool:
@@ -200,7 +238,6 @@ def solve(derivation: Derivation, equation: JaxprEqn) -> bool:
         return _through_check(derivation, equation, passed)
     if name not in ("max", "min", "clamp", "select_n"):
         return False
-    if (index := _guarded_operand(derivation, equation)) is None:
+    if (plain := _passing_operand(derivation, equation)) is None:
         return False
-    derivation.expand(equation, lambda x: vary_like(x, equation.outvars[0].aval), [equation.invars[index]])
-    return True
+    return (_through_branch if name == "select_n" else _through_clip)(derivation, equation, plain)

@@ -50,7 +50,7 @@ def is_masked(derivation: Derivation, var: Var, depth: int = _MAX_DEPTH) -> bool
         return False
     found = list(map(of, step.invars[name == "select_n" :]))
     is_of_matrices = (
-        name == "mul" and found == [None, None] and all(v.aval.shape == var.aval.shape for v in step.invars)
+        name == "mul" and None in found and all(v.aval.shape == var.aval.shape for v in step.invars)
     )
     return True if any(found) or (is_of_matrices and var.aval.ndim > 1) else None if None in found else False
 
@@ -123,12 +123,12 @@ class Masks:
 def in_order(advance: Callable[[Any], Any], shape: Sequence[int]) -> Any:
     """Each element's level, from one; or zeros if there is a cycle.
 
-    `advance` gives each element the greatest level among those that it reads. With a static `advance` this
-    runs now, and otherwise as a loop.
+    `advance` gives each element the greatest level among those that it reads. If it is static this runs now,
+    and otherwise as a loop. Levels have the given shape, unless masks differ from row to row.
     """
-    step = lambda count, levels: (count + 1, np.ones(shape, np.int32) + advance(levels))
+    step = lambda count, levels: (count + 1, np.ones(levels.shape, np.int32) + advance(levels))
     # After k steps the levels below k are final. With none at k - 1, those at k never will be.
-    has_gap = lambda count, levels: (count > 1) & ~(levels == count - 1).any()
+    has_gap = lambda count, levels: ~(levels == count - 1).any()
     goes_on = lambda count, levels: (levels.max() == count) & ~has_gap(count, levels) & (count <= MAX_LEVELS)
     state = step(1, np.ones(shape, np.int32))
     if isinstance(state[1], np.ndarray | np.generic):
@@ -141,11 +141,6 @@ def in_order(advance: Callable[[Any], Any], shape: Sequence[int]) -> Any:
 
 
 def event_shape(derivation: Derivation, equations: Sequence[JaxprEqn], x: Var) -> list[int]:
-    """The shape of x, with length one along axes whose rows the equations keep apart and treat alike."""
+    """The shape of x, with length one along axes whose rows the equations keep apart."""
     is_row = lambda axis: axes.followed(equations, derivation.graph, {x: axis}) is not None
     return [1 if size == 1 or is_row(axis) else size for axis, size in enumerate(x.aval.shape)]
-
-
-def over_rows(numbers: Any, shape: Sequence[int]) -> Any:
-    """The greatest in any row."""
-    return numbers.max(tuple(axis for axis, size in enumerate(shape) if size == 1), keepdims=True)

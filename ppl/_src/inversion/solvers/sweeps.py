@@ -28,7 +28,6 @@ from ppl._src.inversion.solvers.masking import (
     event_shape,
     in_order,
     is_a_transformer,
-    over_rows,
 )
 from ppl._src.inversion.solvers.parts import Given, Outcome, Part, TracedFunction, with_statics
 from ppl._src.inversion.solvers.regions import is_elementwise
@@ -81,7 +80,7 @@ def _recomputing(derivation: Derivation, loop: Loop, carry: Carry) -> _Plan | No
     def holds(inner: Derivation, patterns: Patterns) -> Any:
         shape = event_shape(inner, program.equations, state)
         advance = lambda levels: latest(program.equations, inner.graph, {state: levels}, patterns)[result]
-        levels = in_order(lambda levels: over_rows(advance(levels), shape), shape)
+        levels = in_order(advance, shape)
         return levels.any() & (levels.max() <= loop.length)
 
     return _Plan(program, last.value, Given.of(last), holds)
@@ -202,7 +201,8 @@ def _keeps_order(derivation: Derivation, scan: JaxprEqn, plan: _Plan, reads_mask
     if plan.holds(inner, known.sure):
         return True
     is_possible = reads_masks and bool(plan.holds(inner, known.hopeful))
-    return is_possible and plan.holds(inner, functools.cache(known.actual))
+    holds = is_possible and plan.holds(inner, functools.cache(known.actual))
+    return holds if isinstance(holds, jax.Array) else bool(holds)
 
 
 def solve(derivation: Derivation, equation: JaxprEqn, reads_masks: bool = True) -> bool:

@@ -21,7 +21,7 @@ from ppl._src.inversion.solvers import fractions
 from ppl._src.inversion.solvers.fractions import ONE, Fraction
 from ppl._src.inversion.solvers.splines.plan import CHOICES, NotASpline, Spline
 from ppl._src.inversion.solvers.splines.quadratics import Root, Span, keeps_sign
-from ppl._src.ir.primitives import COMPARISONS, IDENTITIES
+from ppl._src.ir.primitives import COMPARISONS
 
 _S = 3  # the place in a polynomial that holds the coefficient of a square root
 
@@ -108,11 +108,10 @@ class Piece:
                 operands[0],
                 fractions.negative(operands[1]) if name == "sub" else operands[1],
             ]
-        elif name in ("max", *IDENTITIES) and len(moving) == 1 and moving[0] in self._addends:
+        elif name == "max" and len(moving) == 1 and moving[0] in self._addends:  # a guard against rounding
+            (bound,) = (value(var) for var in equation.invars if var not in moving)
             self._addends[result] = self._addends[moving[0]]
-            if name == "max":  # it must only guard against rounding
-                (bound,) = (value(var) for var in equation.invars if var not in moving)
-                self._steady[result] += [value(moving[0]) > bound]
+            self._steady[result] += [value(moving[0]) > bound]
         if name == "abs":
             operands.append(fractions.negative(operands[0]))
         if is_choice:

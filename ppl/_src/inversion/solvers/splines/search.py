@@ -16,6 +16,7 @@ from ppl._src.inversion.solvers.splines.quadratics import SEAM, at, keeps_sign
 from ppl._src.ir.compat import vary_like
 
 _RISES, _FALLS, _BELOW, _ABOVE, _EXISTS = 1, 2, 4, 8, 16  # a piece that is not monotone both rises and falls
+_PLAIN = 0.318  # near zero, and no number that a program would single out
 _SPLITS = 3  # for each piece, where a choice changes between two knots
 
 
@@ -34,7 +35,7 @@ class _Seen(NamedTuple):
     middle: Any
     has_root: Any
     kinds: Any
-    rounding: Any  # the most, of any output at a knot
+    seam: Any  # the widest
 
 
 class _Survey(NamedTuple):
@@ -44,7 +45,7 @@ class _Survey(NamedTuple):
     has_root: Any
     start: Any  # its outputs at the two ends
     stop: Any
-    blur: Any  # how far beyond plain rounding those may be off
+    seam: Any  # how far rounding may have moved those
     kind: Any
 
 
@@ -55,12 +56,20 @@ def piece_around(
     return Piece(spline, values, middle, span, has_root)
 
 
-def _surveyed(piece: Piece, left: Any, right: Any, slack: Any) -> tuple[Any, ...]:
+def _well_inside(low: Any, high: Any) -> Any:
+    """The middle; but in a wide piece a point near zero, or small values would lose their digits."""
+    margin = lambda end: jnp.minimum((high - low) / 2, 1 + _finite(end))
+    return jnp.minimum(jnp.maximum(_PLAIN, low + margin(low)), high - margin(high))
+
+
+def _surveyed(piece: Piece, middle: Any, left: Any, right: Any, slack: Any) -> tuple[Any, ...]:
     """A piece's outputs at its ends; and whether it exists, with its direction unless it is too narrow."""
     n, d, inner = piece.n, piece.d, piece.inner
     slope = [n[1] * d[0] - n[0] * d[1], 2 * (n[2] * d[0] - n[0] * d[2]), n[2] * d[1] - n[1] * d[2]]
     (n0, n1, n2), (d0, d1, d2) = ([jnp.abs(c) for c in part] for part in (n, d))
-    cancelled = at([n1 * d0 + n0 * d1, n2 * d0 + n0 * d2, n2 * d1 + n1 * d2], inner[1]) / 16
+    cancelled = (
+        at([n1 * d0 + n0 * d1, n2 * d0 + n0 * d2, n2 * d1 + n1 * d2], jnp.maximum(-inner[0], inner[1])) / 16
+    )
     is_line = (n[2] == 0) & (d[1] == 0) & (d[2] == 0)
     is_bent = jnp.isfinite(right - left) & keeps_sign(slope, inner, cancelled) & keeps_sign(d, inner)
     sound = (is_line | is_bent) & piece.is_steady & (d[0] != 0) & (jnp.abs(slope[0]) > 0)
@@ -69,14 +78,20 @@ def _surveyed(piece: Piece, left: Any, right: Any, slack: Any) -> tuple[Any, ...
         jnp.where(jnp.isinf(t), jnp.where(slope[0] > 0, t, -t), piece.offset + at(n, t) / at(d, t))
         for t, _ in ends
     )
-    blur = jnp.abs(slope[0] / d[0] ** 2) * jnp.maximum(ends[0][1], ends[1][1]) if piece.root else 0
+    eps, gradient = jnp.finfo(left.dtype).eps, jnp.abs(slope[0] / d[0] ** 2)
+    blur = gradient * (
+        jnp.maximum(ends[0][1], ends[1][1]) if piece.root else is_line * 8 * eps * jnp.abs(middle)
+    )
+    # Steep curves magnify the rounding of their knots, so they meet less exactly than lines do.
+    roundings = 8 * (SEAM if piece.root else jnp.where(is_line, 4, SEAM))
+    seam = blur + roundings * eps * jnp.maximum(_finite(start), _finite(stop))
     if piece.root:  # u may fall as t rises
         slope[0] *= jnp.sign(piece.root.u_at(0)[1])
     # Knots that differ by rounding, as a cumulative sum's last does from its bound, may enclose nonsense.
-    is_wide = right - left > 4 * slack
+    is_wide = (right - left > 4 * slack) | (sound & (right - left > SEAM * eps * jnp.abs(middle)))
     direction = jnp.where(sound, jnp.where(slope[0] > 0, _RISES, _FALLS), _RISES | _FALLS)
     narrow = jnp.where((right > left) & sound, _EXISTS, 0)
-    return start, stop, blur, jnp.where(is_wide, direction | _EXISTS, narrow).astype(jnp.int32)
+    return start, stop, seam, jnp.where(is_wide, direction | _EXISTS, narrow).astype(jnp.int32)
 
 
 def _finite(value: Any) -> Any:
@@ -89,14 +104,13 @@ def _with(seen: _Seen, piece: _Survey, y: Any) -> _Seen:
     distance = jnp.where(exists, jnp.maximum(least - y, y - greatest), jnp.inf)
     is_nearest = exists & (distance <= seen.nearest)
     sides = jnp.where(exists & (least < y), _BELOW, 0) | jnp.where(exists & (y < greatest), _ABOVE, 0)
-    rounding = 8 * jnp.finfo(y.dtype).eps * jnp.maximum(_finite(least), _finite(greatest)) + piece.blur / SEAM
     return _Seen(
         jnp.minimum(seen.nearest, distance),
         jnp.minimum(seen.second, jnp.maximum(seen.nearest, distance)),
         jnp.where(is_nearest, piece.middle, seen.middle),
         jnp.where(is_nearest, piece.has_root, seen.has_root),
         seen.kinds | piece.kind | sides.astype(jnp.int32),
-        jnp.maximum(seen.rounding, jnp.where(exists, rounding, 0)),
+        jnp.maximum(seen.seam, jnp.where(exists, piece.seam, 0)),
     )
 
 
@@ -113,14 +127,14 @@ def search(spline: Spline, y: Any, leaves: Sequence[Any]) -> Found:
         high = limit
         for knot in knots():
             high = jnp.where((low < knot) & (knot < high), knot, high)
-        far = jnp.where(jnp.isinf(low), high - 1 - jnp.abs(high), low + 1 + jnp.abs(low))
-        middle = jnp.where(jnp.isfinite(low) & jnp.isfinite(high), (low + high) / 2, far)
+        middle = _well_inside(low, high)
         left, right = low - middle, high - middle
-        piece = piece_around(spline, middle, (left + slack, right - slack), leaves)
-        start, stop, blur, kind = _surveyed(piece, left, right, slack)
+        span = jnp.minimum(left + slack, left / 2), jnp.maximum(right - slack, right / 2)
+        piece = piece_around(spline, middle, span, leaves)
+        start, stop, seam, kind = _surveyed(piece, middle, left, right, slack)
         if piece.root and piece.changes:  # a quadratic's root has two stable forms, chosen by a sign
             splits.append(True)
-            inside = (jnp.where((left + slack < u) & (u < right - slack), u, jnp.inf) for u in piece.changes)
+            inside = (jnp.where((span[0] < u) & (u < span[1]), u, jnp.inf) for u in piece.changes)
             change = middle + functools.reduce(jnp.minimum, inside)
             again = ~piece.is_steady & (low < change) & (change < high)
             limit, high, kind = (jnp.where(again, *pair) for pair in ((change, last), (low, high), (0, kind)))
@@ -128,7 +142,7 @@ def search(spline: Spline, y: Any, leaves: Sequence[Any]) -> Found:
         return (
             high,
             limit,
-            _Survey(middle, has_root, start, stop, blur + zero, kind),
+            _Survey(middle, has_root, start, stop, seam, kind),
             _with(seen, before, y),
         )
 
@@ -149,8 +163,7 @@ def search(spline: Spline, y: Any, leaves: Sequence[Any]) -> Found:
         state = lax.fori_loop(0, count, lambda _, state: advance(*state), state)
     seen = _with(state[3], state[2], y)
     has = lambda kinds: seen.kinds & kinds == kinds
-    # Steep pieces magnify the rounding of their knots, so they meet less exactly.
-    fault = has(_RISES | _FALLS) | (seen.second < -SEAM * seen.rounding) | (state[0] < last)
+    fault = has(_RISES | _FALLS) | (seen.second < -seen.seam) | (state[0] < last)
     fault |= jnp.isnan(slack) | jnp.isnan(seen.nearest)
-    outside = (seen.nearest > jnp.where(has(_BELOW | _ABOVE), SEAM, 1) * seen.rounding) & ~fault
+    outside = (seen.nearest > seen.seam / jnp.where(has(_BELOW | _ABOVE), 1, 16)) & ~fault
     return Found(seen.middle, seen.has_root, outside, fault)
