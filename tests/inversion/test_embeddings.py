@@ -27,6 +27,7 @@ DEPENDENT = {
     "tall matrix": (lambda x: jnp.tanh(TALL @ x), X),
     "hemisphere": (lambda x: unit(jnp.append(x, 1.0)), X),
     "stereographic": (lambda x: jnp.append(2 * x, x @ x - 1) / (x @ x + 1), X),
+    "a repeat": (lambda x: (x, x), X),
     "circle": (lambda x: (jnp.cos(x), jnp.sin(x)), 3 * X),
     "a square that a cube settles": (lambda x: (x**2, x**3), -np.abs(X)),
     "correlation factor": (transforms.CorrCholeskyTransform(), SIX),
@@ -36,6 +37,7 @@ DEPENDENT = {
 }
 PADDED = {
     "padding": (lambda x: jnp.pad(jnp.exp(x), 2, constant_values=3.0), X),
+    "a constant": (lambda x: (x, jnp.ones(())), X),
     "diagonal": (lambda x: jnp.diag(jnp.tanh(x)), X),
     "triangle": (transforms.SoftplusLowerCholeskyTransform(), SIX),
     "scaled triangle": (transforms.ScaledUnitLowerCholeskyTransform(), SIX),

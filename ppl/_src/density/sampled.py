@@ -42,11 +42,8 @@ def _as_drawn(program: Program, key: Any) -> tuple[list[Any], Any] | None:
         places.get(var, -1) >= place for place, e in enumerate(model.program.equations) for var in e.invars
     ):
         return None
-    values = model.program.values(key)
-    sample, drawn = (
-        [jnp.asarray(values[var]) for var in model.outputs],
-        {e.invars[0]: values[e.outvars[0]] for e in model.draws()},
-    )
+    draws = model.draws()
+    drawn = dict(zip((e.invars[0] for e in draws), model.program.computing(e.outvars[0] for e in draws)(key)))
     edits = model.edits
     keep_probabilities(model)
     if model.edits > edits:
@@ -64,6 +61,7 @@ def _as_drawn(program: Program, key: Any) -> tuple[list[Any], Any] | None:
     linked = model.program
     values = {**linked.constants, linked.inputs[0]: key}
     run(linked.equations, values, as_before)
+    sample = [jnp.asarray(values[var]) for var in linked.outputs]
     density = Density(model, sample, values=values)
     is_plain = density.is_one_to_one and not density.mixed_draws and not hides_an_atom(model, density)
     return (

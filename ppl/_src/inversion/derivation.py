@@ -393,7 +393,9 @@ class Derivation:
         repairs = forward.any_flag(suspects) and any(mask is not NONE for mask in settling)
         values: Sequence[Any] = [None] * len(outputs)
         flags: Sequence[Flags] = values
-        if repairs or any(mask is not NONE for mask in fresh):
+        if self.forward_values is not None and all(var in self.forward_values for var in equation.outvars):
+            values = [self.forward_values[var] for var in equation.outvars]
+        elif repairs or any(mask is not NONE for mask in fresh):
             operands = forward.operands_for(equation, layout, inputs, known)
             values = bind(equation, operands)
             if repairs or self.mode.track_stand_ins:

@@ -10,6 +10,7 @@ from __future__ import annotations
 
 from typing import Any
 
+import jax
 import jax.numpy as jnp
 from jax import lax
 from jax.extend.core import JaxprEqn
@@ -46,6 +47,14 @@ def _invert(diagonal: Diagonal, y: Any, leaves: list[Any]) -> tuple[Any, Any, An
     return jnp.where(fault, jnp.nan, centre + u), jnp.where(fault, jnp.nan, log_abs(slope)), outside
 
 
+def _slope_at(diagonal: Diagonal, y: Any, leaves: list[Any], x: Any) -> tuple[Any, Any, Any]:
+    """Where x is at hand, only the proof is needed."""
+    spline = Spline(diagonal, plan_of(diagonal.region))
+    fault = search(spline, *lax.stop_gradient((y, leaves))).fault
+    slope = jax.jvp(lambda x: diagonal.function(x, *leaves), (stored(x),), (jnp.ones_like(x),))[1]
+    return x, jnp.where(fault, jnp.nan, -log_abs(stored(slope))), None
+
+
 def solve(derivation: Derivation, equation: JaxprEqn) -> bool:
     allowed = lambda step: step.primitive.name not in ("scan", "while", "cond", "conv_general_dilated")
     region = square_region(derivation, equation, allowed)
@@ -62,7 +71,11 @@ def solve(derivation: Derivation, equation: JaxprEqn) -> bool:
         diagonal = Diagonal.of(region) if plan.tests and not is_judged else None
         if diagonal is None or diagonal.mask is masks.NONE:
             return False
-        x, terms, outside = diagonal.traced_once(_invert)(diagonal.y, region.leaf_values)
+        arrays = diagonal.y, region.leaf_values
+        if diagonal.exact is None:
+            x, terms, outside = diagonal.traced_once(_invert)(*arrays)
+        else:
+            x, terms, outside = diagonal.traced_once(_slope_at)(*arrays, diagonal.exact)
     except NotASpline:
         return False
     wording = Wording(
