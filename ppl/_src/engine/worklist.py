@@ -67,6 +67,9 @@ class Worklist(Generic[C]):
             for equation in self._neighbours[atom]:
                 self._enqueue(equation)
 
+    def forget(self, var: Var) -> None:
+        del self.cells[var]
+
     def retire(self, equation: JaxprEqn) -> None:
         """Never visits the equation again."""
         self._retired.add(equation)

@@ -406,6 +406,9 @@ class Derivation:
             if checked is not NONE:
                 repaired = cell.value if flag is None else jnp.where(flag, value, cell.value)
                 self.settle(var, checked, repaired, any_of([flag, cell.outside]))
+            if new is not NONE and live is ALL and cell.given is NONE and cell.known is not NONE:
+                self.cells.forget(var)  # so that the part which was computed before becomes dead code
+                new = ALL
             if new is not NONE:
                 if known is not ALL:
                     value = jnp.broadcast_to(value, var.aval.shape)

@@ -8,9 +8,18 @@ import jax
 import jax.numpy as jnp
 from jax import lax
 
+from ppl._src.ir.compat import vary_like
 
-def stored(values: Any) -> Any:
-    """The same pytree of floats. Its cotangents are stored too."""
-    # A branch that is always taken. In JAX 0.10 a barrier alone does not keep XLA from fusing.
-    always = lax.optimization_barrier(True)
-    return lax.cond(always, lambda tree: tree, lambda tree: jax.tree.map(jnp.negative, tree), values)
+
+def stored(*arrays: Any) -> list[Any]:
+    """Two or more arrays, each as the first is typed. Their cotangents are stored too."""
+    # A branch that is always taken, beside one that costs nothing to compile. In JAX 0.10 a barrier alone
+    # does not keep XLA from fusing.
+    always, values = lax.optimization_barrier(True), jnp.broadcast_arrays(*arrays)
+    like = jax.typeof(values[0])
+    return lax.cond(
+        always,
+        list,
+        lambda each: [*each[1:], each[0]],
+        [vary_like(v.astype(like.dtype), like) for v in values],
+    )

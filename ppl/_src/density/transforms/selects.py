@@ -24,6 +24,7 @@ from ppl._src.density.measures.measure import Measure, Values
 from ppl._src.density.model import Model
 from ppl._src.density.transforms.cuts import cut
 from ppl._src.ir.editor import Replacement
+from ppl._src.ir.markers import draw_p
 from ppl._src.ir.rewriting import Offer
 from ppl._src.laws.law import Atom
 from ppl._src.laws.logspace import Pair
@@ -105,6 +106,8 @@ def selected(model: Model, equation: JaxprEqn, only_draws: bool = False) -> Offe
     if model.graph.is_static(choice) and not pads:
         return None
     cone = model.cone(equation)
+    if not any(step.primitive is draw_p for step in cone):
+        return None
     parts = [part_of(model, case, cone, result.aval.shape) for case in cases]
     name = " or ".join(dict.fromkeys(part.name for part in parts))
     measure = Selected(name, result.aval, model.ranges[result], parts, choice)

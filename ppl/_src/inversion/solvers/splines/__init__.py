@@ -29,7 +29,8 @@ from ppl._src.ir.storing import stored
 
 def _root(piece: Piece, y: Any, outside: Any) -> tuple[Any, Any]:
     """The distance from the piece's centre at which it gives y, and dx/dy there."""
-    n, d, offset, y = stored((piece.n, piece.d, piece.offset, y))
+    y, offset, *coefficients = stored(y, piece.offset, *piece.n, *piece.d)
+    n, d = coefficients[:3], coefficients[3:]
     y = jnp.where(outside, lax.stop_gradient(n[0] / d[0]), y - offset)
     c, b, a = (top - y * bottom for top, bottom in zip(n, d))
     # At the root, the quadratic's slope is d(t) f'(t), which tells the two roots apart.
@@ -51,8 +52,8 @@ def _slope_at(diagonal: Diagonal, y: Any, leaves: list[Any], x: Any) -> tuple[An
     """Where x is at hand, only the proof is needed."""
     spline = Spline(diagonal, plan_of(diagonal.region))
     fault = search(spline, *lax.stop_gradient((y, leaves))).fault
-    slope = jax.jvp(lambda x: diagonal.function(x, *leaves), (stored(x),), (jnp.ones_like(x),))[1]
-    return x, jnp.where(fault, jnp.nan, -log_abs(stored(slope))), None
+    slope = jax.jvp(lambda x: diagonal.function(x, *leaves), (stored(x, y)[0],), (jnp.ones_like(x),))[1]
+    return x, jnp.where(fault, jnp.nan, -log_abs(stored(slope, y)[0])), None
 
 
 def solve(derivation: Derivation, equation: JaxprEqn) -> bool:

@@ -15,7 +15,8 @@ from ppl._src.inversion.solvers.splines.plan import Spline
 from ppl._src.inversion.solvers.splines.quadratics import SEAM, at, keeps_sign
 from ppl._src.ir.compat import vary_like
 
-_RISES, _FALLS, _BELOW, _ABOVE, _EXISTS = 1, 2, 4, 8, 16  # a piece that is not monotone both rises and falls
+# Bits. A piece that is not monotone both rises and falls.
+_RISES, _FALLS, _BELOW, _ABOVE, _EXISTS, _CURVED = 1, 2, 4, 8, 16, 32
 _PLAIN = 0.318  # near zero, and no number that a program would single out
 _SPLITS = 3  # for each piece, where a choice changes between two knots
 
@@ -45,7 +46,7 @@ class _Survey(NamedTuple):
     has_root: Any
     start: Any  # its outputs at the two ends
     stop: Any
-    seam: Any  # how far rounding may have moved those
+    blur: Any  # how far the rounding of its input may have moved those
     kind: Any
 
 
@@ -78,20 +79,19 @@ def _surveyed(piece: Piece, middle: Any, left: Any, right: Any, slack: Any) -> t
         jnp.where(jnp.isinf(t), jnp.where(slope[0] > 0, t, -t), piece.offset + at(n, t) / at(d, t))
         for t, _ in ends
     )
-    eps, gradient = jnp.finfo(left.dtype).eps, jnp.abs(slope[0] / d[0] ** 2)
-    blur = gradient * (
-        jnp.maximum(ends[0][1], ends[1][1]) if piece.root else is_line * 8 * eps * jnp.abs(middle)
-    )
-    # Steep curves magnify the rounding of their knots, so they meet less exactly than lines do.
-    roundings = 8 * (SEAM if piece.root else jnp.where(is_line, 4, SEAM))
-    seam = blur + roundings * eps * jnp.maximum(_finite(start), _finite(stop))
+    eps = jnp.finfo(left.dtype).eps
+    doubt = jnp.maximum(ends[0][1], ends[1][1]) if piece.root else 8 * eps * jnp.abs(middle)
+    blur = jnp.abs(slope[0] / d[0] ** 2) * doubt
     if piece.root:  # u may fall as t rises
         slope[0] *= jnp.sign(piece.root.u_at(0)[1])
     # Knots that differ by rounding, as a cumulative sum's last does from its bound, may enclose nonsense.
     is_wide = (right - left > 4 * slack) | (sound & (right - left > SEAM * eps * jnp.abs(middle)))
     direction = jnp.where(sound, jnp.where(slope[0] > 0, _RISES, _FALLS), _RISES | _FALLS)
     narrow = jnp.where((right > left) & sound, _EXISTS, 0)
-    return start, stop, seam, jnp.where(is_wide, direction | _EXISTS, narrow).astype(jnp.int32)
+    kind = jnp.where(is_wide, direction | _EXISTS, narrow) | (
+        _CURVED if piece.root else jnp.where(is_line, 0, _CURVED)
+    )
+    return start, stop, blur, kind.astype(jnp.int32)
 
 
 def _finite(value: Any) -> Any:
@@ -100,7 +100,10 @@ def _finite(value: Any) -> Any:
 
 def _with(seen: _Seen, piece: _Survey, y: Any) -> _Seen:
     least, greatest = jnp.minimum(piece.start, piece.stop), jnp.maximum(piece.start, piece.stop)
-    exists = (piece.kind > _EXISTS) | ((piece.kind == _EXISTS) & ~jnp.isnan(least))
+    exists = (piece.kind & (_RISES | _FALLS) > 0) | ((piece.kind & _EXISTS > 0) & ~jnp.isnan(least))
+    # Steep curves magnify the rounding of their knots, so they meet less exactly than lines do.
+    roundings = 8 * jnp.finfo(y.dtype).eps * jnp.where(piece.kind & _CURVED, SEAM, 4).astype(y.dtype)
+    seam = piece.blur + roundings * jnp.maximum(_finite(least), _finite(greatest))
     distance = jnp.where(exists, jnp.maximum(least - y, y - greatest), jnp.inf)
     is_nearest = exists & (distance <= seen.nearest)
     sides = jnp.where(exists & (least < y), _BELOW, 0) | jnp.where(exists & (y < greatest), _ABOVE, 0)
@@ -110,7 +113,7 @@ def _with(seen: _Seen, piece: _Survey, y: Any) -> _Seen:
         jnp.where(is_nearest, piece.middle, seen.middle),
         jnp.where(is_nearest, piece.has_root, seen.has_root),
         seen.kinds | piece.kind | sides.astype(jnp.int32),
-        jnp.maximum(seen.seam, jnp.where(exists, piece.seam, 0)),
+        jnp.maximum(seen.seam, jnp.where(exists, seam, 0)),
     )
 
 
@@ -131,7 +134,7 @@ def search(spline: Spline, y: Any, leaves: Sequence[Any]) -> Found:
         left, right = low - middle, high - middle
         span = jnp.minimum(left + slack, left / 2), jnp.maximum(right - slack, right / 2)
         piece = piece_around(spline, middle, span, leaves)
-        start, stop, seam, kind = _surveyed(piece, middle, left, right, slack)
+        start, stop, blur, kind = _surveyed(piece, middle, left, right, slack)
         if piece.root and piece.changes:  # a quadratic's root has two stable forms, chosen by a sign
             splits.append(True)
             inside = (jnp.where((span[0] < u) & (u < span[1]), u, jnp.inf) for u in piece.changes)
@@ -142,7 +145,7 @@ def search(spline: Spline, y: Any, leaves: Sequence[Any]) -> Found:
         return (
             high,
             limit,
-            _Survey(middle, has_root, start, stop, seam, kind),
+            _Survey(middle, has_root, start, stop, blur, kind),
             _with(seen, before, y),
         )
 
