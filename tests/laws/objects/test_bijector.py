@@ -80,7 +80,7 @@ def test_a_square_needs_a_draw_of_one_sign():
 def test_refuses_what_has_no_jacobian_by_volume(b, x):
     f = ppl.bijector(b)
     with pytest.raises(ppl.NonInvertibleError):
-        ppl.inverse(f, x)(jnp.ones_like(jax.eval_shape(f, x)))
+        ppl.ildj(f, x)(jnp.ones_like(jax.eval_shape(f, x)))
 
 
 def test_bad_input():

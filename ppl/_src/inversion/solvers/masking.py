@@ -95,14 +95,11 @@ class Masks:
         return Pattern(found, ~found if derivation.graph.is_static(var) else ALL)
 
     def hopeful(self, var: Var) -> Pattern:
-        shown = is_masked(self._derivation, var)
-        is_open = not self._derivation.graph.is_static(var) and (
-            shown or (shown is None and self._is_trusted)
-        )
+        """As if every traced mask hid everything."""
+        shown, sure = is_masked(self._derivation, var), self.sure(var)
+        is_fixed = self._derivation.graph.is_static(var) or var in self._unknown or sure.nonzero is not ALL
         return (
-            Pattern(NONE, NONE)
-            if is_open and var not in self._unknown and self.sure(var).nonzero is ALL
-            else self.sure(var)
+            Pattern(NONE, NONE) if not is_fixed and (self._is_trusted if shown is None else shown) else sure
         )
 
     def actual(self, var: Var) -> Pattern:

@@ -105,10 +105,8 @@ def _writing(derivation: Derivation, loop: Loop, carry: Carry, write: JaxprEqn, 
         in_stack = numbers_in(Editor(loop.body).graph, written, stacked).ravel()
         if not np.array_equal(in_stack, numbered(stacked).ravel()):
             return None
-        state, given = (
-            taking(end, sources)(cell.value),
-            carried(cell, lambda array: array.reshape(places.shape)),
-        )
+        state = taking(end, sources)(cell.value)
+        given = carried(cell, lambda array: array.reshape(places.shape))
     else:
         state, given = cell.value, carried(cell, taking(end, places))
 
@@ -116,10 +114,8 @@ def _writing(derivation: Derivation, loop: Loop, carry: Carry, write: JaxprEqn, 
     fed = loop.body.descendants([carry.previous])
     layers = [e for e in loop.body.equations if e.primitive.name in MIXING and not fed.isdisjoint(e.invars)]
     hidden = [layer.outvars[0] for layer in layers]
-    inputs, rest = (
-        (*loop.consts, carry.previous, *loop.xs),
-        [e for e in loop.body.equations if e not in layers],
-    )
+    inputs = (*loop.consts, carry.previous, *loop.xs)
+    rest = [equation for equation in loop.body.equations if equation not in layers]
     network = dataclasses.replace(loop.body.computing(hidden), inputs=inputs)
     stage = Program((*inputs, *hidden), tuple(rest), (written,), loop.body.constants).pruned()
 
@@ -133,9 +129,10 @@ def _writing(derivation: Derivation, loop: Loop, carry: Carry, write: JaxprEqn, 
     first, (result,) = program.inputs[loop.body.inputs.index(carry.previous)], program.outputs
 
     def holds(inner: Derivation, patterns: Patterns) -> Any:
-        read = lambda var, numbers: latest(program.equations, inner.graph, {var: numbers}, patterns).get(
-            result, np.int32(0)
-        )
+        def read(var: Var, numbers: np.ndarray) -> Any:
+            return latest(program.equations, inner.graph, {var: numbers}, patterns).get(result, np.int32(0))
+
+        # Through the network a step may read only what is written, and directly only what is not.
         is_past = read(program.inputs[-1], times + 1) <= turns
         return is_past.all() & (read(first, loop.length - times) <= loop.length - turns).all()
 
@@ -162,18 +159,12 @@ def _from_sources(derivation: Derivation, scan: JaxprEqn, program: Program) -> t
 
     A loop in normal form may take an array whole, and also a function of it a row at a time.
     """
-    unknown, steps = {var for var in scan.invars if not derivation.cells[var].top()}, list[JaxprEqn]()
-    for step in sorted(
-        derivation.unknown_ancestry(scan.invars), key=derivation.position.__getitem__, reverse=True
-    ):
-        if (
-            len(unknown) > 1
-            and step.outvars[0] in unknown
-            and (is_elementwise(step) or derivation.layout(step))
-        ):
-            unknown = unknown - {step.outvars[0]} | {
-                var for var in step.invars if not derivation.cells[var].top()
-            }
+    open_among = lambda variables: {var for var in variables if not derivation.cells[var].top()}
+    unknown, steps = open_among(scan.invars), list[JaxprEqn]()
+    for step in sorted(derivation.unknown_ancestry(scan.invars), key=derivation.position.__getitem__)[::-1]:
+        is_plain = is_elementwise(step) or derivation.layout(step)
+        if is_plain and len(unknown) > 1 and step.outvars[0] in unknown:
+            unknown = (unknown - {step.outvars[0]}) | open_among(step.invars)
             steps.insert(0, step)
     steps = steps if len(unknown) == 1 and derivation.cells[unknown.pop()].known is NONE else []
     made = {step.outvars[0] for step in steps}
@@ -194,9 +185,8 @@ def _keeps_order(derivation: Derivation, scan: JaxprEqn, plan: _Plan, reads_mask
     if any(e.primitive.name in NETWORK and not direct.isdisjoint(e.invars) for e in program.equations):
         return False
     network = [equation for equation in program.equations if not fed.isdisjoint(equation.invars)]
-    value_at = lambda var: dataclasses.replace(program.computing([var]), inputs=tuple(fixed))(
-        *fixed.values()
-    )[0]
+    of_fixed = dataclasses.replace(program, inputs=tuple(fixed))
+    value_at = lambda var: of_fixed.computing([var])(*fixed.values())[0]
     known = Masks(inner, value_at, is_a_transformer(network, direct, np.size(plan.state)), direct | fed)
     if plan.holds(inner, known.sure):
         return True
@@ -210,16 +200,10 @@ def solve(derivation: Derivation, equation: JaxprEqn, reads_masks: bool = True) 
     if equation.primitive.name != "scan" or len(ends) != 1 or not derivation.unconsumed(equation):
         return False
     (end,), cells = ends, derivation.cells
-    y, is_partly_known = (
-        cells[end],
-        any(cells[v].known is not NONE and not cells[v].top() for v in equation.invars),
-    )
-    if (
-        y.given is not ALL
-        or is_partly_known
-        or derivation.may_be_discrete(equation.invars)
-        or not y.aval.size
-    ):
+    y = cells[end]
+    if y.given is not ALL or not y.aval.size or derivation.may_be_discrete(equation.invars):
+        return False
+    if not all(cells[var].known is NONE or cells[var].top() for var in equation.invars):
         return False
     plan = _plan(derivation, Loop.of(equation), end)
     if plan is None or (holds := _keeps_order(derivation, equation, plan, reads_masks)) is False:
