@@ -83,7 +83,7 @@ FLOWS = {
     "a mask for each row": (lambda x, _, mask: coupling(x, WEIGHTS, mask), ROWS, np.eye(2, 4)),
     "constant weights": (lambda x, _, m: x + jnp.tanh((WEIGHTS[0][:, :4] * m) @ x), X, np.tri(4, k=-1)),
     "a network with a domain": (
-        lambda x, _, m: x + jnp.tanh((np.eye(4)[::-1] * m) @ jnp.log(x - 3)),
+        lambda x, _, m: x + jnp.tanh((WEIGHTS[0][:, :4] * m) @ jnp.log(x - 3)),
         X + 9,
         np.tri(4, k=-1),
     ),
