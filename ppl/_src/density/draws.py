@@ -247,13 +247,12 @@ def spread_atoms(law: Law, x: Any, *parameters: Any) -> list[Atom]:
     return [Atom(*jnp.broadcast_arrays(*atom, x)[:3]) for atom in law.atoms(x, *parameters)]  # type: ignore[misc]
 
 
-def log_mass(derivation: Derivation, draw: JaxprEqn, x: Any) -> Any:
-    """For each element of a value that is assumed for a hidden draw of whole numbers."""
-    law, parameters = law_of(draw), draw.invars[1:]
-    values, in_axes = [derivation.cells[var].value for var in parameters], draw.params["in_axes"]
+def log_terms(draw: JaxprEqn, x: Any, parameters: Sequence[Any]) -> Any:
+    """The log density's term for each element of a value that is assumed for a hidden draw."""
+    law, in_axes = law_of(draw), draw.params["in_axes"]
     with attributed_to(draw):
-        x, flags = _confined(law, in_axes, None, x, values, None, not law.support.is_implicit)
-        return per_element(_log_density(law, in_axes, x, values), flags, x.shape)
+        x, flags = _confined(law, in_axes, None, x, parameters, None, not law.support.is_implicit)
+        return per_element(_log_density(law, in_axes, x, parameters), flags, x.shape)
 
 
 def log_total(law: Law, x: Any, parameters: Sequence[Any]) -> Any:

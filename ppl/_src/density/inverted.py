@@ -74,7 +74,7 @@ class Density:
         ]
         # The sample is only as exact as the dtype that it came in.
         self._eps = max((float(jnp.finfo(y.dtype).eps) for y in sample if is_float(y)), default=0.0)
-        self._checked: list[Mask] | None = None  # the elements that add nothing, once a derivation has run
+        self.checked: list[Mask] | None = None  # the elements that add nothing, once a derivation has run
         self.dtype = _result_dtype(program, self.draws)
 
     def started(self, seeds: Sequence[Any] | None = None) -> Derivation:
@@ -112,7 +112,7 @@ class Density:
     @property
     def _reals(self) -> list[Any]:
         """The outputs that may not be infinite. A flag on them would have later values repaired."""
-        checked = self._checked or itertools.repeat(NONE)
+        checked = self.checked or itertools.repeat(NONE)
         return [
             masks.select(mask, 0, y.astype(var.aval.dtype)) if is_real and mask is not masks.ALL else None
             for var, y, mask, is_real in zip(self.program.outputs, self._sample, checked, self._is_real)
@@ -120,9 +120,9 @@ class Density:
 
     def _verdicts(self) -> list[tuple[Var, Any]]:
         """The terms of the elements that add nothing, for each output; or none."""
-        if not self._checked:
+        if not self.checked:
             return []
-        terms = redundancy.verdicts(self.derivation, self._checked, self._sample, self._eps)
+        terms = redundancy.verdicts(self.derivation, self.checked, self._sample, self._eps)
         return [(v, jnp.broadcast_to(term, v.aval.shape)) for v, term in zip(self.program.outputs, terms)]
 
     @functools.cached_property
@@ -197,7 +197,7 @@ class Density:
             (d.outvars[0], each.per_element(), _masses(derivation, d)) for d, each in self._scores.items()
         ]
         reals = ((var, y) for var, y in zip(self.program.outputs, self._reals) if y is not None)
-        shares += [(var, jnp.where(has_infinity(y), -jnp.inf, 0.0), None) for var, y in reals]
+        shares += [(var, jnp.where(jnp.isinf(y), -jnp.inf, 0.0), None) for var, y in reals]
         shares += [(var, term, None) for var, term in self._verdicts()]
         return [*shares, (self.program.inputs[0], self._key_fault(derivation), None)]
 
@@ -279,7 +279,7 @@ class Density:
         )
 
     def _require_density(self, derivation: Derivation) -> None:
-        self._checked = checked_or_refused(derivation, self.draws)
+        self.checked = checked_or_refused(derivation, self.draws)
         require_scorable(derivation, self.draws)
         if self._plates.axes:
             self._plates.require_independent(
@@ -291,13 +291,13 @@ class Density:
         """Whether the sample shows every draw whole, and nothing else."""
         cells = self.derivation.cells
         is_whole = all(cells[draw.outvars[0]].given is masks.ALL for draw in self.draws)
-        return not self.refusal and not self._checked and is_whole
+        return not self.refusal and not self.checked and is_whole
 
     def _scored(self, derivation: Derivation) -> list[JaxprEqn]:
         return [draw for draw in self.draws if derivation.cells[draw.outvars[0]].given is not NONE]
 
     def _needs_lattice_check(self, derivation: Derivation) -> bool:
-        return not self._checked and any(
+        return not self.checked and any(
             law_of(d).discrete and not derivation.cells[d.outvars[0]].only_moved for d in self.draws
         )
 

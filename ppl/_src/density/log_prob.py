@@ -10,7 +10,7 @@ import jax
 import jax.numpy as jnp
 
 from ppl._src.analysis.plates import Plates
-from ppl._src.density.pipeline import density_of
+from ppl._src.density.integrate.numerical.integral import Method, density_by
 from ppl._src.errors import NoDensityError, Refusal, refusing_with
 from ppl._src.ir import compat
 from ppl._src.ir.arguments import leaves_like, taking_data
@@ -111,7 +111,9 @@ def sampler_derived_once(f: Function) -> Callable[[Function], Function]:
     return derived_once(lambda _, args, kwargs: f(jax.random.key(0), *args, **kwargs))
 
 
-def log_prob(f: Any, *, reduce: bool = True) -> Function:
+def log_prob(
+    f: Any, *, reduce: bool = True, integrate: str | None = None, tolerance: float | None = None
+) -> Function:
     """Returns the exact log density of what `f(key, *args, **kwargs)` returns.
 
     The result is called as `(sample, *args, **kwargs)`, with a sample of the structure and shapes that `f`
@@ -125,7 +127,7 @@ def log_prob(f: Any, *, reduce: bool = True) -> Function:
     Raises:
       NoDensityError: when the result is first called, if no density can be derived.
     """
-    f = as_sampler(f, "log_prob")
+    f, method = as_sampler(f, "log_prob"), Method(integrate, tolerance)
 
     @sampler_derived_once(f)
     @simplified
@@ -136,7 +138,7 @@ def log_prob(f: Any, *, reduce: bool = True) -> Function:
             if any(is_key(leaf) for leaf in leaves):
                 raise TypeError("Expected a sample as the first argument, but got a PRNG key.")
             with numpy_promotion():
-                density = density_of(program, [jnp.asarray(leaf) for leaf in leaves])
+                density = density_by(method, program, [jnp.asarray(leaf) for leaf in leaves])
                 if reduce:
                     return density.total()
                 return jax.tree.unflatten(jax.tree.structure(shapes), density.per_element())

@@ -16,11 +16,11 @@ from ppl._src.analysis.masks import ALL, NONE
 from ppl._src.density.integrate.discrete.marginal import Marginal
 from ppl._src.density.inverted import Density
 from ppl._src.density.log_prob import staged_sampler
+from ppl._src.density.noise import guess_noise
 from ppl._src.density.pipeline import density_of
+from ppl._src.density.simulator import Draw, Placer, Simulator
 from ppl._src.errors import Cause, Refusal
 from ppl._src.inference.locality import own_draws
-from ppl._src.inference.noise import guess_noise
-from ppl._src.inference.simulator import Draw, Placer, Simulator
 from ppl._src.ir.markers import Mark, draw_p
 from ppl._src.ir.primitives import COMPARISONS
 from ppl._src.ir.stage import numpy_promotion

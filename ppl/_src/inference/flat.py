@@ -15,9 +15,7 @@ from jax.interpreters import batching, mlir
 from ppl._src.ir.markers import Mark, draw_p
 from ppl._src.ir.primitives import is_key
 from ppl._src.ir.source import location_of_caller
-from ppl._src.laws.law import Law, between
-
-FLAT = Law("flat", lambda x, low, high: jnp.zeros_like(x), between(0, 1), lambda low, high: low >= high)
+from ppl._src.laws.continuous import FLAT
 
 
 def cannot_sample(location: Any) -> ValueError:

@@ -8,12 +8,12 @@ from typing import Any
 import jax.numpy as jnp
 import numpy as np
 
+from ppl._src.density.simulator import Draw, Simulator
 from ppl._src.errors import Refusal
 from ppl._src.inference.conditioning import Conditioning, kept_where, partly
 from ppl._src.inference.observations import missing, require_shape
 from ppl._src.inference.results import group_of
 from ppl._src.inference.running import warn
-from ppl._src.inference.simulator import Draw, Simulator
 from ppl._src.inference.target import MISSING
 from ppl._src.ir.graph import Graph
 from ppl._src.ir.stage import numpy_promotion

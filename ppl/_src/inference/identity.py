@@ -13,7 +13,7 @@ from typing import Any
 
 from jax.extend.core import JaxprEqn
 
-from ppl._src.inference.simulator import Analysis, Draw, Simulator
+from ppl._src.density.simulator import Analysis, Draw, Simulator
 from ppl._src.ir.primitives import IDENTITIES, REARRANGING
 from ppl._src.model.names import error_at
 

@@ -8,7 +8,7 @@ from typing import Any, NamedTuple
 from jax.extend.core import JaxprEqn
 
 from ppl._src.analysis.axes import axis_after
-from ppl._src.inference.simulator import Analysis, Draw, Simulator
+from ppl._src.density.simulator import Analysis, Draw, Simulator
 from ppl._src.ir.graph import Graph
 from ppl._src.ir.program import Program
 

@@ -10,6 +10,7 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 
+from ppl._src.density.simulator import Draw, Simulator
 from ppl._src.errors import NoDensityError, refusing_with
 from ppl._src.inference.checks import checking
 from ppl._src.inference.conditioning import Conditioning, first_accepted, kept_where
@@ -21,7 +22,6 @@ from ppl._src.inference.locality import IS_OWN, own_draws
 from ppl._src.inference.observations import named_arrays, require_name, require_shape
 from ppl._src.inference.results import DRAWS, DROPS_ROWS, Axes, as_result, group_of, groups_of, is_of_format_1
 from ppl._src.inference.running import as_key, for_each_draw, require_count
-from ppl._src.inference.simulator import Draw, Simulator
 from ppl._src.inference.tables import as_fitted
 from ppl._src.inference.target import simulator_of
 from ppl._src.ir.source import location_of_definition

@@ -8,13 +8,13 @@ from typing import Any
 
 import numpy as np
 
+from ppl._src.density.simulator import Simulator
 from ppl._src.inference.covariates import blanked
 from ppl._src.inference.extra import optional
 from ppl._src.inference.identity import identities
 from ppl._src.inference.locality import IS_OWN, own_draws
 from ppl._src.inference.observations import missing, require_name
 from ppl._src.inference.running import for_each_draw
-from ppl._src.inference.simulator import Simulator
 from ppl._src.inference.tables import layouts_of
 from ppl._src.inference.target import MISSING, Target
 

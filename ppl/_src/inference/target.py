@@ -14,20 +14,21 @@ import jax.numpy as jnp
 import numpy as np
 
 from ppl._src.analysis.ranges import REALS, Interval, Ranges
+from ppl._src.density import supports
 from ppl._src.density.integrate.discrete.marginal import Marginal
 from ppl._src.density.inverted import Density
+from ppl._src.density.simulator import Draw, Simulator
 from ppl._src.errors import Location, NoDensityError, Refusal, refusing_with
-from ppl._src.inference import supports
 from ppl._src.inference.conditioning import Conditioning, first_accepted, kept_where, partly
 from ppl._src.inference.covariates import Applied, blanked
-from ppl._src.inference.flat import FLAT
+from ppl._src.inference.naming import named_program
 from ppl._src.inference.observations import missing, named_arrays, require_name, require_shape, trailing
 from ppl._src.inference.running import compiled_quickly
-from ppl._src.inference.simulator import Draw, Simulator
 from ppl._src.ir.caching import check_integers
 from ppl._src.ir.graph import Graph
 from ppl._src.ir.source import location_of, location_of_definition
 from ppl._src.ir.stage import numpy_promotion
+from ppl._src.laws.continuous import FLAT
 from ppl._src.laws.law import Atom, FromReals
 from ppl._src.laws.objects.description import Type
 from ppl._src.model.names import as_names, error_at
@@ -292,7 +293,7 @@ def _plans(observed: Mapping[str, np.ndarray]) -> list[dict[str, np.ndarray]]:
 
 def simulator_of(model: Callable[[Any], Any], normalises: bool = True) -> Simulator:
     with refusing_with(NoDensityError, location_of_definition(model)):
-        simulator = Simulator(model, normalises)
+        simulator = Simulator(*named_program(model), normalises)
     check_integers(model, jax.eval_shape(jax.random.key, 0))
     return simulator
 

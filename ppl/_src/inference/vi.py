@@ -10,6 +10,7 @@ import jax.numpy as jnp
 import numpy as np
 
 from ppl._src.density.sampled import sample_and_log_prob
+from ppl._src.density.simulator import Simulator
 from ppl._src.inference.covariates import Applied, applied
 from ppl._src.inference.extra import optional
 from ppl._src.inference.failures import naming_failures
@@ -18,7 +19,6 @@ from ppl._src.inference.observations import require_name
 from ppl._src.inference.optimise import as_parameters, decaying_adam, descend, lbfgs, skipped_steps
 from ppl._src.inference.results import Axes, as_result, posterior_groups
 from ppl._src.inference.running import as_key, for_each_draw, require_count, seeded, warn
-from ppl._src.inference.simulator import Simulator
 from ppl._src.inference.starting import FLOAT64_ADVICE, starting_points
 from ppl._src.inference.target import Target, simulator_of, target_of
 from ppl._src.model.names import error_at

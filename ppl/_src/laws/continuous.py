@@ -140,6 +140,7 @@ UNIFORM = Law(
     lambda low, high: (low >= high) | jnp.isinf(high - low),
     log_tails=elementary.UNIFORM,
 )
+FLAT = Law("flat", lambda x, low, high: jnp.zeros_like(x), between(0, 1), lambda low, high: low >= high)
 TRUNCATED_NORMAL = Law(
     "truncated_normal",
     lambda x, low, high: (*_normal(x), -special.log_normal_mass(low, high)),

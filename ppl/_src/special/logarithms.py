@@ -10,11 +10,14 @@ import jax
 import jax.numpy as jnp
 from jax import lax
 
+from ppl._src.special.smooth import smooth
+
 LOG_2 = math.log(2)
 LOG_ROOT_2_PI = math.log(2 * math.pi) / 2
 Pair = tuple[Any, Any]  # the logs of a lower tail and of the upper
 
 
+@smooth
 def log1p(x: Any) -> Any:
     """log(1 + x). XLA's own loses two digits of float64 near -0.41, so that stretch is doubled first."""
     if jnp.result_type(x) != jnp.float64:
@@ -48,6 +51,7 @@ def flat_past_overflow(
 bounded_exp = flat_past_overflow(lambda x: jnp.exp(x), lambda x, value: value)
 
 
+@smooth
 def log_sigmoid(t: Any) -> Any:
     """log sigmoid(t), smooth at zero. Its slope reuses the one exponential, unlike that of `jax.nn`."""
     return jnp.where(t < 0, t, 0) - jnp.log1p(jnp.exp(jnp.where(t < 0, t, -t)))
@@ -55,7 +59,7 @@ def log_sigmoid(t: Any) -> Any:
 
 def log_complement(log_p: Any) -> Any:
     """log(1 - exp(log_p)), which is -inf with no slope where the chance is 1."""
-    certain, likely = log_p >= 0, log_p > -1.25
+    certain, likely = log_p >= 0, smooth(jnp.greater)(log_p, -1.25)
     near, far = jnp.where(likely & ~certain, log_p, -1), jnp.where(likely, -1, log_p)
     return jnp.where(
         certain, -math.inf, jnp.where(likely, jnp.log(-jnp.expm1(near)), jnp.log1p(-jnp.exp(far)))
@@ -67,6 +71,7 @@ def from_one_tail(log_tail: Any, is_lower: Any) -> Pair:
     return jnp.where(is_lower, log_tail, rest), jnp.where(is_lower, rest, log_tail)
 
 
+@smooth
 def from_smaller(lower: Any, upper: Any) -> Pair:
     """The log CDF and log survival, from forms that each keep their digits only while the smaller."""
     return from_one_tail(jnp.where(lower < upper, lower, upper), lower < upper)
@@ -78,6 +83,7 @@ def probability_logs(p: Any) -> Pair:
     return log, jnp.where(p >= 1, -math.inf, log1p(-jnp.where(p >= 1, 0, p)))
 
 
+@smooth
 def exponential_logs(log_hazard: Any) -> Pair:
     """The logs of exp(-h) and 1 - exp(-h), from that of h."""
     hazard, is_tiny = bounded_exp(log_hazard), log_hazard < -10

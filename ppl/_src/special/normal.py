@@ -14,6 +14,7 @@ from jax.scipy import special
 from ppl._src.special.elementary import polynomial
 from ppl._src.special.logarithms import LOG_ROOT_2_PI, log1p
 from ppl._src.special.nodes import with_forward_slopes
+from ppl._src.special.smooth import smooth
 
 FAR = 5.0  # from here on, a few terms of Laplace's continued fraction reach full precision
 
@@ -48,17 +49,20 @@ def _by_region(x: Any) -> tuple[Any, Any, Any]:
     return far, jnp.log(distance + mean_excess(distance)), log_cdf
 
 
+@smooth
 def log_normal_cdf(x: Any) -> Any:
     far, log_ratio, log_cdf = _by_region(x)
     return jnp.where(far, log_normal(x) - log_ratio, log_cdf)
 
 
+@smooth
 def log_slope_of_log_normal_cdf(x: Any) -> Any:
     far, log_ratio, log_cdf = _by_region(x)
     return jnp.where(far, log_ratio, log_normal(x) - log_cdf)
 
 
 @with_forward_slopes
+@smooth
 def log_normal_beyond(t: Any) -> Any:
     """log P(Z > t) for t >= 0."""
     far = t > FAR

@@ -16,6 +16,7 @@ from jax.scipy.special import gammaln
 
 from ppl._src.special.elementary import polynomial
 from ppl._src.special.logarithms import LOG_ROOT_2_PI, bounded_exp, log1p, times_log
+from ppl._src.special.smooth import smooth
 
 LARGE = 10  # from here on, Stirling's series reaches float64's precision
 _STIRLING = (1 / 12, -1 / 360, 1 / 1260, -1 / 1680, 1 / 1188, -691 / 360360, 1 / 156)
@@ -74,6 +75,7 @@ def _log_quotient(x: Any, m: Any, difference: Any) -> Any:
 _log_quotient.defjvps(lambda dx, _, x, m, d: dx / x + 0 * m, lambda dm, _, x, m, d: 0 * x - dm / m, None)
 
 
+@smooth
 def exp_excess(u: Any) -> Any:
     """exp(u) - 1 - u."""
     terms = 13 if u.dtype == jnp.float64 else 7
@@ -206,6 +208,7 @@ def log_binomial_mass(successes: Any, failures: Any, log_p: Any, log_q: Any) -> 
     return peak - _two_deviances(log_p, log_q, successes, failures)
 
 
+@smooth
 def deviance(observed: Any, expected: Any, excess: Any) -> Any:
     """o log(o / e) - (o - e) for positive o and e. Near 0 it takes its digits from the `excess` e - o."""
     is_near = jnp.abs(excess) < observed / 4

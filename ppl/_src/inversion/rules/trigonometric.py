@@ -20,6 +20,7 @@ from ppl._src.inversion.rules.formula import (
     log_abs_or_zero,
 )
 from ppl._src.special.logarithms import LOG_2, flat_past_overflow, log1p
+from ppl._src.special.smooth import smooth
 
 PI = math.pi
 _SINH = flat_past_overflow(lambda y: jnp.sinh(y), lambda y, x: jnp.cosh(y))
@@ -38,6 +39,7 @@ def _log_one_minus_square(y: Any) -> Any:
     return log1p(-y) + log1p(y)
 
 
+@smooth
 def log_one_plus_square(y: Any) -> Any:
     """log(1 + y^2), safe from overflow and smooth at zero."""
     limits = jnp.finfo(jnp.result_type(y, 1.0))

@@ -11,6 +11,7 @@ import jax.numpy as jnp
 
 from ppl._src.laws.law import ODD_FRACTION, LogTails
 from ppl._src.special.logarithms import Pair, log1p
+from ppl._src.special.smooth import smooth
 
 INF = math.inf
 Function = Callable[..., Any]
@@ -45,6 +46,7 @@ def symmetric(log_beyond: Function, distance: Function | None = None) -> LogTail
     `log_beyond(t, *p)` is the log of the tail past t >= 0, and `distance(log_tail, *p)` undoes it.
     """
 
+    @smooth
     def inside(x: Any, *p: Any) -> Pair:
         far = log_beyond(jnp.where(x < 0, -x, x), *p)
         near = log1p(-jnp.exp(far))

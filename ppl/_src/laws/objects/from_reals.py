@@ -60,19 +60,19 @@ def onto_circle(start: Any, period: Any, x: Type) -> FromReals:
     return FromReals(x.shape, forward, log_jacobian)
 
 
-def _log_chances(u: Any) -> Any:
+def log_chances(u: Any) -> Any:
     return jax.nn.log_softmax(jnp.pad(u, [(0, 0)] * (u.ndim - 1) + [(0, 1)]))
 
 
 def onto_simplex(x: Type) -> FromReals:
     """A map onto the simplex. The Jacobian is that of all coordinates but the last."""
     shape = (*x.shape[:-1], x.shape[-1] - 1)
-    return FromReals(shape, lambda u: jnp.exp(_log_chances(u)), lambda u: _log_chances(u).sum())
+    return FromReals(shape, lambda u: jnp.exp(log_chances(u)), lambda u: log_chances(u).sum())
 
 
 def onto_log_simplex(x: Type) -> FromReals:
     """A map onto the log simplex, where a density is that of the differences from the last coordinate."""
-    return FromReals((*x.shape[:-1], x.shape[-1] - 1), _log_chances, lambda u: jnp.zeros((), u.dtype))
+    return FromReals((*x.shape[:-1], x.shape[-1] - 1), log_chances, lambda u: jnp.zeros((), u.dtype))
 
 
 def diagonal(x: Any) -> Any:

@@ -35,7 +35,8 @@ def gathered(logs: Any, shape: Shape, owners: Any, target: Shape) -> Any:
     lead, size = logs.shape[: logs.ndim - len(shape)], math.prod(target)
     if (kept := _kept_axes(owners, size)) is None:
         flat = jnp.broadcast_to(logs, (*lead, *shape)).reshape(*lead, -1)
-        places = jnp.broadcast_to(jnp.where(owners < 0, size, owners), shape).ravel()
+        xp = module_for(owners)
+        places = xp.broadcast_to(xp.where(owners < 0, size, owners), shape).ravel()
         return (
             jnp.zeros((*lead, size), logs.dtype)
             .at[..., places]
@@ -51,7 +52,7 @@ def gathered(logs: Any, shape: Shape, owners: Any, target: Shape) -> Any:
     return logs.reshape(*lead, *(next(lengths) if length > 1 else 1 for length in target))
 
 
-def _shared(pairs: Sequence[tuple[Any, Any]], size: int) -> tuple[Any, Any]:
+def shared(pairs: Sequence[tuple[Any, Any]], size: int) -> tuple[Any, Any]:
     """Each pair holds the owners of some terms, and their other owners. Gives each owner's one other owner,
     and whether any has several."""
     xp = module_for(*(array for pair in pairs for array in pair))
@@ -73,7 +74,7 @@ def other_owners(
     others, clashes, size = {}, [], math.prod(shape)
     for other in dict.fromkeys(label for factor in owners for label in factor.owners if label not in own):
         pairs = [(mine, factor.owners[other]) for factor, mine in owners.items() if other in factor.owners]
-        found, clash = _shared(pairs, size)
+        found, clash = shared(pairs, size)
         if other.size > size if isinstance(clash, jax.Array) else clash:
             return None
         others[other] = found.reshape(shape)

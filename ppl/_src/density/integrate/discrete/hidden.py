@@ -11,7 +11,7 @@ from jax.extend.core import JaxprEqn, Var
 
 from ppl._src.analysis.intervals import Interval
 from ppl._src.density.diagnosis import hidden_from
-from ppl._src.density.draws import log_mass
+from ppl._src.density.draws import log_terms
 from ppl._src.density.integrate.discrete.states import cut_loose
 from ppl._src.density.inverted import Density
 from ppl._src.density.label import MAX_STATES, Label, MarkovChain, count_of, too_many_states
@@ -73,7 +73,7 @@ class Hidden:
         for draw, label in ((label.equation, label) for label in self.drawn):
             operands = [known(var, draw) for var in draw.invars[1:]]
             x = values[label.var] if label.var in draw.outvars else known(draw.outvars[0], draw)
-            term = log_mass(derivation, draw, x)
+            term = log_terms(draw, x, operands)
             if label.var not in draw.outvars:  # equal items share their mass
                 term -= jnp.log((operands[0] == x[..., None]).sum(-1).astype(term.dtype))
             terms.append((draw.invars[0], term))

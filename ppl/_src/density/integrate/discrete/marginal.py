@@ -19,7 +19,7 @@ from ppl._src.analysis.plates import Plates
 from ppl._src.density.integrate.discrete.elimination import Elimination
 from ppl._src.density.integrate.discrete.hidden import Hidden
 from ppl._src.density.integrate.discrete.tables import tabulated
-from ppl._src.density.inverted import Density
+from ppl._src.density.inverted import Density, Share
 from ppl._src.density.joint import Factor, Joint
 from ppl._src.density.label import MAX_STATES, too_many_states
 from ppl._src.density.model import Model
@@ -104,6 +104,12 @@ class Marginal:
         sums = ((root.plate, root.logs.sum() * (math.prod(root.shape) // root.logs.size)) for root in roots)
         total = jnp.asarray(self._plates.total(sums) + fault, self.dtype)
         return jnp.where(total == -jnp.inf, -jnp.inf, total)
+
+    def shares(self) -> list[Share]:
+        """Terms that add up to the total."""
+        _, elimination, fault = self._summed
+        shares = [(root.plate, jnp.broadcast_to(root.logs, root.shape), None) for root in elimination.roots]
+        return [*shares, (self.hidden.circuit.inputs[0], fault, None)]
 
     def per_element(self, most_shared: int | None = None) -> list[jax.Array]:
         """A term for each output element. Those that share a label share a term, if they are not too many."""

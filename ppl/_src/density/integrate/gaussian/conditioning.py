@@ -46,7 +46,7 @@ def _affine(model: Model, draws: Sequence[JaxprEqn]) -> dict[Var, None]:
     return found
 
 
-def _region(model: Model, var: Var) -> tuple[list[JaxprEqn], list[Var]]:
+def region_of(model: Model, var: Var) -> tuple[list[JaxprEqn], list[Var]]:
     """The steps that are affine in the normals behind the variable, and their results that others read."""
     normals = [
         draw
@@ -69,10 +69,10 @@ def _region(model: Model, var: Var) -> tuple[list[JaxprEqn], list[Var]]:
 
 def are_correlated(model: Model, one: Var, other: Var) -> bool:
     """Whether both are affine in normal draws of which they share some."""
-    return other in (step.outvars[0] for step in _region(model, one)[0])
+    return other in (step.outvars[0] for step in region_of(model, one)[0])
 
 
-def _is_lost(model: Model, var: Var) -> bool:
+def is_lost(model: Model, var: Var) -> bool:
     """Whether it goes on to a step that loses information, and is not returned on the way."""
     onward = model.downstream(
         [var],
@@ -86,8 +86,8 @@ def _is_lost(model: Model, var: Var) -> bool:
 def conditioned(model: Model, equation: JaxprEqn) -> Offer:
     for operand in (var for var in equation.invars if var in model.varying and var.aval.dtype.kind == "f"):
         last = model.graph.origin(operand, ("exp", "logistic", "broadcast_in_dim", "copy"))
-        steps, ends = _region(model, last)
-        lost = [end for end in ends if _is_lost(model, end)]
+        steps, ends = region_of(model, last)
+        lost = [end for end in ends if is_lost(model, end)]
         if len(lost) != 1:
             continue
         (last,), seen = lost, [end for end in ends if end not in lost]
@@ -103,19 +103,28 @@ def conditioned(model: Model, equation: JaxprEqn) -> Offer:
             or any(end.aval.shape[: len(shape)] != shape for end in seen)
         ):
             continue
-        rows, made = rows_behind(model, ends, shape), {step.outvars[0] for step in steps}
-        known = [var for step in steps for var in step.invars[step.primitive is draw_p :] if var not in made]
-        if rows and set(draws) <= set(rows.draws) and model.downstream(made).keys().isdisjoint(known):
-            places = dict(zip(rows.draws, rows.places))
-            return _in_order(model, equation, steps, [*seen, last], list(dict.fromkeys(known)), places)
+        if found := by_row(model, steps, ends, shape):
+            return in_order(model, equation, steps, [*seen, last], *found, shape)
     return None
 
 
-def _loadings(
-    steps: Sequence[JaxprEqn], ends: Sequence[Var], known: Sequence[Var], places: Any, *values: Any
+def by_row(
+    model: Model, steps: Sequence[JaxprEqn], ends: Sequence[Var], shape: tuple[int, ...]
+) -> tuple[list[Var], Any] | None:
+    """If each row has normals of its own: what else the steps read, and each draw's axes of rows."""
+    rows, made = rows_behind(model, ends, shape), {step.outvars[0] for step in steps}
+    known = [var for step in steps for var in step.invars[step.primitive is draw_p :] if var not in made]
+    draws = {step for step in steps if step.primitive is draw_p}
+    if rows and draws <= set(rows.draws) and model.downstream(made).keys().isdisjoint(known):
+        return list(dict.fromkeys(known)), dict(zip(rows.draws, rows.places))
+    return None
+
+
+def loadings(
+    steps: Sequence[JaxprEqn], ends: Sequence[Var], known: Sequence[Var], places: Any, rank: int, *values: Any
 ) -> list[Any]:
     """Each row's means, and its weights on each of its standard normals, as narrow as they can be."""
-    draws, rank = [step for step in steps if step.primitive is draw_p], ends[-1].aval.ndim
+    draws = [step for step in steps if step.primitive is draw_p]
 
     def coloured(noise: Sequence[Any], *values: Any) -> list[Any]:
         def binder(step: JaxprEqn, operands: list[Any]) -> list[Any]:
@@ -163,25 +172,27 @@ def _triangular(*weights: Any) -> list[Any]:
     return entries
 
 
-def _in_order(
+def in_order(
     model: Model,
     equation: JaxprEqn,
     steps: Sequence[JaxprEqn],
     ends: Sequence[Var],
     known: Sequence[Var],
     places: Any,
+    shape: tuple[int, ...],
 ) -> Offer:
-    edit, last = Edit(model, equation), ends[-1]
-    found = edit.calls(lambda *values: _loadings(steps, ends, known, places, *values), *known)
+    """Draws each row's ends in turn, each with one normal of its own. The rows have this shape."""
+    edit, aval = Edit(model, equation), ends[-1].aval.update(shape=shape, weak_type=False)
+    found = edit.calls(lambda *values: loadings(steps, ends, known, places, len(shape), *values), *known)
     count, draws = len(found) // 2, [step for step in steps if step.primitive is draw_p]
     entries, noise, columns = iter(edit.calls(_triangular, *found[count:])), list[Var](), []
     for index, mean in enumerate(found[:count]):
         for z in noise:
             mean = edit.call(lambda mean, weight, z: mean + weight * z, mean, next(entries), z)
-        noise.append(edit.draw(NORMAL, draws, [], last.aval.update(weak_type=False), index))
+        noise.append(edit.draw(NORMAL, draws, [], aval, index))
         columns.append(edit.call(lambda mean, scale, z: mean + scale * z, mean, next(entries), noise[-1]))
     for end in ends:
-        own = [columns.pop(0) for _ in range(end.aval.size // last.aval.size)]
+        own = [columns.pop(0) for _ in range(end.aval.size // aval.size)]
         joined = lambda *xs, aval=end.aval: (
             (jnp.stack(xs, -1) if len(xs) > 1 else xs[0]).reshape(aval.shape).astype(aval.dtype)
         )

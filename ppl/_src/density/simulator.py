@@ -17,7 +17,6 @@ from ppl._src.analysis.intervals import Interval
 from ppl._src.density.model import Model
 from ppl._src.density.pipeline import require_independent_keys, separate
 from ppl._src.errors import Location
-from ppl._src.inference.naming import named_program
 from ppl._src.ir.graph import Graph
 from ppl._src.ir.loops import Loop
 from ppl._src.ir.markers import Mark, draw_p
@@ -156,9 +155,11 @@ def _is_angle(model: Model, draw: JaxprEqn) -> bool:
 class Simulator:
     """`names` and `factors` are variables of `program`; `draws` are those made from the model's key."""
 
-    def __init__(self, model: Callable[[Any], Any], normalises: bool = True) -> None:
+    def __init__(
+        self, program: Program, names: dict[str, Var], factors: dict[str, Var], normalises: bool = True
+    ) -> None:
         """Without `normalises`, the draws are those that a stored result of format 1 holds."""
-        program, self.names, self.factors = named_program(model)
+        self.names, self.factors = names, factors
         normal = normalise(program)
         require_independent_keys(normal)
         program = normal if normalises else program

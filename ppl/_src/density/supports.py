@@ -11,8 +11,8 @@ import jax.numpy as jnp
 
 from ppl._src.analysis.ranges import REALS, Interval
 from ppl._src.density.draws import log_total
+from ppl._src.density.simulator import Draw
 from ppl._src.errors import Refusal
-from ppl._src.inference.simulator import Draw
 from ppl._src.ir.markers import batched
 from ppl._src.ir.primitives import is_float
 from ppl._src.laws.continuous import abs_power

@@ -13,7 +13,7 @@ from typing import NamedTuple
 
 from jax.extend.core import JaxprEqn
 
-from ppl._src.inference.simulator import Analysis, Draw, Simulator
+from ppl._src.density.simulator import Analysis, Draw, Simulator
 from ppl._src.ir.primitives import Kind, OfKind, traits_of
 
 # Each output element is an element of one operand, so every operand may hold noise.
@@ -84,11 +84,16 @@ class _Guessing(Analysis[Guess]):
         return both.costing(nonlinear_steps=both.cost.nonlinear_steps + 1)
 
 
-def guess_noise(simulator: Simulator, given: Collection[str], barred: Container[Draw]) -> dict[str, Guess]:
-    """A guess at the noise of each given name, upstream names first."""
+def guess_noise(
+    simulator: Simulator, given: Collection[str], barred: Container[Draw], may_share: bool = False
+) -> dict[str, Guess]:
+    """A guess at the noise of each given name, upstream names first.
+
+    Names that `may_share` a draw are not steered to different ones: a time and its flag of censoring have one.
+    """
     guesses: dict[str, Guess] = {}
     for name in sorted(given, key=lambda name: len(simulator.sources[simulator.names[name]])):
         var, taken = simulator.names[name], _joined(list(guesses.values())).draws
         others = [other for other in given if other != name]
-        guesses[name] = simulator.follow(_Guessing(others, taken, barred))[var]
+        guesses[name] = simulator.follow(_Guessing(others, () if may_share else taken, barred))[var]
     return guesses

@@ -1,0 +1,33 @@
+"""Shares the log density of each independent block evenly among the observations in it."""
+
+from __future__ import annotations
+
+from collections.abc import Callable, Iterable, Sequence
+from typing import Any, NamedTuple
+
+import jax.numpy as jnp
+import numpy as np
+
+from ppl._src.analysis.owners import module_for
+
+
+class Block(NamedTuple):
+    """`members()` gives the numbers of arrays of terms, each with the flat place in `logs` of its elements, or -1."""
+
+    logs: Any
+    members: Callable[[], Iterable[tuple[int, Any]]]
+
+
+def shared_out(blocks: Sequence[Block], shown: Sequence[np.ndarray], most_shared: int | None) -> list[Any]:
+    """A term for each element that is `shown` of the first arrays. It is NaN in a block of too many."""
+    shares: list[Any] = [jnp.zeros(mask.shape, blocks[0].logs.dtype) for mask in shown]
+    for logs, members in blocks:
+        owners = [(i, module_for(own).where(shown[i], own, -1)) for i, own in members() if i < len(shown)]
+        sizes = jnp.zeros(logs.size + 1, np.int32)
+        for _, own in owners:
+            sizes = sizes.at[own.ravel()].add(1)
+        each = jnp.append(logs.ravel() / jnp.maximum(sizes[:-1], 1).astype(logs.dtype), 0)
+        each = jnp.where(sizes > most_shared, jnp.nan, each).at[-1].set(0) if most_shared else each
+        for index, own in owners:
+            shares[index] += each[own]
+    return shares
