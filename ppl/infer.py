@@ -1,7 +1,8 @@
 """Posteriors, fits and forecasts from a simulator. Needs the `infer` extra."""
 
 import ppl._api  # noqa: F401  (registers every rule and law)
-from ppl._src.inference.fit import Fit, fit
+from ppl._src.inference.fit import fit
+from ppl._src.inference.fitted import Fit
 from ppl._src.inference.nuts import LogDensity, log_density, nuts
 from ppl._src.inference.predictive import predictive
 from ppl._src.inference.running import InferenceWarning

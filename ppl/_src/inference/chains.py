@@ -16,8 +16,9 @@ import jax.numpy as jnp
 import numpy as np
 from jax import lax
 
+from ppl._src.inference.compiling import compiled_quickly
 from ppl._src.inference.extra import optional
-from ppl._src.inference.running import compiled_quickly, progress_bar, stretches
+from ppl._src.inference.running import progress_bar, stretches
 
 CHAIN_METHODS = ("auto", "vectorised", "sequential")
 _LONGEST_STRETCH = 250

@@ -14,11 +14,12 @@ from jax.extend.core import JaxprEqn
 
 from ppl._src.analysis.masks import ALL, NONE
 from ppl._src.density.integrate.discrete.marginal import Marginal
+from ppl._src.density.integrate.numerical.integral import Integral, Method, density_by
 from ppl._src.density.inverted import Density
 from ppl._src.density.log_prob import staged_sampler
 from ppl._src.density.noise import guess_noise
 from ppl._src.density.pipeline import density_of
-from ppl._src.density.simulator import Draw, Placer, Simulator
+from ppl._src.density.simulator import Draw, Placer, Run, Simulator
 from ppl._src.errors import Cause, Refusal
 from ppl._src.inference.locality import own_draws
 from ppl._src.ir.markers import Mark, draw_p
@@ -34,12 +35,17 @@ MAX_GUESSES = 4  # at the noise; each costs a derivation
 
 @dataclasses.dataclass(frozen=True)
 class Conditioning:
-    """`given` marks each given name's known elements. What they depend on, and is not `noise`, is latent."""
+    """`given` marks each given name's known elements. What they depend on is latent, unless it is `noise`.
+
+    Nor is a draw that is `integrated`, which the `method` may help with.
+    """
 
     simulator: Simulator
     given: Mapping[str, np.ndarray]
     noise: Mapping[str, frozenset[Draw]]
     sums_labels: bool = True
+    integrated: frozenset[Draw] = frozenset()
+    method: Method | None = None
 
     @property
     def latent(self) -> list[Draw]:
@@ -55,7 +61,7 @@ class Conditioning:
         simulator = self.simulator
         evidence = [*(simulator.names[name] for name in self.given), *simulator.factors.values()]
         upstream = frozenset().union(*(simulator.sources[var] for var in evidence))
-        upstream = upstream.difference(*self.noise.values())
+        upstream = upstream.difference(self.integrated, *self.noise.values())
         return [draw for draw in simulator.draws if draw in upstream]
 
     def known_part(self, name: str, value: Any) -> Any:
@@ -65,22 +71,24 @@ class Conditioning:
     def density(
         self,
         feeds: Mapping[Draw, Any],
-        place: Placer,
+        place: Placer | None,
         values: Mapping[str, Any],
         weigh: bool = True,
         kept: Sequence[Draw] = (),
-    ) -> Density | Marginal:
+        tilt: Callable[[Run], Sequence[Any]] = lambda _: (),
+    ) -> Density | Marginal | Integral:
         """The density of the given names; then, if `weigh`, of a term for each fed draw and each factor.
 
         `place` reports a draw's term. The terms may depend on the noise, so the engine computes them too.
         The `kept` labels are read once more, so that no rewrite makes them part of another draw.
+        `tilt` gives more arrays of terms.
         """
         simulator = self.simulator
 
         def sampler(key: Any) -> list[Any]:
             own, spare = jax.random.split(key)
             placer = lambda draw, operands, feed: (
-                (draw.sample(operands),) * 2 if draw in kept else place(draw, operands, feed)
+                (draw.sample(operands),) * 2 if draw in kept else place(draw, operands, feed)  # type: ignore[misc]
             )
             run = simulator.run(own, {**feeds, **dict.fromkeys(kept)}, placer)
             weights = [
@@ -88,9 +96,11 @@ class Conditioning:
                 *map(run.values.get, simulator.factors.values()),
             ]
             terms = [factor_draw(jax.random.fold_in(spare, i), w) for i, w in enumerate(weights * weigh)]
-            for draw in kept:
-                label_key = jax.random.fold_in(spare, len(weights) + draw.number)
-                terms += draw_p.bind(label_key, 0.0 * run.reports[draw], mark=WEIGHT, in_axes=())
+            arrays = {draw.number: 0.0 * run.reports[draw] for draw in kept}
+            for number, array in (arrays | dict(enumerate(tilt(run), len(simulator.draws)))).items():
+                terms += draw_p.bind(
+                    jax.random.fold_in(spare, len(weights) + number), array, mark=WEIGHT, in_axes=()
+                )
             return [
                 *(self.known_part(name, run.values[simulator.names[name]]) for name in self.given),
                 *terms,
@@ -100,14 +110,18 @@ class Conditioning:
             program, shapes = staged_sampler(sampler, (), {})
             sample = [jnp.asarray(self.known_part(name, values[name])) for name in self.given]
             sample += [jnp.zeros(term.shape, term.dtype) for term in shapes[len(sample) :]]
+            if self.method:
+                return density_by(self.method, program, sample)
             # A gap in a series is sampled, not integrated out, so that the posterior has its draws.
             return density_of(program, sample, integrates=all(mask.all() for mask in self.given.values()))
 
-    def recovered(self, density: Density | Marginal, key: Any) -> dict[Draw, tuple[Any, Any]]:
+    def recovered(self, density: Density | Marginal | Integral, key: Any) -> dict[Draw, tuple[Any, Any]]:
         """The value of each draw that the given values reveal, and a mask of the revealed elements.
 
         Labels that were summed out are drawn with the key, given everything else.
         """
+        if isinstance(density, Integral):
+            return {}
         by_mark = {}
         with numpy_promotion():
             if isinstance(density, Marginal):
@@ -121,7 +135,7 @@ class Conditioning:
     def undetermined(self, recovered: Mapping[Draw, Any]) -> set[str]:
         """The names that need noise which the given values hide, as `abs(mu + noise)` hides its sign."""
         noise = (self.noise[name] for name, mask in self.given.items() if mask.any())
-        hidden = frozenset(self.summed).union(*noise).difference(recovered)
+        hidden = frozenset(self.summed).union(self.integrated, *noise).difference(recovered)
         complete = {name for name, mask in self.given.items() if mask.all()}
         # Where each element has noise of its own, a gap can be drawn without knowing the others'.
         behind = lambda name: hidden & self.simulator.sources_besides(complete)[self.simulator.names[name]]
@@ -212,17 +226,20 @@ def first_accepted(
     simulator: Simulator,
     plans: list[dict[str, np.ndarray]],
     attempt: Callable[[Conditioning], T],
-    sums_labels: bool = True,
+    **options: Any,
 ) -> T:
-    """Tries each plan of known elements, for each guess at the noise. Else raises the first's refusal."""
+    """Tries each plan of known elements, for each guess at the noise. Else raises the first's refusal.
+
+    The `options` are those of `Conditioning`.
+    """
     refusals: list[Refusal] = []
     for noise in _guesses(simulator, list(plans[0])):
-        if lacking := _without_noise(simulator, noise):
+        if not options.get("integrated") and (lacking := _without_noise(simulator, noise)):
             refusals += [lacking] * len(plans)
             continue
         for given in plans:
             try:
-                return attempt(Conditioning(simulator, given, noise, sums_labels))
+                return attempt(Conditioning(simulator, given, noise, **options))
             except Refusal as refusal:
                 is_surplus = refusal.cause is Cause.REDUNDANT
                 refusals.append(_without_noise(simulator, noise, not is_surplus) or refusal)

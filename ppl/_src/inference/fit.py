@@ -2,110 +2,40 @@
 
 from __future__ import annotations
 
-from collections.abc import Callable, Iterable
-from typing import Any, NamedTuple
+import dataclasses
+import functools
+from collections.abc import Callable, Iterable, Sequence
+from typing import Any
 
 import jax
-import jax.numpy as jnp
 import numpy as np
-from jax.flatten_util import ravel_pytree
 
-from ppl._src.inference.covariates import applied
+from ppl._src.density.integrate.numerical.integral import EXACT, Method
+from ppl._src.errors import NoDensityError
+from ppl._src.inference.compiling import compiled_quickly
+from ppl._src.inference.conditioning import Conditioning
+from ppl._src.inference.covariates import Applied, applied
+from ppl._src.inference.effects import Effects
+from ppl._src.inference.estimates import Estimates, flat_floats, labels_of, shaped_like
 from ppl._src.inference.failures import naming_failures
-from ppl._src.inference.likelihood import likelihood_of, refuse_gaps
+from ppl._src.inference.fitted import Fit, Report, Study, fit_of, report_of
+from ppl._src.inference.likelihood import Likelihood, likelihood_of, position_of
 from ppl._src.inference.observations import missing
-from ppl._src.inference.optimise import Descent, as_parameters, decaying_adam, descend, lbfgs, skipped_steps
-from ppl._src.inference.running import as_key, compiled_quickly, require_count, warn
+from ppl._src.inference.optimise import Descent, as_parameters, decaying_adam, descend, skipped_steps
+from ppl._src.inference.optimum import CLOSE, Loss, Objective, Optimum, optimised, polished
+from ppl._src.inference.predictive import predictive
+from ppl._src.inference.results import group_of, posterior_at
+from ppl._src.inference.running import as_key, require_count, warn
+from ppl._src.inference.spreads import maximised_effects
 from ppl._src.inference.starting import FLOAT64_ADVICE, starting_points
-from ppl._src.inference.target import Weights, simulator_of, target_of
+from ppl._src.inference.tables import layouts_of
+from ppl._src.inference.target import Target, Weights, simulator_of, target_of
+from ppl._src.laws.continuous import FLAT
+from ppl._src.model.names import as_names
 
 Function = Callable[..., Any]
 
-MAX_HESSIAN = 2000  # parameters; beyond this there are no standard errors
-_NEWTON_STEPS = 8
-_CLOSE = 0.05  # standard errors from the optimum
-
-
-class Fit(NamedTuple):
-    """An optimum. `values` and `standard_errors` are by name, or have the structure of `params`."""
-
-    values: Any
-    standard_errors: Any  # None with minibatches or over 2000 parameters; NaN if the optimum is not strict
-    log_density: float  # the objective at the optimum; with minibatches, its mean for a row of late batches
-    losses: np.ndarray  # the negative objective at each step
-
-
-class _Optimum(NamedTuple):
-    position: np.ndarray
-    value: float
-    factor: np.ndarray | None  # of the covariance, which is `factor @ factor.T`
-    complaints: list[str]
-
-
-def _polished(loss: Function, descent: Descent) -> _Optimum:
-    """Newton's steps finish what L-BFGS leaves in a badly scaled problem, and measure what is left."""
-    x = np.asarray(descent.params)
-    if x.size > MAX_HESSIAN:
-        return _Optimum(x, float(descent.losses[-1]), None, [])
-    value_and_grad = jax.value_and_grad(loss)
-    try:
-        expansion = compiled_quickly(lambda x: (*value_and_grad(x), jax.hessian(loss)(x)), x)
-    except TypeError:  # a `custom_vjp`, as in an ODE solver, has no forward mode
-        expansion = compiled_quickly(lambda x: (*value_and_grad(x), jax.jacrev(jax.grad(loss))(x)), x)
-    advice = f" {FLOAT64_ADVICE}" if x.dtype == np.float32 else ""
-    found = None
-    for _ in range(_NEWTON_STEPS):
-        value, gradient, hessian = (np.asarray(array, float) for array in expansion(x))
-        factor = _covariance_factor(hessian, float(np.finfo(x.dtype).eps))
-        if found and (factor is None or not value <= found.value):
-            break
-        if factor is None:
-            message = (
-                "The Hessian is not positive definite at the end, so there are no standard errors. A"
-                " parameter may be unidentified or on a boundary: try a prior, or another start."
-            )
-            return _Optimum(x, float(value), np.full_like(hessian, np.nan), [message + advice])
-        distance = float(np.linalg.norm(gradient @ factor))
-        message = f"The fit stopped {distance:.2g} standard errors from an optimum. Try more `num_steps`."
-        found = _Optimum(x, float(value), factor, [message + advice] if distance > _CLOSE else [])
-        x = (x - factor @ (gradient @ factor)).astype(x.dtype)
-    assert found is not None
-    if not found.complaints and not _is_bowl(loss, found):
-        message = (
-            "The optimum lies on a boundary of the parameters' support, so there are no standard errors."
-        )
-        return found._replace(factor=np.full_like(hessian, np.nan), complaints=[message])
-    return found
-
-
-def _is_bowl(loss: Function, optimum: _Optimum) -> bool:
-    """Whether the loss is near enough to quadratic around the optimum.
-
-    A tenth of a standard error should cost 0.005. Near a boundary, where the Hessian fades, far more.
-    """
-    x, steps = optimum.position, 0.1 * np.transpose(optimum.factor)  # type: ignore[arg-type]
-    value_at = compiled_quickly(loss, x)
-    return all(float(value_at((x + step).astype(x.dtype))) < optimum.value + 1 for step in (*steps, *-steps))
-
-
-def _covariance_factor(hessian: np.ndarray, eps: float) -> np.ndarray | None:
-    """A square root of the inverse Hessian.
-
-    It is None unless the Hessian is positive definite beyond rounding, whatever the parameters' scales.
-    """
-    if not np.isfinite(hessian).all() or (np.diag(hessian) <= 0).any():
-        return None
-    scales = np.diag(hessian) ** -0.5
-    eigenvalues, vectors = np.linalg.eigh(hessian * np.outer(scales, scales))
-    return (
-        scales[:, None] * vectors / np.sqrt(eigenvalues) if eigenvalues[0] > 16 * eps * len(scales) else None
-    )
-
-
-def _minimised(loss: Function, start: Any, optimizer: Any, key: Any, steps: int, progress: bool) -> Descent:
-    if optimizer is None:
-        return lbfgs(loss, start, steps)
-    return descend(lambda x, *_: jax.value_and_grad(loss)(x), start, optimizer, key, steps, progress)
+_NAMED = 4  # parameters in a warning
 
 
 def fit(
@@ -117,6 +47,8 @@ def fit(
     centre: str | Iterable[str] = (),
     init: Any = None,
     params: Any = None,
+    integrate: str | None = None,
+    effects: str | Iterable[str] = (),
     batch_size: int | None = None,
     optimizer: Any = None,
     num_steps: int = 2000,
@@ -125,7 +57,7 @@ def fit(
     """Maximises the posterior density, or the likelihood.
 
     By default the unknowns are the latent draws of `model(key, *args)`. With `params`, they are that pytree
-    instead: the model is `model(key, params, *args)`, and the observed values must reveal all its draws.
+    instead: the model is `model(key, params, *args)`, and all its hidden draws are integrated out.
 
     Args:
       model: a simulator.
@@ -136,6 +68,8 @@ def fit(
       centre: names whose own density is maximised, in place of that of the draws they are made from.
       init: starting values for some names.
       params: starting values of the parameters to fit by maximum likelihood.
+      integrate: for draws that have no closed form, "quadrature", which is the default, or "laplace".
+      effects: without `params`, the names whose draws are integrated out. Flat coefficients among them give REML.
       batch_size: rows for each step; needs `params`. The model then simulates one row, and the observed
         values and array arguments have a leading axis of rows.
       optimizer: one of optax's. By default L-BFGS, or with minibatches Adam at a rate that decays from 0.003.
@@ -144,7 +78,8 @@ def fit(
     """
     key = as_key(key, "fit")
     require_count("num_steps", num_steps)
-    named: Function
+    method, effects = Method.at_least_quadrature(integrate), as_names(effects)
+    search = functools.partial(_searched, optimizer, key, num_steps, progress)
     if params is None:
         if batch_size is not None:
             raise ValueError(
@@ -153,37 +88,228 @@ def fit(
         if centre and not prior:
             raise ValueError("`centre` only changes the prior's density, so it has no use with prior=False.")
         given = applied(model, args, observed, "fit")
-        target = target_of(given, simulator_of(given), observed, centre, Weights(prior, False))
-        for name, value in target.observed.items():
-            refuse_gaps(name, missing(value) & target.conditioning.given[name])
-        with naming_failures(program := target.simulator.program):
-            (start,), _, _ = starting_points(target, key, 1, init)
-        loss, named = lambda x: -target.log_density(x), target.settled
-    else:
-        if centre or init is not None:
-            raise ValueError(
-                "`centre` and `init` refer to latent draws, which a fit of `params` has none of."
-            )
-        params = as_parameters(params)
-        if batch_size is not None:
-            require_count("batch_size", batch_size)
-        likelihood, data, arrays, program = likelihood_of(
-            model, params, args, observed, batch_size is not None
+        target = _target(given, observed, centre, prior, method, effects, bool(integrate or effects))
+        found = _of_draws(model, args, target, key, init, prior, search)
+    elif centre or init is not None or effects:
+        raise ValueError(
+            "`centre`, `init` and `effects` refer to latent draws, which a fit of `params` has none of."
         )
-        if batch_size is not None:
-            optimizer = decaying_adam(3e-3, num_steps) if optimizer is None else optimizer
-            step = _on_a_batch(likelihood, batch_size)
-            with naming_failures(program):
-                params, losses = descend(step, params, optimizer, key, num_steps, progress, (data, arrays))
-            warn(skipped_steps(losses, "Try a lower learning rate, or a model whose support is fixed."))
-            return Fit(params, None, -float(np.nanmean(losses[-1 - num_steps // 20 :])), losses)
-        start, named = ravel_pytree(params)
-        loss = lambda x: -likelihood(named(x), data, arrays)
-    with naming_failures(program):
-        descent = _minimised(loss, np.asarray(start), optimizer, key, num_steps, progress)
-        optimum = _polished(loss, descent)
-    warn(optimum.complaints)
-    return Fit(*_with_errors(named, optimum), -optimum.value, descent.losses)
+    elif batch_size is None:
+        found = _of_params(model, args, params, observed, method, search)
+    else:
+        require_count("batch_size", batch_size)
+        likelihood = likelihood_of(model, start := as_parameters(params), args, observed, method, by_row=True)
+        optimizer = decaying_adam(3e-3, num_steps) if optimizer is None else optimizer
+        with naming_failures(likelihood.program):
+            step, rows = _on_a_batch(likelihood.score, batch_size), (likelihood.data, likelihood.arrays)
+            descent = descend(step, start, optimizer, key, num_steps, progress, rows)
+        found = _of_batches(descent, labels_of(params, "params"), likelihood, args)
+    warn(list(report_of(found).notes))
+    return found
+
+
+def _searched(
+    optimizer: Any, key: Any, steps: int, progress: bool, objective: Objective, start: np.ndarray
+) -> tuple[Optimum, Any]:
+    if optimizer is None:
+        return optimised(objective, start, steps)
+    step = lambda x, _, data: jax.value_and_grad(objective.loss.function)(x, data)
+    x, losses = descend(step, start, optimizer, key, steps, progress, objective.data)
+    return polished(objective, np.asarray(x)), losses
+
+
+def _target(
+    model: Applied,
+    observed: Any,
+    centre: Any,
+    prior: bool,
+    method: Method,
+    effects: Sequence[str],
+    is_asked: bool,
+) -> Target:
+    """Unless integration is asked for, it is the last resort: for a hidden count, or for a gap."""
+    make = functools.partial(target_of, model, simulator_of(model), observed, centre, Weights(prior, False))
+    integrating = functools.partial(make, method=method, effects=effects, moves_gaps=False)
+    if is_asked:
+        return integrating()
+    try:
+        target = make()
+    except NoDensityError as error:
+        try:
+            return integrating()
+        except NoDensityError:
+            raise error from error.__cause__
+    has_gaps = any(
+        (missing(value) & target.conditioning.given[name]).any() for name, value in target.observed.items()
+    )
+    return integrating() if has_gaps else target
+
+
+def _of_params(
+    model: Function, args: Sequence[Any], params: Any, observed: Any, method: Method, search: Function
+) -> Fit:
+    start = as_parameters(params)
+    likelihood = likelihood_of(model, start, args, observed, method, by_row=False)
+    assert likelihood.loss
+    objective = Objective(
+        likelihood.loss, jax.device_put(likelihood.data, may_alias=False), likelihood.method == EXACT
+    )
+    with naming_failures(likelihood.program):
+        optimum, losses = search(objective, position_of(start))
+    values = jax.device_put(shaped_like(start, optimum.position))
+    estimates = _of_position(optimum).through(values, labels_of(params, "params"), None)
+
+    def effects() -> Effects:
+        simulator = simulator_of(lambda key: likelihood.model(key, values))
+        given = {name: ~missing(value) for name, value in likelihood.observed.items()}
+        return Effects(Conditioning(simulator, given, {}), {}, None, likelihood.observed)
+
+    study = Study(
+        objective, optimum, functools.partial(shaped_like, start), effects, _simulating(model, args)
+    )
+    facts = {"method": likelihood.method, "observed": likelihood.observed, "layouts": layouts_of(args)}
+    return _fit(
+        study,
+        losses,
+        estimates,
+        np.arange(optimum.position.size),
+        is_likelihood=True,
+        has_params=True,
+        **facts,
+    )
+
+
+def _of_draws(
+    model: Function, args: Sequence[Any], target: Target, key: Any, init: Any, prior: bool, search: Function
+) -> Fit:
+    simulator = target.simulator
+    with naming_failures(simulator.program):
+        loss = Loss(lambda x, _: -target.log_density(x), np.zeros(target.size, target.dtype), ())
+        evaluate = lambda x: tuple(-np.asarray(a) for a in loss.value_and_grad(x, ()))
+        (start,), _, _ = starting_points(target, key, 1, init, evaluate)
+        optimum, losses = search(objective := Objective(loss, (), target.method == EXACT), start)
+        position = optimum.position.astype(target.dtype)
+        values, slopes = _with_slopes(target.settled, position, optimum.factor is not None)
+    estimates = _of_position(optimum).through(values, labels_of(values, ""), slopes)
+    effects, draws = Effects((target.filled or target).conditioning, *target.assumed(position)), {}
+    if effects.flat and target.conditioning.integrated:
+        names = sorted(effects.names_of(effects.flat))
+        moments = effects.moments([*names, *effects.flat])
+        modes = jax.device_put(moments.cut(moments.modes))
+        named, draws = dict(zip(names, modes)), dict(zip(effects.flat, modes[len(names) :]))
+        estimates = estimates.joined(named, moments.factor()[: sum(x.size for x in named.values())])
+    owners = {*target.centred, *(simulator.owners[draw] for draw in (*target.latent, *draws))}
+    shown = owners if not owners.isdisjoint(estimates.values) else estimates.values
+    rows = np.flatnonzero(
+        [name in shown for name in sorted(estimates.values) for _ in range(estimates.values[name].size)]
+    )
+    as_posterior = functools.partial(posterior_at, target, position, draws, args)
+    return _fit(
+        Study(objective, optimum, target.settled, lambda: effects, _simulating(model, args), as_posterior),
+        losses,
+        estimates,
+        rows,
+        maximised_effects(simulator, target.latent, target.observed),
+        restricted=sum(x.size for x in draws.values()),
+        is_likelihood=not prior or all(draw.law is FLAT for draw in target.latent),
+        has_params=False,
+        method=target.method,
+        observed=target.observed,
+        layouts={},
+    )
+
+
+def _of_batches(descent: Descent, labels: Sequence[str], likelihood: Likelihood, args: Sequence[Any]) -> Fit:
+    params, losses = descent
+    notes = skipped_steps(losses, "Try a lower learning rate, or a model whose support is fixed.")
+    unknown = np.ones((len(labels), 1))
+    estimates, rows = Estimates(params, labels, 0 * unknown, unknown, unknown), np.arange(len(labels))
+    facts = False, True, len(labels), 0, likelihood.observed, layouts_of(args)
+    fields = params, None, -float(np.nanmean(losses[-1 - len(losses) // 20 :])), losses
+    return fit_of(fields, Report(estimates, rows, None, likelihood.method, notes, *facts), None)
+
+
+def _of_position(optimum: Optimum) -> Estimates:
+    if optimum.factor is None:
+        unknown = np.ones((optimum.position.size, 1))
+        return Estimates.of_position(optimum.position, 0 * unknown, unknown)
+    return Estimates.of_position(
+        optimum.position, optimum.factor, np.hstack([optimum.boundary, optimum.flat])
+    )
+
+
+def _with_slopes(named: Function, x: np.ndarray, are_wanted: bool) -> tuple[Any, np.ndarray]:
+    """The values at a position, and their Jacobian. If that is not wanted, a stand-in that takes no room."""
+    if not are_wanted:
+        values = compiled_quickly(named, x)(x)
+        return values, np.broadcast_to(1.0, (sum(value.size for value in values.values()), x.size))
+    both = lambda mode: compiled_quickly(lambda x: (named(x), mode(lambda x: flat_floats(named(x)))(x)), x)(x)
+    try:
+        values, slopes = both(jax.jacfwd)
+    except TypeError:  # a `custom_vjp` has no forward mode
+        values, slopes = both(jax.jacrev)
+    return values, np.asarray(slopes, float)
+
+
+def _simulating(model: Function, args: Sequence[Any]) -> Function:
+    return lambda fit, key, count: group_of(
+        predictive(model, key, *args, posterior=fit, num_samples=count), "posterior_predictive"
+    )
+
+
+def _notes(study: Study, estimates: Estimates, rows: np.ndarray) -> list[str]:
+    optimum, notes = study.optimum, []
+    advice = f" {FLOAT64_ADVICE}" if study.objective.loss.dtype == np.float32 else ""
+
+    def moved_by(columns: slice) -> str:
+        own = dataclasses.replace(
+            estimates, loose=estimates.loose[:, columns], reach=estimates.reach[:, columns]
+        )
+        labels = [estimates.labels[row] for row in rows[own.is_loose[rows]]] or ["a parameter"]
+        return ", ".join(labels[:_NAMED]) + (
+            f" and {len(labels) - _NAMED} more" if len(labels) > _NAMED else ""
+        )
+
+    if not optimum.has_converged:
+        where = (
+            "at a saddle"
+            if optimum.distance <= CLOSE
+            else f"{optimum.distance:.2g} standard errors from an optimum"
+        )
+        notes.append(
+            f"The fit did not converge: it stopped {where}. Try more `num_steps`, or another start.{advice}"
+        )
+    if count := optimum.boundary.shape[1]:
+        notes.append(
+            f"The optimum lies on a boundary of the support, so there is no standard error for {moved_by(slice(count))}."
+        )
+    if optimum.flat.size:
+        notes.append(
+            "The Hessian is not positive definite at the end, so there is no standard error for"
+            f" {moved_by(slice(count, None))}. That may be unidentified: try a prior, or another start.{advice}"
+        )
+    return notes
+
+
+def _fit(
+    study: Study,
+    losses: Any,
+    estimates: Estimates,
+    rows: np.ndarray,
+    notes: Sequence[str] = (),
+    restricted: int = 0,
+    **facts: Any,
+) -> Fit:
+    optimum = study.optimum
+    size = optimum.position.size - optimum.flat.shape[1] + restricted
+    notes = [*_notes(study, estimates, rows), *notes]
+    report = Report(
+        estimates, rows, optimum.has_converged, notes=notes, size=size, restricted=restricted, **facts
+    )
+    errors = (
+        None if optimum.factor is None else jax.device_put(shaped_like(estimates.values, estimates.errors))
+    )
+    return fit_of((estimates.values, errors, -optimum.value, np.asarray(losses)), report, study)
 
 
 def _on_a_batch(likelihood: Function, size: int) -> Function:
@@ -195,21 +321,3 @@ def _on_a_batch(likelihood: Function, size: int) -> Function:
         return -jax.vmap(likelihood, (None, 0, 0))(params, *rows).mean()
 
     return jax.value_and_grad(loss)
-
-
-def _with_errors(named: Function, optimum: _Optimum) -> tuple[Any, Any]:
-    """The values at the optimum, and their standard errors by the delta method."""
-    x, factor = optimum.position, optimum.factor
-    if factor is None:
-        return named(x), None
-
-    def floating(x: Any) -> Any:
-        return jax.tree.map(lambda value: value.astype(jnp.result_type(value, 1.0)), named(x))
-
-    def errors(slopes: Any) -> Any:
-        return jax.tree.map(lambda s: jnp.linalg.norm(s @ factor.astype(s.dtype), axis=-1), slopes)
-
-    try:
-        return compiled_quickly(lambda x: (named(x), errors(jax.jacfwd(floating)(x))), x)(x)
-    except TypeError:  # a `custom_vjp` again
-        return compiled_quickly(lambda x: (named(x), errors(jax.jacrev(floating)(x))), x)(x)

@@ -8,15 +8,18 @@ from typing import Any, NamedTuple
 import jax
 import jax.numpy as jnp
 
+from ppl._src.density.integrate.numerical.integral import EXACT, Method
+from ppl._src.density.simulator import Simulator
 from ppl._src.inference.chains import CHAIN_METHODS, Settings, sample_chains
-from ppl._src.inference.covariates import applied
+from ppl._src.inference.covariates import Applied, applied
 from ppl._src.inference.diagnostics import complaints
 from ppl._src.inference.extra import optional
 from ppl._src.inference.failures import naming_failures
 from ppl._src.inference.results import Axes, as_result, posterior_groups
 from ppl._src.inference.running import as_key, require_count, warn
 from ppl._src.inference.starting import starting_points
-from ppl._src.inference.target import simulator_of, target_of
+from ppl._src.inference.target import Target, simulator_of, target_of
+from ppl._src.model.names import as_names
 
 Function = Callable[..., Any]
 
@@ -32,6 +35,8 @@ def nuts(
     num_warmup: int = 1000,
     num_samples: int = 1000,
     centre: str | Iterable[str] = (),
+    integrate: str | None = None,
+    effects: str | Iterable[str] = (),
     init: Any = None,
     target_accept: float = 0.8,
     max_tree_depth: int = 10,
@@ -53,6 +58,9 @@ def nuts(
       num_warmup: each chain's steps of adaptation, which are discarded.
       num_samples: each chain's draws.
       centre: names to sample directly, in place of the draws that they are made from.
+      integrate: "quadrature" or "laplace", for hidden draws that have no closed form: the `effects`, counts
+        with no upper limit, and gaps.
+      effects: names whose draws are integrated out, and so are left out of the result.
       init: starting values for some names, optionally with a leading axis of chains; or positions in the
         space of `log_density`. By default each chain takes the best of 20 random points.
       target_accept: the acceptance rate to adapt to. A higher one gives smaller steps.
@@ -82,7 +90,10 @@ def nuts(
         optional(package)
     given = applied(model, args, observed, "nuts")
     simulator = simulator_of(given)
-    axes, target = Axes(simulator, dims, coords), target_of(given, simulator, observed, centre)
+    axes, target = (
+        Axes(simulator, dims, coords),
+        _target(given, simulator, observed, centre, integrate, effects),
+    )
     mass = (target.size <= MAX_DENSE, True) if dense_mass is None else (dense_mass, False)
     settings = Settings(
         num_warmup, num_samples, target_accept, max_tree_depth, *mass, chain_method, init is None
@@ -94,7 +105,15 @@ def nuts(
         groups = posterior_groups(target, recording, stats.pop("position"), axes, log_likelihood, args)
     stats["reached_max_treedepth"] = stats["tree_depth"] >= max_tree_depth
     warn(complaints(groups["posterior"], stats, settings, gaps))
+    groups["posterior"].attrs |= {} if target.method == EXACT else {"ppl_integrate": target.method}
     return as_result(groups | {"sample_stats": Axes(simulator, None, None).dataset(stats)})
+
+
+def _target(
+    model: Applied, simulator: Simulator, observed: Any, centre: Any, integrate: str | None, effects: Any
+) -> Target:
+    method = Method(integrate) if integrate is not None or effects else None
+    return target_of(model, simulator, observed, centre, method=method, effects=as_names(effects))
 
 
 class LogDensity(NamedTuple):
@@ -106,7 +125,13 @@ class LogDensity(NamedTuple):
 
 
 def log_density(
-    model: Function, *args: Any, observed: Any = None, centre: str | Iterable[str] = (), init: Any = None
+    model: Function,
+    *args: Any,
+    observed: Any = None,
+    centre: str | Iterable[str] = (),
+    integrate: str | None = None,
+    effects: str | Iterable[str] = (),
+    init: Any = None,
 ) -> LogDensity:
     """The posterior of `model(key, *args)` for any sampler: `(log_density, initial_position, constrain)`.
 
@@ -115,7 +140,7 @@ def log_density(
     other arguments are those of `nuts`.
     """
     given = applied(model, args, observed, "log_density")
-    target = target_of(given, simulator_of(given), observed, centre)
+    target = _target(given, simulator_of(given), observed, centre, integrate, effects)
     with naming_failures(target.simulator.program):
         (position,), _, _ = starting_points(target, jax.random.key(0), 1, init)
 

@@ -16,6 +16,7 @@ from ppl._src.inference.checks import checking
 from ppl._src.inference.conditioning import Conditioning, first_accepted, kept_where
 from ppl._src.inference.covariates import Applied, applied, blanked
 from ppl._src.inference.failures import naming_failures
+from ppl._src.inference.fitted import Fit, report_of, study_of
 from ppl._src.inference.forecast import Arrays, Forecast, Shape, continuing, fits_in, padding
 from ppl._src.inference.identity import stored_labels
 from ppl._src.inference.locality import IS_OWN, own_draws
@@ -25,6 +26,7 @@ from ppl._src.inference.running import as_key, for_each_draw, require_count
 from ppl._src.inference.tables import as_fitted
 from ppl._src.inference.target import simulator_of
 from ppl._src.ir.source import location_of_definition
+from ppl._src.ir.stage import require_callable
 from ppl._src.model.names import as_names, error_at
 
 PRIOR_SAMPLES = 1000
@@ -104,14 +106,22 @@ def predictive(
       key: a PRNG key.
       *args: the model's other arguments, which may be new covariates or a longer horizon.
       posterior: a result of `nuts` or `vi`. Its underlying draws are kept, and all others are made afresh.
-        So is one that serves a single observation and shows in no other name.
+        So is one that serves a single observation and shows in no other name. Or a `Fit`, whose values are
+        taken as known; after a fit of `params`, the model takes those after its key.
       observed: values to continue from. Each may be shorter than the model's, and the rest is forecast.
       redraw: names whose own draws are made afresh even so, such as the effects of new groups.
-      num_samples: draws for each chain. By default 1000 from the prior, or one for each of the posterior's.
+      num_samples: draws for each chain. By default 1000 from the prior or a fit, or one for each of the posterior's.
       dims: names for the axes of each variable; by default the posterior's.
       coords: labels for the entries of each axis.
     """
     key = as_key(key, "predictive")
+    report = report_of(posterior) if isinstance(posterior, Fit) else None
+    if report:
+        num_samples = PRIOR_SAMPLES if num_samples is None else num_samples
+    if report and report.has_params:
+        model, args, posterior = _at_params(model, posterior.values), as_fitted(args, report.layouts), None
+    elif report:
+        posterior = study_of(posterior).as_posterior()  # type: ignore[misc]
     stored = group_of(posterior, DRAWS)
     args = as_fitted(args, getattr(posterior, DRAWS).attrs) if stored else args
     given = applied(model, args, observed, "predictive")
@@ -135,15 +145,30 @@ def predictive(
             values, simulate(given, simulator_of(given.filled, not is_of_format_1(posterior))), 2
         )
     dataset = axes.dataset({name: values[name] for name in simulator.names if name in values})
-    if posterior is None:
+    if posterior is not None:
+        sampled = getattr(posterior, DRAWS)
+        dataset = dataset.assign_coords(chain=sampled.chain.values)
+        dataset = dataset.assign_coords(draw=sampled.draw.values[rows]) if count <= available else dataset
+    elif report:
+        same = {
+            name: x
+            for name, x in report.observed.items()
+            if name in values and values[name].shape[2:] == x.shape
+        }
+        posterior = as_result({"observed_data": axes.dataset(same, sampled=False)})
+    else:
         return as_result({"prior_predictive": dataset})
-    sampled = getattr(posterior, DRAWS)
-    dataset = dataset.assign_coords(chain=sampled.chain.values)
-    dataset = dataset.assign_coords(draw=sampled.draw.values[rows]) if count <= available else dataset
     fitted = group_of(posterior, "observed_data")
     if fitted and all(name in values and values[name].shape[2:] == x.shape for name, x in fitted.items()):
         return checking(posterior, dataset, axes)
     return as_result(groups_of(posterior) | {"posterior_predictive": dataset})
+
+
+def _at_params(model: Callable[..., Any], params: Any) -> Callable[..., Any]:
+    require_callable(model, "infer.predictive")
+    bound = lambda key, *args: model(key, params, *args)
+    bound.__wrapped__ = model  # type: ignore[attr-defined]
+    return bound
 
 
 def _simulated(

@@ -6,9 +6,10 @@ import warnings
 from collections.abc import Collection, Mapping, Sequence
 from typing import Any
 
+import jax
 import numpy as np
 
-from ppl._src.density.simulator import Simulator
+from ppl._src.density.simulator import Draw, Simulator
 from ppl._src.inference.covariates import blanked
 from ppl._src.inference.extra import optional
 from ppl._src.inference.identity import identities
@@ -141,3 +142,11 @@ def posterior_groups(
         "observed_data": axes.dataset(target.observed, sampled=False),
         DRAWS: draws,
     }
+
+
+def posterior_at(target: Target, position: np.ndarray, more: Mapping[Draw, Any], args: Sequence[Any]) -> Any:
+    """A result with one draw: a fitted position, and the values of `more` draws."""
+    axes = Axes(target.simulator, None, None)
+    groups = posterior_groups(target, jax.random.key(0), position[None, None], axes, False, args)
+    labelled = {target.simulator.labels[draw]: np.asarray(value)[None, None] for draw, value in more.items()}
+    return as_result(groups | {DRAWS: groups[DRAWS].assign(axes.dataset(labelled))})

@@ -12,6 +12,7 @@ from typing import Any
 import jax
 import numpy as np
 
+from ppl._src.inference.compiling import compiled_quickly
 from ppl._src.inference.extra import optional
 from ppl._src.ir.primitives import is_key
 
@@ -41,12 +42,6 @@ def as_key(key: Any, caller: str) -> jax.Array:
 def seeded(key: Any) -> np.random.Generator:
     """A NumPy generator for choices made on the host, where each JAX operation would cost a compilation."""
     return np.random.default_rng(np.asarray(jax.random.key_data(key)))
-
-
-def compiled_quickly(function: Callable[..., Any], *examples: Any) -> Callable[..., Any]:
-    """Compiles a function that runs too seldom to repay optimisation."""
-    options: dict[str, Any] = {"xla_backend_optimization_level": 0} if jax.default_backend() == "cpu" else {}
-    return jax.jit(function).lower(*examples).compile(options)
 
 
 @contextlib.contextmanager

@@ -9,10 +9,11 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 
+from ppl._src.inference.compiling import compiled_quickly
 from ppl._src.inference.extra import optional
 from ppl._src.inference.failures import is_the_models
 from ppl._src.inference.observations import missing, named_arrays, require_shape
-from ppl._src.inference.running import compiled_quickly, seeded
+from ppl._src.inference.running import seeded
 from ppl._src.inference.target import Target
 from ppl._src.ir.data import element
 from ppl._src.model.names import error_at
@@ -27,10 +28,15 @@ FLOAT64_ADVICE = (
 )
 
 
-def starting_points(target: Target, key: Any, count: int, init: Any = None) -> tuple[np.ndarray, ...]:
-    """Positions, their log densities and their gradients. `init` is None, values by name, or positions."""
+def starting_points(
+    target: Target, key: Any, count: int, init: Any = None, evaluate: Any = None
+) -> tuple[np.ndarray, ...]:
+    """Positions, their log densities and their gradients. `init` is None, values by name, or positions.
+
+    A caller that has compiled the log density with its gradient passes that as `evaluate`.
+    """
     rng = seeded(key)
-    evaluate = compiled_quickly(jax.value_and_grad(target.log_density), target.position_type)
+    evaluate = evaluate or compiled_quickly(jax.value_and_grad(target.log_density), target.position_type)
     if init is not None and not isinstance(init, Mapping):
         positions = _checked(target, evaluate, np.asarray(init, target.dtype), count)
     else:

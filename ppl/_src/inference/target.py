@@ -16,14 +16,16 @@ import numpy as np
 from ppl._src.analysis.ranges import REALS, Interval, Ranges
 from ppl._src.density import supports
 from ppl._src.density.integrate.discrete.marginal import Marginal
+from ppl._src.density.integrate.numerical.integral import EXACT, Integral, Method, method_of
 from ppl._src.density.inverted import Density
-from ppl._src.density.simulator import Draw, Simulator
+from ppl._src.density.simulator import Draw, Placer, Simulator
 from ppl._src.errors import Location, NoDensityError, Refusal, refusing_with
+from ppl._src.inference.compiling import compiled_quickly
 from ppl._src.inference.conditioning import Conditioning, first_accepted, kept_where, partly
 from ppl._src.inference.covariates import Applied, blanked
+from ppl._src.inference.locality import own_draws
 from ppl._src.inference.naming import named_program
 from ppl._src.inference.observations import missing, named_arrays, require_name, require_shape, trailing
-from ppl._src.inference.running import compiled_quickly
 from ppl._src.ir.caching import check_integers
 from ppl._src.ir.graph import Graph
 from ppl._src.ir.source import location_of, location_of_definition
@@ -89,6 +91,7 @@ class Target:
         edges = list(itertools.accumulate(map(math.prod, self.shapes.values()), initial=0))
         self.windows = dict(zip(self.shapes, map(slice, edges, edges[1:])))
         self.size, self.dtype = edges[-1], jnp.result_type(float)
+        self.method = EXACT  # until the density has been derived
         self._scored = jax.jit(simplified(self._score))
         _, mixed = self._scored.eval_shape(self.position_type)  # any refusal comes now, and the trace is kept
         if mixed.locations:
@@ -190,13 +193,19 @@ class Target:
         terms = [term for term, counts in zip((prior, jacobian), self._weights) if counts]
         return x, sum(terms[1:], terms[0]) if terms else jnp.zeros_like(prior)
 
-    def _density(self, position: Any) -> tuple[Density | Marginal, Any]:
+    def assumed(self, position: Any) -> tuple[dict[Draw, Any], Placer, dict[str, Any]]:
+        """The arguments of `Conditioning.density` at a position."""
+        feeds, values, _ = (self.filled or self)._parts(position)
+        return feeds, self._place, values
+
+    def _density(self, position: Any) -> tuple[Density | Marginal | Integral, Any]:
         feeds, values, log_jacobian = self._parts(position)
         return self.conditioning.density(feeds, self._place, values), log_jacobian
 
     def _score(self, position: Any) -> tuple[jax.Array, _MixedDraws]:
         with numpy_promotion():
             density, log_jacobian = self._density(position)
+            self.method = method_of(density)
             mixed = _MixedDraws(tuple(map(location_of, density.mixed_draws)))
             total = density.total() + (log_jacobian if self._weights.jacobian else 0.0)
             return jnp.where(jnp.isfinite(total), total, -jnp.inf).astype(self.dtype), mixed
@@ -309,8 +318,12 @@ def target_of(
     centre: Any = (),
     weights: Weights = Weights(),  # noqa: B008
     as_they_are: bool = False,
+    method: Method | None = None,
+    effects: Sequence[str] = (),
+    moves_gaps: bool = True,
 ) -> Target:
-    options = observed, as_names(centre), weights, as_they_are
+    """With a `method`, the draws behind the `effects` are integrated out, and so is what no sampler can move."""
+    options = observed, as_names(centre), weights, as_they_are, method, effects, moves_gaps
     target = _accepted(model, simulator, *options)
     if model.has_gaps:
         low, filled = (_accepted(model, simulator_of(m), *options) for m in (model.filled_low, model.filled))
@@ -324,8 +337,31 @@ def target_of(
     return target
 
 
+def _integrated(
+    simulator: Simulator, effects: Sequence[str], data: Mapping[str, np.ndarray]
+) -> frozenset[Draw]:
+    """The effects' draws; the counts; and beside effects, the unnamed draws that serve one observation each."""
+    names = [name.replace("/", ".") for name in effects]
+    for name in names:
+        require_name(name, simulator.names)
+        if name in data or name not in simulator.owners.values():
+            why = "is observed" if name in data else "has no draw of its own: it follows from other names"
+            raise ValueError(f"{name!r} {why}, so it cannot be among the `effects`.")
+    own = {d for name in data if names for d in own_draws(simulator, name) if simulator.owners[d] == name}
+    is_count = lambda draw: draw.law.discrete and not draw.is_label
+    return frozenset(d for d in simulator.draws if simulator.owners[d] in names or d in own or is_count(d))
+
+
 def _accepted(
-    model: Applied, simulator: Simulator, observed: Any, centre: Any, weights: Weights, as_they_are: bool
+    model: Applied,
+    simulator: Simulator,
+    observed: Any,
+    centre: Any,
+    weights: Weights,
+    as_they_are: bool,
+    method: Method | None,
+    effects: Sequence[str],
+    moves_gaps: bool,
 ) -> Target:
     data = named_arrays(observed, simulator.names, "observed")
     for name, value in data.items():
@@ -339,8 +375,11 @@ def _accepted(
             centred[name] = np.ones(simulator.type_of(name).shape, bool)
     attempt = functools.partial(Target, observed=data, weights=weights, as_they_are=as_they_are)
     with refusing_with(NoDensityError, location_of_definition(model)), jax.disable_jit(False):
-        target = first_accepted(simulator, [plan | centred for plan in _plans(data)], attempt)
-    informed = frozenset(target.conditioning.latent).union(*target.conditioning.noise.values())
+        plans = [plan | centred for plan in _plans(data)[: None if moves_gaps else 1]]
+        integrated = _integrated(simulator, effects, data) if method else frozenset()
+        target = first_accepted(simulator, plans, attempt, integrated=integrated, method=method)
+    behind = frozenset().union(*(simulator.sources[simulator.names[name]] for name in data))
+    informed = frozenset(target.conditioning.latent).union(behind, *target.conditioning.noise.values())
     for draw in simulator.draws:
         if draw.law is FLAT and draw not in informed:
             message = (

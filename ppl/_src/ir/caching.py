@@ -55,6 +55,10 @@ def forget_derivations() -> None:
     _edition += 1
 
 
+def edition() -> int:
+    return _edition
+
+
 def on_tracers(function: Function, *args: Any) -> Any:
     """Calls the function, in a trace, with a tracer for each type among the arguments."""
     leaves, structure = jax.tree.flatten(args)

@@ -37,6 +37,7 @@ _CURABLE = (
     Cause.UNSUPPORTED,
     Cause.LOSSY,
     Cause.NO_RULE,
+    Cause.REDUNDANT,
     Cause.ENTANGLED,
     Cause.HIDDEN_DRAW,
     Cause.NO_CDF,
@@ -51,6 +52,10 @@ class Method:
     name: str | None = None
     tolerance: float | None = None
     takes_gaussians: bool = False
+
+    @classmethod
+    def at_least_quadrature(cls, name: str | None) -> Method:
+        return cls(QUADRATURE, takes_gaussians=True) if name is None else cls(name)
 
     def __post_init__(self) -> None:
         if self.name not in (None, QUADRATURE, LAPLACE):
@@ -96,9 +101,19 @@ class Integral:
         hiding, by_output = self.integrand.hiding, Integrand(self.integrand.hiding, by_output=True)
         plan = Laplace(by_output) if isinstance(self.plan, Laplace) else Quadrature(by_output, self.tolerance)
         shown = [~hiding.gaps.get(name, np.zeros(np.shape(x), bool)) for name, x in hiding.sample.items()]
-        shares = zip(hiding.sample, shared_out(plan.blocks(), shown[: self._count], most_shared))
+        return self._as_returned(shared_out(plan.blocks(), shown[: self._count], most_shared))
+
+    def conditional_terms(self) -> list[jax.Array]:
+        """Each element's own term at one value of what is hidden, to show which of them are impossible."""
+        if self.integrand is None:
+            return self.plan.per_element()
+        return self._as_returned(self.integrand.at_stand_ins().per_element())
+
+    def _as_returned(self, terms: Sequence[Any]) -> list[jax.Array]:
+        hiding = self.plan.integrand.hiding
+        pairs = zip(hiding.sample, terms[: self._count])
         return [
-            (x[hiding.places[name]] if name in hiding.places else x).astype(self.dtype) for name, x in shares
+            (x[hiding.places[name]] if name in hiding.places else x).astype(self.dtype) for name, x in pairs
         ]
 
     def atoms(self) -> list[Atom]:
@@ -163,3 +178,7 @@ def density_by(
     if method.name is None:
         raise advised(exact, program, sample)
     return _integral(method, program, sample, exact)
+
+
+def method_of(density: Density | Marginal | Integral) -> str:
+    return density.method if isinstance(density, Integral) else EXACT

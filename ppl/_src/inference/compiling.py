@@ -1,0 +1,56 @@
+"""Compiles a function with its data as arguments, and only once for one program."""
+
+from __future__ import annotations
+
+import collections
+import hashlib
+from collections.abc import Callable, Hashable
+from typing import Any, Generic, TypeVar
+
+import jax
+
+from ppl._src.ir.flatten import flatten
+from ppl._src.ir.program import trace
+
+T = TypeVar("T")
+
+
+class Recent(Generic[T]):
+    """The last few things that were made."""
+
+    def __init__(self, size: int) -> None:
+        self._size, self._kept = size, collections.OrderedDict[Hashable, T]()
+
+    def get(self, key: Hashable, make: Callable[[], T]) -> T:
+        self._kept[key] = found = self._kept.pop(key) if key in self._kept else make()
+        if len(self._kept) > self._size:
+            self._kept.popitem(last=False)
+        return found
+
+
+_executables = Recent[Any](32)
+
+
+def compiled(function: Callable[..., Any], *examples: Any, quickly: bool = False) -> Callable[..., Any]:
+    """The function, for arguments like the examples. One that runs too seldom to repay optimisation is `quickly` done.
+
+    The arrays that it closes over become arguments, since XLA can take minutes to fold a large constant.
+    """
+    closed, shapes = trace(function, *examples)
+    program, structure = flatten(closed), jax.tree.structure(shapes)
+    arrays = [var for var in program.pruned().constants if var.aval.size > 1]
+    data = jax.device_put([program.constants[var] for var in arrays], may_alias=False)
+    run = lambda data, *leaves: program.given(dict(zip(arrays, data)))(*leaves)
+    lowered = jax.jit(run).lower(data, *jax.tree.leaves(examples))
+    options: dict[str, Any] = (
+        {"xla_backend_optimization_level": 0} if quickly and jax.default_backend() == "cpu" else {}
+    )
+    text, make = lowered.as_text(), lambda: lowered.compile(options)
+    # The text does not say which Python function a callback calls.
+    key = hashlib.blake2b(text.encode()).digest(), quickly, jax.config.jax_default_device
+    executable = make() if "callback" in text else _executables.get(key, make)
+    return lambda *args: structure.unflatten(executable(data, *jax.tree.leaves(args)))
+
+
+def compiled_quickly(function: Callable[..., Any], *examples: Any) -> Callable[..., Any]:
+    return compiled(function, *examples, quickly=True)

@@ -1,0 +1,254 @@
+"""Finds the minimum of a loss, and what its curvature there says about each direction."""
+
+from __future__ import annotations
+
+import dataclasses
+import functools
+from collections.abc import Callable
+from typing import Any
+
+import jax
+import numpy as np
+
+from ppl._src.inference.compiling import compiled, compiled_quickly
+from ppl._src.inference.extra import optional
+
+MAX_HESSIAN = 2000  # parameters; beyond this there are no standard errors
+CLOSE = 0.05  # standard errors from the optimum, within which a fit has converged
+_NEWTON_STEPS, _ROUNDS = 8, 3
+
+Evaluate = Callable[[np.ndarray], tuple[float, np.ndarray]]
+
+
+class Loss:
+    """`function(x, data)` with its derivatives, each compiled when it is first needed."""
+
+    def __init__(self, function: Callable[[Any, Any], Any], x: np.ndarray, data: Any) -> None:
+        self.dtype, self.function, self._examples = x.dtype, function, (x, data)
+        self.value_and_grad = compiled(jax.value_and_grad(function), x, data)
+
+    @functools.cached_property
+    def along(self) -> Callable[..., Any]:
+        """The Hessian's product with a vector."""
+        slopes = lambda data: jax.grad(lambda x: self.function(x, data))
+        examples = self._examples[0], *self._examples
+        try:
+            return compiled_quickly(lambda v, x, data: jax.jvp(slopes(data), [x], [v])[1], *examples)
+        except TypeError:  # a `custom_vjp`, as in an ODE solver, has no forward mode
+            return compiled_quickly(lambda v, x, data: jax.vjp(slopes(data), x)[1](v)[0], *examples)
+
+
+@dataclasses.dataclass(frozen=True)
+class Objective:
+    """A loss on some data. It takes and gives float64 on the host, whatever precision it runs in."""
+
+    loss: Loss
+    data: Any
+    is_exact: bool
+
+    @property
+    def eps(self) -> float:
+        return float(np.finfo(self.loss.dtype).eps)
+
+    def __call__(self, x: np.ndarray) -> tuple[float, np.ndarray]:
+        """The value, which is infinite unless the gradient is finite too, and the gradient."""
+        value, gradient = (
+            np.asarray(a, float) for a in self.loss.value_and_grad(x.astype(self.loss.dtype), self.data)
+        )
+        return float(value) if np.isfinite(value) and np.isfinite(gradient).all() else np.inf, gradient
+
+    def _differenced(self, x: np.ndarray, index: int) -> np.ndarray:
+        """A column of the Hessian, by a step that is a small share of a standard error."""
+        share, size = (0.1 if self.eps > 1e-10 else 1e-3), 1 + abs(x[index])
+        step = share * size / 10
+        for _ in range(4):
+            ahead, behind = (
+                (x + np.eye(1, len(x), index)[0] * h).astype(self.loss.dtype) for h in (step, -step)
+            )
+            column = (self(ahead)[1] - self(behind)[1]) / float(ahead[index] - behind[index])
+            best = (
+                min(share / np.sqrt(abs(column[index]) + 1e-300), share * size)
+                if np.isfinite(column).all()
+                else step / 30
+            )
+            if best / 30 <= step <= best * 4:
+                break
+            step = max(best, 8 * self.eps * abs(x[index]))
+        return column
+
+    def hessian(self, x: np.ndarray) -> np.ndarray:
+        """By differences of the gradient, which need no compiling, unless those would lose too many digits."""
+        is_single = self.eps > 1e-10
+        if not (is_single and self.is_exact):
+            found = np.array([self._differenced(x, index) for index in range(len(x))])
+            found = (found + found.T) / 2
+            usable = np.isfinite(found).all(1) & (np.diag(found) > 0)
+            if _scaled(found[np.ix_(usable, usable)])[1].min(initial=1) > (0.01 if is_single else 1e-4):
+                return found
+        at = x.astype(self.loss.dtype)
+        return np.array([self.loss.along(v, at, self.data) for v in np.eye(len(x), dtype=at.dtype)], float)
+
+
+def _scaled(hessian: np.ndarray) -> tuple[np.ndarray, np.ndarray, np.ndarray]:
+    """The scales that make its diagonal one, and the eigenvalues and eigenvectors after that."""
+    scales = np.diag(hessian) ** -0.5
+    return scales, *np.linalg.eigh(hessian * np.outer(scales, scales))
+
+
+def minimised(evaluate: Evaluate, x: np.ndarray, steps: int, eps: float) -> tuple[np.ndarray, list[float]]:
+    """By SciPy's L-BFGS: the best point, and the loss after each step."""
+    best, losses = (np.inf, x), list[float]()
+
+    def finite(x: np.ndarray) -> tuple[float, np.ndarray]:
+        """The line search shortens a step that costs, but is lost if that cost is infinite."""
+        nonlocal best
+        value, gradient = evaluate(x)
+        best = (value, x.copy()) if value < best[0] else best
+        return (value, gradient) if value < np.inf else (best[0] + 1 + abs(best[0]) / 100, 0 * x)
+
+    options = {
+        "maxiter": steps,
+        "maxfun": 20 * steps + 20,
+        "maxcor": 30,
+        "maxls": 40,
+        "ftol": max(eps / 2, 1e-13),
+        "gtol": 0,
+    }
+    record = lambda _: losses.append(best[0])
+    optional("scipy.optimize").minimize(
+        finite, x, jac=True, method="L-BFGS-B", callback=record, options=options
+    )
+    return best[1], losses or [best[0]]
+
+
+@dataclasses.dataclass(frozen=True)
+class Optimum:
+    """Directions are columns.
+
+    Attributes:
+      factor: of the covariance along the regular directions; None if there are too many parameters.
+      boundary: the directions in which the optimum lies at the end of a range.
+      flat: those in which the loss does not curve upwards.
+      distance: how many standard errors the true optimum may be away.
+      escape: a direction in which the loss curves downwards, if there is one.
+    """
+
+    position: np.ndarray
+    value: float
+    factor: np.ndarray | None
+    boundary: np.ndarray
+    flat: np.ndarray
+    distance: float
+    escape: np.ndarray | None = None
+
+    @property
+    def has_converged(self) -> bool:
+        return self.distance <= CLOSE and self.escape is None
+
+
+def _examined(
+    objective: Objective, x: np.ndarray, value: float, gradient: np.ndarray, is_stuck: bool
+) -> Optimum:
+    """Sorts the directions. A tenth of a standard error should cost 0.005; at a boundary it costs far more."""
+    hessian, unit = objective.hessian(x), np.eye(len(x))
+    is_steep = lambda step: max(objective(x + step)[0], objective(x - step)[0]) > value + 1
+    curvatures, is_bound = np.diag(hessian), ~np.isfinite(np.diag(hessian))
+    for i in np.flatnonzero(~is_bound):
+        error = abs(curvatures[i]) ** -0.5 if curvatures[i] else np.inf
+        if is_stuck and gradient[i]:  # a wall may stand just downhill
+            is_bound[i] = (
+                objective(x - unit[i] * np.sign(gradient[i]) * min(error / 10, 1e-3 * (1 + abs(x[i]))))[0]
+                == np.inf
+            )
+        is_bound[i] |= (
+            1 < error < np.inf and is_steep(unit[i] * error / 10) and abs(gradient[i]) * error < CLOSE
+        )
+    is_free = ~is_bound & (curvatures > 0) & np.isfinite(hessian[:, ~is_bound]).all(1)
+    scales, eigenvalues, vectors = _scaled(hessian[np.ix_(is_free, is_free)])
+    directions = unit[:, is_free] @ (scales[:, None] * vectors)
+    noise = 16 * objective.eps * len(x)
+    # Along a curved ridge, the curvature is of the order of the gradient that is left.
+    noise += min(float(np.abs(gradient[is_free] * scales).max(initial=0)), 1e-3) * (eigenvalues < 1e-4) / 10
+    factor = directions / np.sqrt(np.maximum(eigenvalues, noise))
+    is_flat = eigenvalues <= noise
+    is_far = ~is_flat & (eigenvalues < 0.01) & (np.abs(factor).max(0, initial=0) > 1)
+    is_far[is_far] = [is_steep(step / 10) and abs(gradient @ step) < CLOSE for step in factor.T[is_far]]
+    loose = unit[:, is_free] @ (scales[:, None] * np.where(np.abs(vectors) > 0.01, vectors, 0))
+    idle, regular = ~is_bound & ~is_free, factor[:, ~is_flat & ~is_far]
+    downwards = [
+        *directions.T[eigenvalues < -1e-3],
+        *(unit[i] / np.sqrt(-curvatures[i]) for i in np.flatnonzero(idle & (curvatures < 0))),
+    ]
+    slopes = [
+        *(gradient @ regular),
+        *(gradient @ directions[:, is_flat]),
+        *(gradient * (1 + np.abs(x)))[idle],
+    ]
+    return Optimum(
+        x,
+        value,
+        regular,
+        np.hstack([unit[:, is_bound], loose[:, is_far]]),
+        np.hstack([unit[:, idle], loose[:, is_flat]]),
+        float(np.linalg.norm(slopes)),
+        next(iter(downwards), None),
+    )
+
+
+def _newton(
+    objective: Objective, found: Optimum, gradient: np.ndarray
+) -> tuple[np.ndarray, float, np.ndarray] | None:
+    """A better point than the one found, with its value and gradient."""
+    assert found.factor is not None
+    step, slack = -found.factor @ (gradient @ found.factor), 8 * objective.eps * (1 + abs(found.value))
+    for length in 0.25 ** np.arange(4):
+        x = (found.position + length * step).astype(objective.loss.dtype).astype(float)
+        value, slopes = objective(x)
+        is_nearer = np.linalg.norm(slopes @ found.factor) < np.linalg.norm(gradient @ found.factor)
+        if value < found.value - slack or (value <= found.value + slack and is_nearer):
+            return x, value, slopes
+    return None
+
+
+def polished(objective: Objective, x: np.ndarray) -> Optimum:
+    """Newton's steps finish what L-BFGS leaves in a badly scaled problem, and measure what is left."""
+    x = x.astype(objective.loss.dtype).astype(float)
+    value, gradient = objective(x)
+    if x.size > MAX_HESSIAN:
+        return Optimum(
+            x, value, None, *[np.zeros((x.size, 0))] * 2, float(np.abs(gradient * (1 + np.abs(x))).max())
+        )
+    for _ in range(_NEWTON_STEPS):
+        found = _examined(objective, x, value, gradient, is_stuck=False)
+        if (better := _newton(objective, found, gradient)) is None:
+            break
+        x, value, gradient = better
+        if found.distance < 1e-3:  # so short a step leaves the Hessian as it is
+            return dataclasses.replace(found, position=x, value=value)
+    return found if found.has_converged else _examined(objective, x, value, gradient, is_stuck=True)
+
+
+def optimised(objective: Objective, x: np.ndarray, steps: int) -> tuple[Optimum, list[float]]:
+    """L-BFGS and Newton's method in turn. Each new round leaves a saddle, and keeps to the boundaries that are met."""
+    x, losses = minimised(objective, x.astype(float), steps, objective.eps)
+    found = polished(objective, x)
+    for _ in range(_ROUNDS - 1):
+        if found.has_converged or found.factor is None or len(losses) >= steps:
+            break
+        start, axes = found.position, np.hstack([found.factor, found.flat])
+        if found.escape is not None:
+            options = [start + sign * length * found.escape for sign in (1, -1) for length in (1, 0.1, 0.001)]
+            start = min(options, key=lambda x: objective(x)[0])
+        z, more = minimised(
+            along_axes(objective, start, axes), np.zeros(axes.shape[1]), steps - len(losses), objective.eps
+        )
+        found, losses = polished(objective, start + axes @ z), losses + more
+    return found, losses
+
+
+def along_axes(evaluate: Evaluate, origin: np.ndarray, axes: np.ndarray) -> Evaluate:
+    def in_steps(z: np.ndarray) -> tuple[float, np.ndarray]:
+        value, gradient = evaluate(origin + axes @ z)
+        return value, np.nan_to_num(gradient) @ axes
+
+    return in_steps
