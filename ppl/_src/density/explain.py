@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import dataclasses
+import functools
 import html
 from collections.abc import Callable, Sequence
 from typing import Any, NamedTuple
@@ -14,7 +15,15 @@ from jax.extend.core import JaxprEqn
 
 from ppl._src.density.integrate.discrete.hidden import HOLDER, Hidden
 from ppl._src.density.integrate.discrete.marginal import Marginal
-from ppl._src.density.inverted import Density
+from ppl._src.density.integrate.numerical.integral import (
+    EXACT,
+    LAPLACE,
+    QUADRATURE,
+    Integral,
+    Method,
+    advised,
+    integral_of,
+)
 from ppl._src.density.label import Label
 from ppl._src.density.log_prob import staged_sampler
 from ppl._src.density.pipeline import derive, likeliest
@@ -25,7 +34,7 @@ from ppl._src.inversion.derivation import Derivation, Step
 from ppl._src.inversion.diagnosis import name_of
 from ppl._src.inversion.embeddings import varying_outputs
 from ppl._src.inversion.rules import moves
-from ppl._src.ir.arguments import as_arguments
+from ppl._src.ir.arguments import as_arguments, parameter_names
 from ppl._src.ir.markers import draw_p
 from ppl._src.ir.matching import vocabulary
 from ppl._src.ir.program import Program, trace
@@ -138,18 +147,31 @@ def _change_rows(history: History) -> list[Row]:
     return list(dict.fromkeys(row(*change) for change in history.changes if change.phase))
 
 
-def _explain_density(program: Program, rows: list[Row], *sample: Any) -> None:
+def _integral_rows(integral: Integral) -> list[Row]:
+    how = f"by quadrature, to {integral.tolerance:g}"
+    rows = [_row(draw, "hidden", how, f"{law_of(draw).name} log mass") for draw in integral.laws]
+    how = "by Laplace's method, approximately" if integral.method == LAPLACE else how
+    how = "by Laplace's method, exactly" if integral.method == EXACT else how
+    for kind, _, name, place in integral.integrand.unknowns if integral.integrand else ():
+        line = (place.label, place.text) if place else ("?", "")
+        rows.append(Row(*line, f"hidden{list(kind.shape) or ''}", how, f"{name} integrated out"))
+    return rows
+
+
+def _explain_density(method: Method, program: Program, rows: list[Row], *sample: Any) -> None:
     history = History()
-    found = density = derive(program, sample, history)
+    found = derive(program, sample, history)
+    if found.refusal and method.name:
+        integral = integral_of(method, program, sample, likeliest(found.refusal, history))
+        found, history = integral.integrand.at_stand_ins() if integral.integrand else integral.plan, History()
+        rows += _integral_rows(integral)
     rows += _change_rows(history)
     if isinstance(found, Marginal):
         rows += _label_rows(found.hidden)
-        first = lambda label: jnp.broadcast_to(label.values[0], label.var.aval.shape)
-        density = found.hidden.assuming({label.var: first(label) for label in found.hidden.labels}, sample)
-    assert isinstance(density, Density)
+    density = found.at_first_labels() if isinstance(found, Marginal) else found
     rows += _rows_of(density.derivation.steps) + _draw_rows(density.derivation, density.draws)
     if found.refusal:
-        raise likeliest(found.refusal, history)
+        raise advised(likeliest(found.refusal, history), program, sample)
 
 
 def _explain_inverse(program: Program, rows: list[Row], *outputs: Any) -> None:
@@ -178,8 +200,16 @@ def explain(f: Callable[..., Any], /, *args: Any, **kwargs: Any) -> Explanation:
     If `f(key, *args, **kwargs)` is a sampler, this explains `log_prob(f)`. Otherwise it explains the inverse
     of `f`, with `args` as example inputs. The result prints as text, and renders as a table in a notebook.
     Its `rows` are the steps, and its `refusal` is the error that the derivation would raise, or None.
+    The keywords `integrate` and `tolerance` are those of `log_prob`, unless `f` has parameters so named.
     """
     require_callable(f, "explain")
+    own = parameter_names(f)
+    asked = "integrate" in kwargs and "integrate" not in own and kwargs["integrate"] in (QUADRATURE, LAPLACE)
+    method = (
+        Method(kwargs.pop("integrate"), None if "tolerance" in own else kwargs.pop("tolerance", None))
+        if asked
+        else Method()
+    )
     as_array = lambda leaf: (
         jnp.asarray(leaf) if isinstance(leaf, np.ndarray) and leaf.dtype.kind in "biuf" else leaf
     )
@@ -188,7 +218,8 @@ def explain(f: Callable[..., Any], /, *args: Any, **kwargs: Any) -> Explanation:
     rows: list[Row] = []
     refusal = None
     try:
-        program, describe = _as_sampler(f, args, kwargs), _explain_density
+        describe: Callable[..., None]
+        program, describe = _as_sampler(f, args, kwargs), functools.partial(_explain_density, method)
         if isinstance(program, TypeError):
             kind, describe = NonInvertibleError, _explain_inverse
             try:

@@ -2,27 +2,56 @@
 
 from __future__ import annotations
 
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from typing import Any
 
 import jax
 import jax.numpy as jnp
 
 from ppl._src.analysis.plates import Plates
+from ppl._src.density.integrate.numerical.integral import Method, density_by
 from ppl._src.density.log_prob import as_sampler, sampler_derived_once, staged_sampler
 from ppl._src.density.measures.measure import Values
+from ppl._src.density.model import Model
 from ppl._src.density.output_laws import OutputLaw, output_laws
-from ppl._src.errors import NoDensityError, refusing_with
+from ppl._src.density.rows import rows_behind
+from ppl._src.errors import NoDensityError, Refusal, refusing_with
 from ppl._src.ir.arguments import leaves_like, taking_data, unlisted
+from ppl._src.ir.program import Program
 from ppl._src.ir.source import location_of_definition
-from ppl._src.ir.stage import numpy_promotion
+from ppl._src.ir.stage import numpy_promotion, program_of
 from ppl._src.laws.law import safe_log
+from ppl._src.normalise.passes import normalise
 from ppl._src.simplify.passes import simplified
 
 Function = Callable[..., Any]
 
 
-def _log_tail(f: Any, side: int, reduce: bool, name: str) -> Function:
+def _exact(program: Program, point: Sequence[Any], side: int, reduce: bool) -> Any:
+    laws, at = output_laws(program)
+    terms = [output.log_tails(y, at)[side] for output, y in zip(laws, point)]
+    return jnp.asarray(Plates(program).total(zip(program.outputs, map(jnp.sum, terms)))) if reduce else terms
+
+
+def _as_a_mass(method: Method, program: Program, point: Sequence[Any], side: int, reduce: bool) -> Any:
+    """A tail is the mass of flags that say on which side of the point each element falls."""
+    flags = lambda key: [x > y if side else x <= y for x, y in zip(program(key), point)]
+    compared = normalise(program_of(flags, program.inputs[0].aval)[0])
+    if not reduce and sum(y.size for y in point) > 1:
+        model = Model.of_sampler(compared)
+        rows = len(point) == 1 and rows_behind(model, model.outputs, point[0].shape)
+        if not (rows and model.varying.isdisjoint(rows.leaves)):
+            raise Refusal(
+                "the elements are not known to be independent, so each needs an integral of its own",
+                remedy="Return one element, and map over them; or leave `reduce` on.",
+            )
+    density = density_by(method, compared, [jnp.ones(y.shape, bool) for y in point])
+    if reduce:
+        return jnp.where(sum(jnp.isnan(y).sum() for y in point) > 0, jnp.nan, density.total())
+    return [jnp.where(jnp.isnan(y), jnp.nan, term) for y, term in zip(point, density.per_element())]
+
+
+def _log_tail(f: Any, side: int, reduce: bool, name: str, method: Method) -> Function:
     f = as_sampler(f, name)
 
     @sampler_derived_once(f)
@@ -32,33 +61,42 @@ def _log_tail(f: Any, side: int, reduce: bool, name: str) -> Function:
             program, shapes = staged_sampler(f, args, kwargs, point)
             leaves = leaves_like(shapes, point, "point")
             with numpy_promotion():
-                laws, at = output_laws(program)
-                terms = [output.log_tails(y, at)[side] for output, y in zip(laws, leaves)]
+                try:
+                    found = _exact(program, leaves, side, reduce)
+                except Refusal:
+                    if method.name is None:
+                        raise
+                    found = _as_a_mass(method, program, list(map(jnp.asarray, leaves)), side, reduce)
                 if not reduce:
-                    return jax.tree.unflatten(jax.tree.structure(shapes), terms)
-                total = jnp.asarray(Plates(program).total(zip(program.outputs, map(jnp.sum, terms))))
-                return jnp.where(total == -jnp.inf, -jnp.inf, total)
+                    return jax.tree.unflatten(jax.tree.structure(shapes), found)
+                return jnp.where(found == -jnp.inf, -jnp.inf, found)
 
     return taking_data(log_tail, f)
 
 
-def log_cdf(f: Any, *, reduce: bool = True) -> Function:
+def log_cdf(
+    f: Any, *, reduce: bool = True, integrate: str | None = None, tolerance: float | None = None
+) -> Function:
     """Returns `(y, *args, **kwargs) -> log P(f(key, *args, **kwargs) <= y)`, accurate far into the tails.
 
     Args:
       f: a sampler whose output's elements are independent, or a distribution object.
       reduce: if true, gives the log of the chance that every element is at most its y. If false, gives
         each element's own, in the structure of the output.
+      integrate: a method for hidden draws with no closed form, as for `log_prob`.
+      tolerance: that of quadrature.
 
     Raises:
       NoDensityError: when the result is first called, if no distribution function can be derived.
     """
-    return _log_tail(f, 0, reduce, "log_cdf")
+    return _log_tail(f, 0, reduce, "log_cdf", Method(integrate, tolerance))
 
 
-def log_survival(f: Any, *, reduce: bool = True) -> Function:
+def log_survival(
+    f: Any, *, reduce: bool = True, integrate: str | None = None, tolerance: float | None = None
+) -> Function:
     """Returns `(y, *args, **kwargs) -> log P(f(key, *args, **kwargs) > y)`. Otherwise it is as `log_cdf`."""
-    return _log_tail(f, 1, reduce, "log_survival")
+    return _log_tail(f, 1, reduce, "log_survival", Method(integrate, tolerance))
 
 
 def _quantiles(output: OutputLaw, q: Any, at: Values) -> Any:

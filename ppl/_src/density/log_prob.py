@@ -114,15 +114,20 @@ def sampler_derived_once(f: Function) -> Callable[[Function], Function]:
 def log_prob(
     f: Any, *, reduce: bool = True, integrate: str | None = None, tolerance: float | None = None
 ) -> Function:
-    """Returns the exact log density of what `f(key, *args, **kwargs)` returns.
+    """Returns the log density of what `f(key, *args, **kwargs)` returns.
 
     The result is called as `(sample, *args, **kwargs)`, with a sample of the structure and shapes that `f`
-    returns. It is -inf outside the support. Discrete draws contribute their log mass.
+    returns. It is -inf outside the support. Discrete draws contribute their log mass. It is exact, unless
+    `integrate` allows a numerical method for hidden draws that have no closed form.
 
     Args:
       f: a JAX function whose first argument is a PRNG key, or a distribution object.
       reduce: if false, gives one term for each element, in the structure of the sample. Elements that
         are drawn jointly, such as those of a Dirichlet vector, share their term evenly.
+      integrate: "quadrature", for independent or nested blocks of up to three hidden numbers; or "laplace",
+        an approximation for any number of them. Either gives NaN where it fails.
+      tolerance: the relative error that quadrature may leave in each block. By default it is 1e-8 in float64
+        and 1e-5 in float32.
 
     Raises:
       NoDensityError: when the result is first called, if no density can be derived.

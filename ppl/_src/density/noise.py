@@ -89,7 +89,8 @@ def guess_noise(
 ) -> dict[str, Guess]:
     """A guess at the noise of each given name, upstream names first.
 
-    Names that `may_share` a draw are not steered to different ones: a time and its flag of censoring have one.
+    Names that `may_share` a draw are not steered to different ones: a time and its flag of censoring have
+    one.
     """
     guesses: dict[str, Guess] = {}
     for name in sorted(given, key=lambda name: len(simulator.sources[simulator.names[name]])):

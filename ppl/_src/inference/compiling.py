@@ -32,7 +32,7 @@ _executables = Recent[Any](32)
 
 
 def compiled(function: Callable[..., Any], *examples: Any, quickly: bool = False) -> Callable[..., Any]:
-    """The function, for arguments like the examples. One that runs too seldom to repay optimisation is `quickly` done.
+    """For arguments like the examples. Compile `quickly` what runs too seldom to repay optimisation.
 
     The arrays that it closes over become arguments, since XLA can take minutes to fold a large constant.
     """

@@ -1,7 +1,7 @@
 """What a fit integrated out, as the data see it: the mode, the spread about it, and how Gaussian it is.
 
-To see a value v, the joint log density is tilted by `a v - b (v - mode)^2 / 2`. The slope of its peak in a is then
-v at the mode, and that of its Hessian's log-determinant in b is the variance of v.
+To see a value v, the joint log density is tilted by `a v - b (v - mode)^2 / 2`. The slope of its peak in a is
+then v at the mode, and that of its Hessian's log-determinant in b is the variance of v.
 """
 
 from __future__ import annotations
@@ -139,7 +139,7 @@ class Effects:
 
 @dataclasses.dataclass(frozen=True)
 class Moments:
-    """Flat vectors, which `cut` makes into the arrays that were asked for. `tilted(a)` gives the modes under a tilt."""
+    """Flat vectors, which `cut` makes into the wanted arrays. `tilted(a)` gives the modes under a tilt."""
 
     modes: np.ndarray
     spreads: np.ndarray

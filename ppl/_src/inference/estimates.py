@@ -85,7 +85,7 @@ class Estimates:
         return self.through(found, labels_of(found, "value"), np.asarray(slopes, float))
 
     def joined(self, values: Mapping[str, Any], factor: np.ndarray) -> Estimates:
-        """With more named values, which are independent of these. The factor has their rows in order of name."""
+        """With more named values, independent of these. The factor has their rows in order of name."""
         block = optional("scipy.linalg").block_diag
         labels, both = [*self.labels, *labels_of(values, "")], {**self.values, **values}
         order = list(map({label: row for row, label in enumerate(labels)}.get, labels_of(both, "")))
@@ -110,8 +110,8 @@ class Estimates:
     def errors(self) -> np.ndarray:
         return np.where(self.is_loose, np.nan, np.linalg.norm(self.spread, axis=1))
 
-    def _frame(self, columns: Any, rows: Any, **options: Any) -> Any:
-        return optional("pandas").DataFrame(columns, index=np.array(self.labels, object)[rows], **options)
+    def _frame(self, entries: Any, rows: Any, **options: Any) -> Any:
+        return optional("pandas").DataFrame(entries, index=np.array(self.labels, object)[rows], **options)
 
     def covariance(self, rows: Any) -> Any:
         spread = np.where(self.is_loose[rows, None], np.nan, np.pad(self.spread[rows], [(0, 0), (0, 1)]))

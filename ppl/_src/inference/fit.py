@@ -69,7 +69,8 @@ def fit(
       init: starting values for some names.
       params: starting values of the parameters to fit by maximum likelihood.
       integrate: for draws that have no closed form, "quadrature", which is the default, or "laplace".
-      effects: without `params`, the names whose draws are integrated out. Flat coefficients among them give REML.
+      effects: without `params`, the names whose draws are integrated out. Flat coefficients among them give
+        REML.
       batch_size: rows for each step; needs `params`. The model then simulates one row, and the observed
         values and array arguments have a leading axis of rows.
       optimizer: one of optax's. By default L-BFGS, or with minibatches Adam at a rate that decays from 0.003.
@@ -281,12 +282,14 @@ def _notes(study: Study, estimates: Estimates, rows: np.ndarray) -> list[str]:
         )
     if count := optimum.boundary.shape[1]:
         notes.append(
-            f"The optimum lies on a boundary of the support, so there is no standard error for {moved_by(slice(count))}."
+            f"The optimum lies on a boundary of the support, so there is no standard error for"
+            f" {moved_by(slice(count))}."
         )
     if optimum.flat.size:
         notes.append(
             "The Hessian is not positive definite at the end, so there is no standard error for"
-            f" {moved_by(slice(count, None))}. That may be unidentified: try a prior, or another start.{advice}"
+            f" {moved_by(slice(count, None))}. That may be unidentified: try a prior, or another"
+            f" start.{advice}"
         )
     return notes
 

@@ -57,7 +57,7 @@ class Report:
 
 @dataclasses.dataclass(frozen=True)
 class Study:
-    """The model behind a fit. `named` maps a position to the values, and `simulate(fit, key, count)` draws data."""
+    """A fit's model. `named` maps a position to the values, and `simulate(fit, key, count)` draws data."""
 
     objective: Objective
     optimum: Optimum
@@ -122,7 +122,7 @@ class Fit(_Fields):
             raise ValueError(f'Expected the method "wald" or "profile", but got {method!r}.')
         table = self.estimate(of, level) if of else self.summary(level)
         if method == "profile":
-            table[["lower", "upper"]] = _profiles(self, of, table, normal_quantile(level))
+            table[["lower", "upper"]] = np.array(_profiles(self, of, table, normal_quantile(level)), float)
         return table[["estimate", "lower", "upper"]]
 
     @property
@@ -138,8 +138,8 @@ class Fit(_Fields):
     def likelihood_ratio_test(self, other: Fit) -> Any:
         """Compares two fits to the same data, one model being a special case of the other.
 
-        The result is a Series of the `statistic`, its `df` and its chi-square `p_value`. That is too large, by
-        about half, if the smaller model sets a spread to zero.
+        The result is a Series of the `statistic`, its `df` and its chi-square `p_value`. That is too large,
+        by about half, if the smaller model sets a spread to zero.
         """
         if not isinstance(other, Fit):
             raise TypeError(f"Expected another Fit, but got {type(other).__name__}.")
@@ -186,8 +186,9 @@ class Fit(_Fields):
     def laplace_error(self, key: Any, num_samples: int = 2000) -> Any:
         """Checks Laplace's method at the fitted values, by importance sampling.
 
-        The result is a Series: the `correction` to add to its log likelihood, the `std_error` of that, and the
-        fewest `effective_samples` of any independent block. With under a hundred or so, the check is rough.
+        The result is a Series: the `correction` to add to its log likelihood, the `std_error` of that, and
+        the fewest `effective_samples` of any independent block. With under a hundred or so, the check is
+        rough.
         """
         require_count("num_samples", num_samples)
         return optional("pandas").Series(
@@ -205,7 +206,7 @@ class Fit(_Fields):
         return residual_table(seeded(tying), report_of(self).observed, draws)
 
     def plot_residuals(self, key: Any, num_samples: int = 500) -> Any:
-        """Plots `residuals` against the uniform, and against the fitted values. Returns Matplotlib's figure."""
+        """Plots `residuals` against the uniform and the fitted values, and returns Matplotlib's figure."""
         return residual_plot(self.residuals(key, num_samples))
 
     def __repr__(self) -> str:

@@ -57,33 +57,36 @@ class Objective:
         )
         return float(value) if np.isfinite(value) and np.isfinite(gradient).all() else np.inf, gradient
 
-    def _differenced(self, x: np.ndarray, index: int) -> np.ndarray:
-        """A column of the Hessian, by a step that is a small share of a standard error."""
-        share, size = (0.1 if self.eps > 1e-10 else 1e-3), 1 + abs(x[index])
-        step = share * size / 10
+    def _differenced(self, x: np.ndarray, gradient: np.ndarray, index: int) -> np.ndarray:
+        """A column of the Hessian, by a step that is a small share of a standard error.
+
+        The less noise the gradient has, the smaller the share; at the least, a step to one side is enough.
+        """
+        share, size = 0.1 if self.eps > 1e-10 else 1e-5 if self.is_exact else 1e-3, 1 + abs(x[index])
+        step, is_central, unit = share * size / 30, share > 1e-5, np.eye(1, len(x), index)[0]
         for _ in range(4):
-            ahead, behind = (
-                (x + np.eye(1, len(x), index)[0] * h).astype(self.loss.dtype) for h in (step, -step)
+            ahead, behind = ((x + unit * h).astype(self.loss.dtype) for h in (step, -step * is_central))
+            column = (self(ahead)[1] - (self(behind)[1] if is_central else gradient)) / float(
+                ahead[index] - behind[index]
             )
-            column = (self(ahead)[1] - self(behind)[1]) / float(ahead[index] - behind[index])
             best = (
-                min(share / np.sqrt(abs(column[index]) + 1e-300), share * size)
+                share * min(abs(column[index] + 1e-300) ** -0.5, size)
                 if np.isfinite(column).all()
-                else step / 30
+                else step / 100
             )
-            if best / 30 <= step <= best * 4:
+            if best / (10 if share == 0.1 else 100) <= step <= best * (4 if share == 0.1 else 50):
                 break
             step = max(best, 8 * self.eps * abs(x[index]))
         return column
 
-    def hessian(self, x: np.ndarray) -> np.ndarray:
-        """By differences of the gradient, which need no compiling, unless those would lose too many digits."""
+    def hessian(self, x: np.ndarray, gradient: np.ndarray) -> np.ndarray:
+        """By differences of the gradient, which need no compiling, unless they lose too many digits."""
         is_single = self.eps > 1e-10
         if not (is_single and self.is_exact):
-            found = np.array([self._differenced(x, index) for index in range(len(x))])
+            found = np.array([self._differenced(x, gradient, index) for index in range(len(x))])
             found = (found + found.T) / 2
             usable = np.isfinite(found).all(1) & (np.diag(found) > 0)
-            if _scaled(found[np.ix_(usable, usable)])[1].min(initial=1) > (0.01 if is_single else 1e-4):
+            if _scaled(found[np.ix_(usable, usable)])[1].min(initial=1) > (0.01 if is_single else 1e-3):
                 return found
         at = x.astype(self.loss.dtype)
         return np.array([self.loss.along(v, at, self.data) for v in np.eye(len(x), dtype=at.dtype)], float)
@@ -111,7 +114,7 @@ def minimised(evaluate: Evaluate, x: np.ndarray, steps: int, eps: float) -> tupl
         "maxfun": 20 * steps + 20,
         "maxcor": 30,
         "maxls": 40,
-        "ftol": max(eps / 2, 1e-13),
+        "ftol": max(eps / 2, 1e-11),
         "gtol": 0,
     }
     record = lambda _: losses.append(best[0])
@@ -149,8 +152,8 @@ class Optimum:
 def _examined(
     objective: Objective, x: np.ndarray, value: float, gradient: np.ndarray, is_stuck: bool
 ) -> Optimum:
-    """Sorts the directions. A tenth of a standard error should cost 0.005; at a boundary it costs far more."""
-    hessian, unit = objective.hessian(x), np.eye(len(x))
+    """Sorts the directions. A tenth of a standard error should cost 0.005; at a boundary, far more."""
+    hessian, unit = objective.hessian(x, gradient), np.eye(len(x))
     is_steep = lambda step: max(objective(x + step)[0], objective(x - step)[0]) > value + 1
     curvatures, is_bound = np.diag(hessian), ~np.isfinite(np.diag(hessian))
     for i in np.flatnonzero(~is_bound):
@@ -229,7 +232,7 @@ def polished(objective: Objective, x: np.ndarray) -> Optimum:
 
 
 def optimised(objective: Objective, x: np.ndarray, steps: int) -> tuple[Optimum, list[float]]:
-    """L-BFGS and Newton's method in turn. Each new round leaves a saddle, and keeps to the boundaries that are met."""
+    """L-BFGS and Newton's method in turn. A new round leaves a saddle, and keeps to the boundaries met."""
     x, losses = minimised(objective, x.astype(float), steps, objective.eps)
     found = polished(objective, x)
     for _ in range(_ROUNDS - 1):

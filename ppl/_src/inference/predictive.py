@@ -110,7 +110,8 @@ def predictive(
         taken as known; after a fit of `params`, the model takes those after its key.
       observed: values to continue from. Each may be shorter than the model's, and the rest is forecast.
       redraw: names whose own draws are made afresh even so, such as the effects of new groups.
-      num_samples: draws for each chain. By default 1000 from the prior or a fit, or one for each of the posterior's.
+      num_samples: draws for each chain. By default 1000 from the prior or a fit, or one for each of the
+        posterior's.
       dims: names for the axes of each variable; by default the posterior's.
       coords: labels for the entries of each axis.
     """

@@ -1,7 +1,7 @@
 """Profile-likelihood intervals, for any smooth function of the parameters.
 
-Whatever the goal, the minimum of `loss + stiffness * (function - goal)^2` is the best fit among those with its
-own value of the function. So the goal is moved out until that fit is worse than the optimum by the drop.
+Whatever the goal, the minimum of `loss + stiffness * (function - goal)^2` is the best fit among those with
+its own value of the function. So the goal is moved out until that fit is worse than the optimum by the drop.
 """
 
 from __future__ import annotations

@@ -68,7 +68,8 @@ def maximised_effects(simulator: Simulator, latent: Collection[Draw], observed: 
         f"Pass effects={names}" if names else "Name them with `ppl.site`, and pass those names as `effects`"
     )
     message = (
-        "The fit maximises over draws whose spread is itself unknown. The joint density rewards a wrong spread,"
+        "The fit maximises over draws whose spread is itself unknown. The joint density rewards a wrong"
+        " spread,"
         f" so this is no estimate of it.\n  {draws and draws[0].location}\n  {remedy} to integrate them out."
     )
     return [message] * bool(draws)

@@ -322,7 +322,7 @@ def target_of(
     effects: Sequence[str] = (),
     moves_gaps: bool = True,
 ) -> Target:
-    """With a `method`, the draws behind the `effects` are integrated out, and so is what no sampler can move."""
+    """With a `method`, the `effects` are integrated out, and so is what no sampler can move."""
     options = observed, as_names(centre), weights, as_they_are, method, effects, moves_gaps
     target = _accepted(model, simulator, *options)
     if model.has_gaps:
@@ -340,7 +340,7 @@ def target_of(
 def _integrated(
     simulator: Simulator, effects: Sequence[str], data: Mapping[str, np.ndarray]
 ) -> frozenset[Draw]:
-    """The effects' draws; the counts; and beside effects, the unnamed draws that serve one observation each."""
+    """The effects' draws, the counts, and beside effects the unnamed draws that serve one observation."""
     names = [name.replace("/", ".") for name in effects]
     for name in names:
         require_name(name, simulator.names)

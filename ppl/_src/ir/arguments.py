@@ -68,16 +68,20 @@ def as_arguments(tree: Any, name: str = "an argument") -> Any:
     return jax.tree.map_with_path(convert, tree, is_leaf=_is_number_list)
 
 
+def parameter_names(function: Callable[..., Any], last: int = inspect.Parameter.KEYWORD_ONLY) -> list[str]:
+    """Those of the kinds up to the `last`; none if the function has no signature."""
+    with contextlib.suppress(TypeError, ValueError):
+        return [p.name for p in inspect.signature(function).parameters.values() if p.kind <= last]
+    return []
+
+
 def arguments_of(
     function: Callable[..., Any], skipped: int, args: Sequence[Any], kwargs: Mapping[str, Any]
 ) -> tuple[tuple[Any, ...], dict[str, Any]]:
     """`as_arguments` for a call of the function after `skipped` arguments. Errors use its own names."""
     if _is_plain((args, kwargs)):
         return tuple(args), dict(kwargs)
-    names: list[str] = []
-    with contextlib.suppress(TypeError, ValueError):  # it has no signature
-        parameters = inspect.signature(function).parameters.values()
-        names = [p.name for p in parameters if p.kind <= p.POSITIONAL_OR_KEYWORD][skipped:]
+    names = parameter_names(function, inspect.Parameter.POSITIONAL_OR_KEYWORD)[skipped:]
     names += [f"args[{index}]" for index in range(len(names), len(args))]
     return tuple(map(as_arguments, args, names)), {name: as_arguments(x, name) for name, x in kwargs.items()}
 

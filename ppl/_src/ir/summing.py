@@ -1,7 +1,7 @@
 """A sum with a number of terms that is known only at run time, which has derivatives of every order.
 
-Reverse mode cannot pass through a `while`. But the transpose of a sum is a sum too, so each rule makes another
-such loop, and nothing is stored from one term to the next.
+Reverse mode cannot pass through a `while`. But the transpose of a sum is a sum too, so each rule makes
+another such loop, and nothing is stored from one term to the next.
 """
 
 from __future__ import annotations

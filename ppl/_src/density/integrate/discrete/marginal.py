@@ -151,6 +151,10 @@ class Marginal:
 
         return jax.vmap(at, out_axes=-1)(jnp.arange(max(label.count for label in labels)))
 
+    def at_first_labels(self) -> Density:
+        first = lambda label: jnp.broadcast_to(label.values[0], label.var.aval.shape)
+        return self.hidden.assuming({label.var: first(label) for label in self.hidden.labels}, self._sample)
+
     def sampled(self, key: Any) -> tuple[Density, dict[JaxprEqn, Any]]:
         """The joint density at one draw of the labels given the sample, and each hidden draw's value."""
         chosen, values = self._summed[1].sample(key), {}

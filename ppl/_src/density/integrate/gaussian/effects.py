@@ -17,11 +17,13 @@ import numpy as np
 from jax.extend.core import Var
 from jax.ops import segment_sum
 
+from ppl._src.analysis.owners import module_for
 from ppl._src.density.integrate.gaussian.blocks import noise_scales
 from ppl._src.density.integrate.gaussian.factors import (
     applied,
     diagonal,
     divided,
+    eliminated,
     factorised,
     plus_diagonal,
     residual,
@@ -48,6 +50,7 @@ class _Grouping(NamedTuple):
 
 
 _NO_GROUPING = _Grouping((), (), None, 0)
+_SCATTER = 200  # the cost of adding one number at an index, in the operations of a matrix product
 
 
 class Effects:
@@ -93,12 +96,36 @@ class Effects:
             rest = system.matrix(terms, rows, slots, side), None
         elif terms:
             weights = jnp.concatenate([full(system.weights(term, rows)) for term in terms], 1)
-            columns = jnp.concatenate([full(system.slots(term, rows, slots)) for term in terms], 1)
-            rest = weights, jnp.maximum(columns, 0)
+            xp = module_for(*(columns := [system.slots(term, rows, slots) for term in terms]))
+            columns = [xp.broadcast_to(own, (system.size, own.shape[-1])) for own in columns]
+            rest = weights, xp.maximum(xp.concatenate(columns, 1), 0).astype(np.int32)
+        pairs = _pairs(grouping, rest and rest[1], side)
         log_density = functools.partial(_log_density, grouping.count, side)
         return NormalLaw(
-            "random-effects normal", rows[None], log_density, (system.variances(rows), grouped, rest)
+            "random-effects normal", rows[None], log_density, (system.variances(rows), grouped, rest, pairs)
         )
+
+
+def _pairs(grouping: _Grouping, columns: Any, side: int) -> list[np.ndarray] | None:
+    """Every two entries in the rows of one group, and the flat place of their product in the lower triangle.
+
+    It is None unless those products cost less than that of dense matrices.
+    """
+    if not (isinstance(grouping.group, np.ndarray) and isinstance(columns, np.ndarray)):
+        return None
+    groups = grouping.group.repeat(columns.shape[1])
+    count = np.square(np.bincount(groups)).sum()
+    if _SCATTER * count > grouping.count * grouping.width * side**2 or not fits(2 * count):
+        return None
+    order = np.lexsort([columns.ravel(), groups])
+    later = np.repeat(np.arange(len(order)), places(groups[order]))
+    one, other = order[later], order[later - 1 - places(later)]
+    order = np.argsort(
+        columns.ravel()[one].astype(np.int16), kind="stable"
+    )  # so that writes stay in the cache
+    return [
+        x[order].astype(np.int32) for x in (one, other, columns.ravel()[one] * side + columns.ravel()[other])
+    ]
 
 
 def _static_groupings(system: System, sources: Sequence[list[Term]]) -> Iterator[_Grouping]:
@@ -178,6 +205,19 @@ class _Rest(NamedTuple):
             return times(self.weights.T, self.weights)
         return self.left_product(self.weights, self.columns, self.side)
 
+    def shared_gram(self, loads: Any, pairs: Any) -> Any:
+        """C'C, where C holds each group's sums of the rows times their `loads`."""
+
+        entries = (self.weights[:, :, None] * loads[:, None, :]).reshape(-1, loads.shape[1])
+        at = {"mode": "promise_in_bounds", "wrap_negative_indices": False}
+        products = (entries.at[pairs[0]].get(**at) * entries.at[pairs[1]].get(**at)).sum(-1)
+        lower = (
+            jnp.zeros(self.side**2, products.dtype).at[pairs[2]].add(products, **at).reshape(self.side, -1)
+        )  # type: ignore[arg-type]
+        return plus_diagonal(
+            lower + lower.T, segment_sum(jnp.square(entries).sum(-1), self.columns.ravel(), self.side)
+        )
+
     def transposed_times(self, x: Any) -> Any:
         if self.columns is None:
             return applied(self.weights.T[None], x[None])[0]
@@ -187,7 +227,7 @@ class _Rest(NamedTuple):
         return (self.weights * (u if self.columns is None else u[self.columns])).sum(-1)
 
 
-def _log_density(count: int, side: int, x: Any, variances: Any, grouped: Any, rest: Any) -> Any:
+def _log_density(count: int, side: int, x: Any, variances: Any, grouped: Any, rest: Any, pairs: Any) -> Any:
     scales, total = noise_scales(variances, x.shape[-1])
     x = x[0] * scales
     if grouped:
@@ -201,17 +241,19 @@ def _log_density(count: int, side: int, x: Any, variances: Any, grouped: Any, re
         rest = _Rest(rest[0] * scales[:, None], rest[1], side)
         matrix, target = plus_diagonal(rest.gram(), 1), rest.transposed_times(x)
         sizes = diagonal(matrix)
-        if grouped:
+        if grouped and pairs is not None:
+            loads = solved(lower[group], weights)
+            matrix -= rest.shared_gram(loads, pairs)
+            target -= rest.transposed_times((loads * pull[group]).sum(-1))
+        elif grouped:
             cross = rest.left_product(weights, group[:, None] * width + jnp.arange(width), count * width)
             cross = divided(lower, cross.reshape(count, width, side)).reshape(-1, side)
             matrix, target = matrix - times(cross.T, cross), target - (cross * pull.reshape(-1, 1)).sum(0)
-        factor, half_log_determinant = factorised(matrix[None], sizes[None])
-        mode = solved(factor, solved(factor, target[None]), transposed=True)[0]
-        x, total = (
-            residual(x, rest.times(mode)),
-            total - half_log_determinant[0] - 0.5 * jnp.square(mode).sum(),
-        )
-        if grouped:
+        mode, half_log_determinant = eliminated(matrix, target, sizes)
+        x, total = residual(x, rest.times(mode)), total - half_log_determinant - 0.5 * jnp.square(mode).sum()
+        if grouped and pairs is not None:
+            pull -= segment_sum(loads * rest.times(mode)[:, None], group, count)
+        elif grouped:
             pull -= (cross * mode).sum(1).reshape(pull.shape)
     if grouped:
         mode = solved(lower, pull, transposed=True)

@@ -5,6 +5,7 @@ from __future__ import annotations
 import functools
 from typing import Any
 
+import jax
 import jax.numpy as jnp
 import numpy as np
 from jax import lax
@@ -73,6 +74,38 @@ def factorised(matrices: Any, sizes: Any = None) -> tuple[Any, Any]:
     sizes = diagonal(matrices) if sizes is None else sizes
     lost = is_singular(lax.stop_gradient(lower), lax.stop_gradient(sizes))
     return lower, jnp.where(lost, jnp.nan, jnp.log(diagonal(lower)).sum(-1))
+
+
+@jax.custom_jvp
+def _inverse(matrix: Any, lower: Any) -> Any:
+    """A band of columns, from the diagonal down, needs only the factor's last rows. That halves the work."""
+    side, width = len(lower), max(256, -(-len(lower) // 5))
+    bands = []
+    for start in range(0, side, width):
+        part, unit = lower[start:, start:], jnp.eye(side - start, min(width, side - start), dtype=lower.dtype)
+        bands.append(jnp.pad(divided(part, divided(part, unit), transposed=True), [(start, 0), (0, 0)]))
+    inverse = jnp.concatenate(bands, 1)
+    return jnp.where(jnp.tri(side, dtype=bool), inverse, inverse.T)
+
+
+@jax.custom_jvp
+def _half_log_determinant(matrix: Any, lower: Any) -> Any:
+    return jnp.log(diagonal(lower)).sum()
+
+
+_inverse.defjvps(lambda change, inverse, *_: -times(inverse, times(change, inverse)), None)
+_half_log_determinant.defjvps(lambda change, _, *operands: (_inverse(*operands) * change).sum() / 2, None)
+
+
+def eliminated(matrix: Any, target: Any, sizes: Any) -> tuple[Any, Any]:
+    """The solution of one symmetric system, and half its log-determinant as `factorised` gives it.
+
+    Their slopes are taken from the matrix and not through its factor, which would cost three times as much.
+    """
+    (lower,), (value,) = factorised(lax.stop_gradient(matrix)[None], lax.stop_gradient(sizes)[None])
+    solve = lambda _, b: divided(lower, divided(lower, b[:, None]), transposed=True)[:, 0]
+    solution = lax.custom_linear_solve(lambda x: (matrix * x).sum(1), target, solve, symmetric=True)
+    return solution, _half_log_determinant(matrix, lower) + 0 * value
 
 
 def is_singular(lower: Any, sizes: Any) -> Any:

@@ -71,7 +71,7 @@ class Pattern:
         work = max(var.aval.size for var in integrand.program.outputs)
         if self.layout.cost >= 1e30 or len(self._dense) * work > MAX_ENTRIES:
             raise Refusal(
-                f"Laplace's method needs a dense Hessian for {len(self.layout.border):,} of the hidden numbers;"
+                f"Laplace's method needs a dense Hessian for {len(self.layout.border):,} hidden numbers;"
                 f" the limit is {MAX_SIDE} of them, and {MAX_ENTRIES} entries in any array",
                 *(unknown.location for unknown in integrand.unknowns[:3]),
                 remedy="Return or name the hidden draws, so that inference can sample them.",
@@ -88,7 +88,7 @@ class Pattern:
         return np.concatenate([np.zeros(0, int), *(self.starts[s.unknown] + s.elements for s in strands)])
 
     def _layouts(self, local: Sequence[Strand]) -> list[_Layout]:
-        """These strands' elements in blocks that no term ties together; and in a chain, if that is narrower."""
+        """These strands' elements in blocks that no term ties together, and in a chain if those are wide."""
         from scipy import sparse  # JAX needs SciPy too, but importing this takes a while
 
         edges, numbers = [np.zeros((2, 0), int)], [self._elements([strand]) for strand in local]
@@ -190,6 +190,6 @@ class Pattern:
         return not self.layout.is_chain and not len(self.layout.border)
 
     def blocks_of(self, index: int) -> Any:
-        """If the blocks are separable, the one that each of some terms reads, or -1. None if they read none."""
+        """For separable blocks, the one that each of some terms reads, or -1. None if they read none."""
         own = (self._places(strand, index)[0] for strand in self._strands if strand.owners[index] is not None)
         return greatest([place // self.layout.table.shape[1] for place in own])

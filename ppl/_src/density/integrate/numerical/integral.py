@@ -94,14 +94,14 @@ class Integral:
         total = jnp.asarray(self.plan.total(), self.dtype)
         return jnp.where(total == -jnp.inf, -jnp.inf, total)
 
-    def per_element(self, most_shared: int | None = None) -> list[jax.Array]:
-        """Each block's log density, in even shares. They are NaN where more than `most_shared` are in one."""
+    def per_element(self) -> list[jax.Array]:
+        """Each block's log density, in even shares."""
         if self.integrand is None:
             return self.plan.per_element()
         hiding, by_output = self.integrand.hiding, Integrand(self.integrand.hiding, by_output=True)
         plan = Laplace(by_output) if isinstance(self.plan, Laplace) else Quadrature(by_output, self.tolerance)
         shown = [~hiding.gaps.get(name, np.zeros(np.shape(x), bool)) for name, x in hiding.sample.items()]
-        return self._as_returned(shared_out(plan.blocks(), shown[: self._count], most_shared))
+        return self._as_returned(shared_out(plan.blocks(), shown[: self._count]))
 
     def conditional_terms(self) -> list[jax.Array]:
         """Each element's own term at one value of what is hidden, to show which of them are impossible."""
@@ -133,7 +133,7 @@ def _plans(method: Method, program: Program, sample: Sequence[Any], refusals: li
                 refusals.append(refusal)
 
 
-def _integral(method: Method, program: Program, sample: Sequence[Any], exact: Refusal) -> Integral:
+def integral_of(method: Method, program: Program, sample: Sequence[Any], exact: Refusal) -> Integral:
     """Raises the method's own reason for refusing if it has one, and else the `exact` one."""
     if exact.cause not in _CURABLE or exact.impossible:
         raise exact
@@ -155,7 +155,7 @@ def advised(refusal: Refusal, program: Program, sample: Sequence[Any]) -> Refusa
     """The refusal of an exact density, which names a method that would work if there is one."""
     for name, what in ((QUADRATURE, "to a tolerance"), (LAPLACE, "approximately")):
         try:
-            _integral(Method(name), program, sample, refusal)
+            integral_of(Method(name), program, sample, refusal)
         except Refusal as failure:
             if failure is refusal:
                 break
@@ -167,17 +167,15 @@ def advised(refusal: Refusal, program: Program, sample: Sequence[Any]) -> Refusa
     return refusal
 
 
-def density_by(
-    method: Method, program: Program, sample: Sequence[Any], integrates: bool = True
-) -> Density | Marginal | Integral:
-    """The exact density if there is one, and else the method's. `integrates` is as for `derive`."""
+def density_by(method: Method, program: Program, sample: Sequence[Any]) -> Density | Marginal | Integral:
+    """The exact density if there is one, and else the method's."""
     try:
-        return density_of(program, sample, integrates)
+        return density_of(program, sample)
     except Refusal as refusal:
         exact = refusal
     if method.name is None:
         raise advised(exact, program, sample)
-    return _integral(method, program, sample, exact)
+    return integral_of(method, program, sample, exact)
 
 
 def method_of(density: Density | Marginal | Integral) -> str:

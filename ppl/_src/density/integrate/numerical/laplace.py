@@ -2,7 +2,8 @@
 
     log integral = log integrand(mode) + n log(2 pi) / 2 - log det(minus its Hessian there) / 2
 
-The mode is differentiated implicitly, as the root of the gradient, so the determinant's slope includes its move.
+The mode is differentiated implicitly, as the root of the gradient, so the determinant's slope includes its
+move.
 """
 
 from __future__ import annotations
@@ -82,7 +83,7 @@ class Laplace:
         return self._pattern.joined(*factor.coloured(*factor.whitened(*self._pattern.split(vector))))
 
     def _newton(self) -> _Newton:
-        """A step that loses height is shortened. Where the integrand is not concave, the curvature is damped."""
+        """A step that loses height is shortened. Where the integrand is not concave, steps are damped."""
         pattern, eps = self._pattern, float(jnp.finfo(self._dtype).eps)
         curvature = functools.partial(pattern.curvature, self._terms(self._fixed))
 
@@ -111,7 +112,7 @@ class Laplace:
         return lax.while_loop(lambda state: ~state.is_done & (state.count < MAX_STEPS), advance, first)
 
     def _is_impossible(self, start: Any) -> Any:
-        """For a start at which the integrand is zero: whether no switch shows an edge that could be crossed."""
+        """For a start at which the integrand is zero: whether no switch shows an edge to cross."""
         if self.integrand.has_fixed_support:
             return True
         steps = switching_steps(self._fixed)
@@ -205,7 +206,7 @@ class Laplace:
         return found
 
     def log_weights(self, key: Any) -> Any:
-        """For each block, the log of the integrand over the Gaussian at a draw from that, and at its mirror image."""
+        """By block, the log ratio of the integrand to the Gaussian, at a draw and at its mirror image."""
         (mode, terms, factor, _), pattern = self.peak, self._pattern
         local, border = pattern.split(jax.random.normal(key, mode.shape, mode.dtype))
         offset = pattern.joined(*factor.coloured(local, border))

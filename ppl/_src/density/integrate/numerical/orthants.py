@@ -1,4 +1,4 @@
-"""Normals that are seen only by their signs, or by which of them is greatest: multivariate and multinomial probit.
+"""Probit models: normals that are seen only by their signs, or by which of them is greatest.
 
 For correlated normals, each is drawn in turn from what its sign allows, given the earlier ones (the device of
 Geweke, Hajivassiliou and Keane). The product of those chances is smooth, and has one dimension fewer.

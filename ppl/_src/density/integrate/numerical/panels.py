@@ -1,8 +1,8 @@
 """The general rule for one hidden real: Gauss-Legendre panels in t = asinh(u), split where they are needed.
 
-A panel is split if its Legendre coefficients have not died out, if its logs point to a peak between two nodes,
-or if a switch flips within it. It is then cut just where that flips, and the cut moves with the parameters.
-Nodes crowd quadratically towards such an edge, which also removes a square root's singularity.
+A panel is split if its Legendre coefficients have not died out, if its logs point to a peak between two
+nodes, or if a switch flips within it. It is then cut just where that flips, and the cut moves with the
+parameters. Nodes crowd quadratically towards such an edge, which also removes a square root's singularity.
 """
 
 from __future__ import annotations
@@ -39,10 +39,10 @@ _UNLIKELY = 40  # a stretch that may hide some support is not searched if its lo
 
 
 class _Panel(NamedTuple):
-    """Its ends, and logs of: its mean density in t, its error, and the guide's mass where the integrand is NaN.
+    """Its ends; and the logs of its mean in t, its error, and the guide's mass where it is NaN.
 
-    If a switch flips in it, that does so between `before` and `after`; `stake` is the log of the most mass that
-    the panel can have, and `doubt` is the guide's if some of it is impossible.
+    If a switch flips in it, that does so between `before` and `after`; `stake` is the log of the most mass
+    that the panel can have, and `doubt` is the guide's if some of it is impossible.
     """
 
     low: Any
@@ -196,7 +196,7 @@ class Panels(Rule):
         return (panels.doubt > jnp.minimum(mass, 0) - _UNLIKELY) & ~self._is_tiny(panels)
 
     def _choice(self, panels: _Panel, used: Any) -> Any:
-        """A panel that is not evaluated; or the one with the worst error; or one that holds a flip; or none."""
+        """A panel that is not evaluated, or that with the worst error, or one with a flip, or none."""
         mass, is_tiny = (panels.mean + jnp.log(panels.high - panels.low)).max(0), self._is_tiny(panels)
         threshold = mass + jnp.log(self.allowed(mass) / used)
         is_worth_cutting = self._doubts(panels, mass) | (
@@ -264,7 +264,7 @@ class Panels(Rule):
         return Search(jnp.where(is_good, value, jnp.nan), nodes, has_kink & (roughness > 3e-4), has_kink)
 
     def _moved(self, functions: Functions, t: Any, number: Any, safe: Any) -> Any:
-        """An end of a panel, which follows its switch to second order. It is NaN if that has no slope to follow."""
+        """An end of a panel, which follows its switch to second order; NaN if that has no slope to follow."""
         level, start = lambda t: functions.level(jnp.sinh(t), number), jnp.where(number == NONE, safe, t)  # type: ignore[misc]
         height, slope = lax.stop_gradient(jax.jvp(level, [start], [jnp.ones_like(t)]))
         moves, shift = jnp.isfinite(height) & jnp.isfinite(slope) & (slope != 0), jnp.zeros_like(t)

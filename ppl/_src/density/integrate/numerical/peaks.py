@@ -1,7 +1,8 @@
 """The rule for a smooth, log-concave integrand of standard normals: a product grid, laid over its one peak.
 
 Newton's method finds the peak. Then finer and finer grids are tried until two agree: Gauss-Hermite's, and
-after those the trapezoid rule in asinh, which suits a peak with a cliff on one side and a long tail on the other.
+after those the trapezoid rule in asinh, which suits a peak with a cliff on one side and a long tail on the
+other.
 """
 
 from __future__ import annotations

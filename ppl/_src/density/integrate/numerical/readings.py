@@ -133,7 +133,7 @@ def _is_static(strand: Strand) -> bool:
 
 
 def _colourings(shape: Sequence[int], most: int) -> Iterator[np.ndarray]:
-    """Each index along some axes has a colour of its own, or along one axis the colours recur. Fewest first."""
+    """Along some axes each index has its own colour, and along one they may recur. Fewest first."""
     options = []
     for periods in itertools.product(*({1, size, *range(2, min(size, MAX_PERIOD + 1))} for size in shape)):
         recurring = sum(1 < period < size for period, size in zip(periods, shape))

@@ -1,7 +1,7 @@
 """What a rule of quadrature is, and how its result gets derivatives.
 
-A rule first searches for nodes, in loops that autodiff never sees. The slope of a log integral is then the mean
-of the log integrand's slopes over those nodes, and that formula is differentiated in its turn.
+A rule first searches for nodes, in loops that autodiff never sees. The slope of a log integral is then the
+mean of the log integrand's slopes over those nodes, and that formula is differentiated in its turn.
 """
 
 from __future__ import annotations
@@ -33,7 +33,7 @@ def tolerance_for(dtype: Any, asked: float | None) -> float:
 
 
 class Functions(NamedTuple):
-    """Each takes and gives an array with an entry for every block. `flip` and `level` are those of `Switches`."""
+    """They take and give an entry for each block. `flip` and `level` are those of `Switches`."""
 
     log_integrand: Function
     guide: Function | None = None

@@ -12,14 +12,14 @@ from ppl._src.analysis.owners import module_for
 
 
 class Block(NamedTuple):
-    """`members()` gives the numbers of arrays of terms, each with the flat place in `logs` of its elements, or -1."""
+    """`members()` numbers some arrays of terms, and gives their elements' flat places in `logs`, or -1."""
 
     logs: Any
     members: Callable[[], Iterable[tuple[int, Any]]]
 
 
-def shared_out(blocks: Sequence[Block], shown: Sequence[np.ndarray], most_shared: int | None) -> list[Any]:
-    """A term for each element that is `shown` of the first arrays. It is NaN in a block of too many."""
+def shared_out(blocks: Sequence[Block], shown: Sequence[np.ndarray]) -> list[Any]:
+    """A term for each element that is `shown` of the first arrays."""
     shares: list[Any] = [jnp.zeros(mask.shape, blocks[0].logs.dtype) for mask in shown]
     for logs, members in blocks:
         owners = [(i, module_for(own).where(shown[i], own, -1)) for i, own in members() if i < len(shown)]
@@ -27,7 +27,6 @@ def shared_out(blocks: Sequence[Block], shown: Sequence[np.ndarray], most_shared
         for _, own in owners:
             sizes = sizes.at[own.ravel()].add(1)
         each = jnp.append(logs.ravel() / jnp.maximum(sizes[:-1], 1).astype(logs.dtype), 0)
-        each = jnp.where(sizes > most_shared, jnp.nan, each).at[-1].set(0) if most_shared else each
         for index, own in owners:
             shares[index] += each[own]
     return shares

@@ -1,6 +1,7 @@
 """A positive definite matrix of many small blocks, perhaps chained together, with a dense border.
 
-The blocks are eliminated first, all at once or else one after another, and then the border's Schur complement.
+The blocks are eliminated first, all at once or else one after another, and then the border's Schur
+complement.
 """
 
 from __future__ import annotations

@@ -53,7 +53,7 @@ def _states(model: Model) -> Iterator[Var]:
 
 
 def with_states(program: Program, sample: Sequence[Any]) -> Hiding | None:
-    """Hides the states of each latent series, and not its shocks: a term reads all earlier shocks but two states."""
+    """Hides the states of each latent series: a term reads only two of those, but every earlier shock."""
     model = Model.of_sampler(program)
     if not (states := [var for var in _states(model) if var not in program.outputs]):
         return None
@@ -95,7 +95,7 @@ def _picked_from(graph: Graph, var: Var) -> tuple[Var, np.ndarray]:
 
 
 def with_gaps(program: Program, sample: Sequence[Any]) -> Hiding | None:
-    """Hides the elements that an output skips, up to the last that it shows: later ones may depend on them."""
+    """Hides the elements that an output skips, since those that it shows later may depend on them."""
     graph = Graph(program)
     picks = {i: _picked_from(graph, var) for i, var in enumerate(program.outputs) if var.aval.size}
     picks = {i: (whole, places) for i, (whole, places) in picks.items() if places.max() >= places.size}
@@ -131,7 +131,7 @@ def _in_columns(model: Model, draw: JaxprEqn) -> Replacement | None:
 
 
 def by_columns(program: Program, sample: Sequence[Any]) -> Hiding | None:
-    """Makes a draw of each of a few columns that are combined, so that one can be noise and the others hidden."""
+    """Makes a draw of each of a few combined columns, so that one can be noise and the others hidden."""
     model = Model.of_sampler(program)
     for draw in model.draws():
         if replacement := _in_columns(model, draw):

@@ -108,7 +108,7 @@ class Switches:
         return found  # type: ignore[return-value]
 
     def flip(self, u: Any, v: Any) -> Any:
-        """For each block, the first switch that is in another state at v than at u. Later ones may follow from it."""
+        """For each block, the first switch whose state differs at u and v. Later ones may follow from it."""
         here, there = self._read(u), self._read(v)
         first = jnp.full(u.shape, NONE)
         starts = itertools.accumulate((len(state) for state, _, _ in here), initial=0)
