@@ -18,7 +18,17 @@ from typing import Any
 
 import jax
 
-GROUPS = ("densities", "loops", "flows", "measures", "models", "overheads", "gamma", "posteriors")
+GROUPS = (
+    "densities",
+    "loops",
+    "flows",
+    "measures",
+    "integrals",
+    "models",
+    "overheads",
+    "gamma",
+    "posteriors",
+)
 RESULTS = Path(__file__).parent / "results.json"
 TIME_LIMIT = 900  # seconds for one case
 

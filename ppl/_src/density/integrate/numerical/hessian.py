@@ -33,6 +33,7 @@ from ppl._src.density.integrate.numerical.sparse import Bordered
 from ppl._src.errors import Cause, Refusal
 
 MAX_STRANDS = 8  # of one unknown; past that its rows of the Hessian are dense
+_UNROLLED = 3  # pairs of strands
 _STEP = 200  # the cost of a chain's step, in operations
 
 
@@ -50,6 +51,20 @@ class _Layout(NamedTuple):
             count * (width * (width + side) ** 2 * (1 + self.is_chain) + _STEP * self.is_chain) + side**3 / 3
         )
         return cost + (0 if fits(count, width, width + side, side=max(side, width)) else 1e30)
+
+
+def _added(buffer: Any, spots: Any, entries: Any) -> Any:
+    """Spots past the end are dropped. Entries that keep their order and spacing need no scatter."""
+    if isinstance(spots, np.ndarray) and (kept := np.flatnonzero(spots < buffer.size)).size:
+        first, stop, start = kept[0], kept[-1] + 1, int(spots[kept[0]])
+        if (spots[kept] - start == kept - first).all():
+            own = (
+                entries[first:stop]
+                if kept.size == stop - first
+                else jnp.where(spots < buffer.size, entries, 0)[first:stop]
+            )
+            return buffer + jnp.pad(own, (start, buffer.size - start - len(own)))
+    return buffer.at[spots].add(entries, mode="drop")
 
 
 class Pattern:
@@ -155,10 +170,13 @@ class Pattern:
             for (number, pair), side in itertools.product(enumerate(pairs), (0, 1)):
                 along[side, number, self._elements([pair[side]])] = True
             second = lambda v, w: jax.jvp(lambda x: jax.jvp(terms, [x], [v])[1], [x], [w])[1]
-            found = jax.vmap(second)(*jnp.asarray(along, x.dtype))
+            if len(pairs) <= _UNROLLED:  # XLA then keeps fewer arrays
+                found = list(zip(*(second(*jnp.asarray(two, x.dtype)) for two in along.swapaxes(0, 1))))
+            else:
+                found = jax.vmap(second)(*jnp.asarray(along, x.dtype))
         for pair, index, section, spots in self._entries:
             entries = found[index][pairs.index(pair)].ravel().astype(x.dtype) / (1 + (pair[0] is pair[1]))
-            halves[section] = halves[section].at[spots].add(-entries, mode="drop")
+            halves[section] = _added(halves[section], spots, -entries)
         local, cross, corner = (half.reshape(shape) for half, shape in zip(halves, self._sections))
         if len(self._dense):
             slopes = jax.linearize(jax.grad(lambda x: sum(term.sum() for term in terms(x))), x)[1]

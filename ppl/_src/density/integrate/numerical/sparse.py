@@ -15,6 +15,20 @@ from jax import lax
 from ppl._src.density.integrate.gaussian.factors import cholesky, diagonal, divided, plus_diagonal, times
 
 
+def _chained(blocks: Any, links: Any) -> Any:
+    """The diagonal blocks of a chain's Cholesky factor. For numbers, the slow root stays out of the loop."""
+    first = jnp.eye(blocks.shape[1], dtype=blocks.dtype)
+    if blocks.shape[1] == 1:
+        pivot = lambda before, now: (now[0] - now[1] / before,) * 2
+        return jnp.sqrt(lax.scan(pivot, first, (blocks, jnp.square(links)))[1])
+
+    def step(before: Any, now: Any) -> tuple[Any, Any]:
+        link = divided(before, now[1].T).T
+        return (cholesky(now[0] - times(link, link.T)),) * 2
+
+    return lax.scan(step, first, (blocks, links))[1]
+
+
 class Bordered(NamedTuple):
     """Such a matrix, or its lower Cholesky factor.
 
@@ -39,14 +53,8 @@ class Bordered(NamedTuple):
         if self.links is None:
             lower = Bordered(cholesky(self.blocks), None, None, None)
         else:
-
-            def step(before: Any, now: Any) -> tuple[Any, Any]:
-                link = divided(before, now[1].T).T
-                block = cholesky(now[0] - times(link, link.T))
-                return block, block
-
-            first = jnp.eye(self.blocks.shape[1], dtype=self.blocks.dtype)
-            blocks = lax.scan(step, first, (self.blocks, self.links))[1]
+            blocks = _chained(self.blocks, self.links)
+            first = jnp.eye(blocks.shape[1], dtype=blocks.dtype)
             links = divided(jnp.concatenate([first[None], blocks[:-1]]), self.links.mT).mT
             lower = Bordered(blocks, links, None, None)
         if not self.corner.size:
