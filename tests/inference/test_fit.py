@@ -5,7 +5,7 @@ import numpy as np
 import optax
 import pytest
 from jax import random
-from scipy import stats
+from scipy import optimize, stats
 
 import ppl
 
@@ -98,12 +98,50 @@ def test_an_optimum_on_a_boundary_has_no_standard_error():
     assert found.values["p"] == pytest.approx(1) and np.isnan(found.standard_errors["p"])
 
 
-def test_a_gap_is_not_maximised_over():
+def test_a_gap_is_integrated_out():
     walk = lambda key, scale: jnp.cumsum(scale * random.laplace(key, (4,)))
-    with_prior = lambda key: walk(random.fold_in(key, 0), random.exponential(random.fold_in(key, 1)))
-    for model, options in ((walk, {"params": 1.0}), (with_prior, {})):
-        with pytest.raises(ValueError, match=r"output\[1\] is missing.*would bias the fit"):
-            ppl.infer.fit(model, KEY, observed=[1.0, np.nan, 2.0, 4.0], **options)
+
+    def with_prior(key):
+        scale = random.exponential(random.fold_in(key, 1))
+        return {"scale": scale, "y": walk(random.fold_in(key, 0), scale)}
+
+    # The two steps across the gap add up to 1, which has the density (1 + 1/s) exp(-1/s) / 4s.
+    best = optimize.minimize_scalar(lambda s: 4 / s + 3 * np.log(s) - np.log1p(1 / s), bounds=(0.1, 9))
+    y = [1.0, np.nan, 2.0, 4.0]
+    plain, drawn = (
+        ppl.infer.fit(walk, KEY, observed=y, params=1.0),
+        ppl.infer.fit(with_prior, KEY, observed={"y": y}, prior=False),
+    )
+    np.testing.assert_allclose([abs(plain.values), drawn.values["scale"]], best.x, rtol=1e-4)
+    assert plain.method == drawn.method == "quadrature"
+
+
+def test_a_saddle_is_left_and_a_wall_is_kept_to():
+    def model(key, p):
+        first, second = random.normal(key, (2, 40))
+        return p["a"] ** 2 + first, p["mean"] + jnp.sqrt(1 + jnp.sqrt(p["extra"]) ** 2) * second
+
+    with pytest.warns(ppl.infer.InferenceWarning, match="boundary.*for extra"):
+        found = ppl.infer.fit(model, KEY, observed=(Y - 56, Y), params={"a": 0.0, "mean": 50.0, "extra": 1.0})
+    np.testing.assert_allclose(
+        [found.values["a"] ** 2, found.values["mean"]], [Y.mean() - 56, Y.mean()], rtol=1e-4
+    )
+    assert found.converged and found.standard_errors["mean"] == pytest.approx(40**-0.5, rel=1e-2)
+
+
+def test_an_unconverged_fit_says_that_first():
+    model = lambda key, p: jnp.exp(p) + random.normal(key, (3,))
+    with pytest.warns(ppl.infer.InferenceWarning, match="did not converge"):
+        found = ppl.infer.fit(model, KEY, observed=np.ones(3), params=20.0, num_steps=1)
+    assert not found.converged and repr(found).startswith("The fit did not converge")
+
+
+def test_a_combination_that_is_identified_keeps_its_error():
+    model = lambda key, p: p[0] + p[1] + p[2] * (X - 1000) + random.normal(key, (40,))
+    with pytest.warns(ppl.infer.InferenceWarning, match=r"no standard error for params\[0\], params\[1\]\."):
+        found = ppl.infer.fit(model, KEY, observed=Y, params=np.zeros(3))
+    assert found.standard_errors[2] == pytest.approx(1 / np.linalg.norm(X - 1000), rel=1e-4)
+    assert found.estimate(lambda p: p[0] + p[1])["std_error"].item() == pytest.approx(40**-0.5, rel=1e-4)
 
 
 def test_an_optimiser_may_ask_for_the_loss():

@@ -47,9 +47,9 @@ def compiled(function: Callable[..., Any], *examples: Any, quickly: bool = False
     )
     text, make = lowered.as_text(), lambda: lowered.compile(options)
     # The text does not say which Python function a callback calls.
-    key = hashlib.blake2b(text.encode()).digest(), quickly, jax.config.jax_default_device
+    key = hashlib.blake2b(text.encode()).digest(), quickly, jax.config.values["jax_default_device"]
     executable = make() if "callback" in text else _executables.get(key, make)
-    return lambda *args: structure.unflatten(executable(data, *jax.tree.leaves(args)))
+    return lambda *args: jax.tree.unflatten(structure, executable(data, *jax.tree.leaves(args)))
 
 
 def compiled_quickly(function: Callable[..., Any], *examples: Any) -> Callable[..., Any]:

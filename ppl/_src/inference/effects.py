@@ -112,7 +112,7 @@ class Effects:
         modes = np.asarray(at(zeros, zeros)[0])
         return Moments(
             modes,
-            np.sqrt(at(zeros, modes)[1].__array__()),
+            np.sqrt(np.asarray(at(zeros, modes)[1])),
             cut,
             lambda a: np.asarray(at(a.astype(zeros.dtype), modes)[0]),
         )

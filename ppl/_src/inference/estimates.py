@@ -3,7 +3,6 @@
 from __future__ import annotations
 
 import dataclasses
-import numbers
 from collections.abc import Callable, Mapping, Sequence
 from typing import Any
 
@@ -16,7 +15,7 @@ from ppl._src.ir.data import is_pandas
 
 
 def normal_quantile(level: Any) -> float:
-    if not (isinstance(level, numbers.Real) and 0 < level < 1):
+    if not (isinstance(level, float | np.floating) and 0 < level < 1):
         raise ValueError(f"Expected a level between 0 and 1, such as 0.95, but got {level!r}.")
     return float(optional("scipy.special").ndtri((1 + level) / 2))
 
@@ -41,6 +40,7 @@ def flat_floats(tree: Any) -> Any:
 
 def shaped_like(tree: Any, flat: Any) -> Any:
     """The numbers in the tree's structure. It serves NumPy and JAX arrays alike."""
+    structure: Any
     leaves, structure = jax.tree.flatten(tree)
     edges = np.cumsum([0, *map(np.size, leaves)])
     dtype = lambda leaf: jnp.result_type(leaf, 1.0)
@@ -88,7 +88,7 @@ class Estimates:
         """With more named values, independent of these. The factor has their rows in order of name."""
         block = optional("scipy.linalg").block_diag
         labels, both = [*self.labels, *labels_of(values, "")], {**self.values, **values}
-        order = list(map({label: row for row, label in enumerate(labels)}.get, labels_of(both, "")))
+        order = list(map({label: row for row, label in enumerate(labels)}.__getitem__, labels_of(both, "")))
         longer = lambda rows: np.pad(rows, [(0, len(factor)), (0, 0)])[order]
         return Estimates(
             both,

@@ -1,8 +1,7 @@
-"""`fit`: maximum likelihood and posterior modes, with standard errors from the Hessian."""
+"""`fit`: maximum likelihood and posterior modes, with hidden draws integrated out."""
 
 from __future__ import annotations
 
-import dataclasses
 import functools
 from collections.abc import Callable, Iterable, Sequence
 from typing import Any
@@ -16,26 +15,25 @@ from ppl._src.inference.compiling import compiled_quickly
 from ppl._src.inference.conditioning import Conditioning
 from ppl._src.inference.covariates import Applied, applied
 from ppl._src.inference.effects import Effects
-from ppl._src.inference.estimates import Estimates, flat_floats, labels_of, shaped_like
+from ppl._src.inference.estimates import flat_floats, labels_of, shaped_like
 from ppl._src.inference.failures import naming_failures
-from ppl._src.inference.fitted import Fit, Report, Study, fit_of, report_of
-from ppl._src.inference.likelihood import Likelihood, likelihood_of, position_of
+from ppl._src.inference.fitted import Fit, Study, report_of
+from ppl._src.inference.likelihood import likelihood_of, position_of
 from ppl._src.inference.observations import missing
-from ppl._src.inference.optimise import Descent, as_parameters, decaying_adam, descend, skipped_steps
-from ppl._src.inference.optimum import CLOSE, Loss, Objective, Optimum, optimised, polished
+from ppl._src.inference.optimise import as_parameters, decaying_adam, descend
+from ppl._src.inference.optimum import Loss, Objective, Optimum, optimised, polished
 from ppl._src.inference.predictive import predictive
+from ppl._src.inference.reporting import at_optimum, reported, reported_by_batches
 from ppl._src.inference.results import group_of, posterior_at
 from ppl._src.inference.running import as_key, require_count, warn
 from ppl._src.inference.spreads import maximised_effects
-from ppl._src.inference.starting import FLOAT64_ADVICE, starting_points
+from ppl._src.inference.starting import starting_points
 from ppl._src.inference.tables import layouts_of
 from ppl._src.inference.target import Target, Weights, simulator_of, target_of
 from ppl._src.laws.continuous import FLAT
 from ppl._src.model.names import as_names
 
 Function = Callable[..., Any]
-
-_NAMED = 4  # parameters in a warning
 
 
 def fit(
@@ -104,7 +102,7 @@ def fit(
         with naming_failures(likelihood.program):
             step, rows = _on_a_batch(likelihood.score, batch_size), (likelihood.data, likelihood.arrays)
             descent = descend(step, start, optimizer, key, num_steps, progress, rows)
-        found = _of_batches(descent, labels_of(params, "params"), likelihood, args)
+        found = reported_by_batches(descent, labels_of(params, "params"), likelihood, args)
     warn(list(report_of(found).notes))
     return found
 
@@ -158,7 +156,7 @@ def _of_params(
     with naming_failures(likelihood.program):
         optimum, losses = search(objective, position_of(start))
     values = jax.device_put(shaped_like(start, optimum.position))
-    estimates = _of_position(optimum).through(values, labels_of(params, "params"), None)
+    estimates = at_optimum(optimum).through(values, labels_of(params, "params"), None)
 
     def effects() -> Effects:
         simulator = simulator_of(lambda key: likelihood.model(key, values))
@@ -168,8 +166,12 @@ def _of_params(
     study = Study(
         objective, optimum, functools.partial(shaped_like, start), effects, _simulating(model, args)
     )
-    facts = {"method": likelihood.method, "observed": likelihood.observed, "layouts": layouts_of(args)}
-    return _fit(
+    facts: dict[str, Any] = {
+        "method": likelihood.method,
+        "observed": likelihood.observed,
+        "layouts": layouts_of(args),
+    }
+    return reported(
         study,
         losses,
         estimates,
@@ -191,7 +193,7 @@ def _of_draws(
         optimum, losses = search(objective := Objective(loss, (), target.method == EXACT), start)
         position = optimum.position.astype(target.dtype)
         values, slopes = _with_slopes(target.settled, position, optimum.factor is not None)
-    estimates = _of_position(optimum).through(values, labels_of(values, ""), slopes)
+    estimates = at_optimum(optimum).through(values, labels_of(values, ""), slopes)
     effects, draws = Effects((target.filled or target).conditioning, *target.assumed(position)), {}
     if effects.flat and target.conditioning.integrated:
         names = sorted(effects.names_of(effects.flat))
@@ -205,7 +207,7 @@ def _of_draws(
         [name in shown for name in sorted(estimates.values) for _ in range(estimates.values[name].size)]
     )
     as_posterior = functools.partial(posterior_at, target, position, draws, args)
-    return _fit(
+    return reported(
         Study(objective, optimum, target.settled, lambda: effects, _simulating(model, args), as_posterior),
         losses,
         estimates,
@@ -217,25 +219,6 @@ def _of_draws(
         method=target.method,
         observed=target.observed,
         layouts={},
-    )
-
-
-def _of_batches(descent: Descent, labels: Sequence[str], likelihood: Likelihood, args: Sequence[Any]) -> Fit:
-    params, losses = descent
-    notes = skipped_steps(losses, "Try a lower learning rate, or a model whose support is fixed.")
-    unknown = np.ones((len(labels), 1))
-    estimates, rows = Estimates(params, labels, 0 * unknown, unknown, unknown), np.arange(len(labels))
-    facts = False, True, len(labels), 0, likelihood.observed, layouts_of(args)
-    fields = params, None, -float(np.nanmean(losses[-1 - len(losses) // 20 :])), losses
-    return fit_of(fields, Report(estimates, rows, None, likelihood.method, notes, *facts), None)
-
-
-def _of_position(optimum: Optimum) -> Estimates:
-    if optimum.factor is None:
-        unknown = np.ones((optimum.position.size, 1))
-        return Estimates.of_position(optimum.position, 0 * unknown, unknown)
-    return Estimates.of_position(
-        optimum.position, optimum.factor, np.hstack([optimum.boundary, optimum.flat])
     )
 
 
@@ -256,63 +239,6 @@ def _simulating(model: Function, args: Sequence[Any]) -> Function:
     return lambda fit, key, count: group_of(
         predictive(model, key, *args, posterior=fit, num_samples=count), "posterior_predictive"
     )
-
-
-def _notes(study: Study, estimates: Estimates, rows: np.ndarray) -> list[str]:
-    optimum, notes = study.optimum, []
-    advice = f" {FLOAT64_ADVICE}" if study.objective.loss.dtype == np.float32 else ""
-
-    def moved_by(columns: slice) -> str:
-        own = dataclasses.replace(
-            estimates, loose=estimates.loose[:, columns], reach=estimates.reach[:, columns]
-        )
-        labels = [estimates.labels[row] for row in rows[own.is_loose[rows]]] or ["a parameter"]
-        return ", ".join(labels[:_NAMED]) + (
-            f" and {len(labels) - _NAMED} more" if len(labels) > _NAMED else ""
-        )
-
-    if not optimum.has_converged:
-        where = (
-            "at a saddle"
-            if optimum.distance <= CLOSE
-            else f"{optimum.distance:.2g} standard errors from an optimum"
-        )
-        notes.append(
-            f"The fit did not converge: it stopped {where}. Try more `num_steps`, or another start.{advice}"
-        )
-    if count := optimum.boundary.shape[1]:
-        notes.append(
-            f"The optimum lies on a boundary of the support, so there is no standard error for"
-            f" {moved_by(slice(count))}."
-        )
-    if optimum.flat.size:
-        notes.append(
-            "The Hessian is not positive definite at the end, so there is no standard error for"
-            f" {moved_by(slice(count, None))}. That may be unidentified: try a prior, or another"
-            f" start.{advice}"
-        )
-    return notes
-
-
-def _fit(
-    study: Study,
-    losses: Any,
-    estimates: Estimates,
-    rows: np.ndarray,
-    notes: Sequence[str] = (),
-    restricted: int = 0,
-    **facts: Any,
-) -> Fit:
-    optimum = study.optimum
-    size = optimum.position.size - optimum.flat.shape[1] + restricted
-    notes = [*_notes(study, estimates, rows), *notes]
-    report = Report(
-        estimates, rows, optimum.has_converged, notes=notes, size=size, restricted=restricted, **facts
-    )
-    errors = (
-        None if optimum.factor is None else jax.device_put(shaped_like(estimates.values, estimates.errors))
-    )
-    return fit_of((estimates.values, errors, -optimum.value, np.asarray(losses)), report, study)
 
 
 def _on_a_batch(likelihood: Function, size: int) -> Function:

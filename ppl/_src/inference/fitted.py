@@ -149,7 +149,7 @@ class Fit(_Fields):
             [np.asarray(own.observed[name], float) for name in sorted(own.observed)] for own in (one, two)
         ]
         if len(data[0]) != len(data[1]) or not all(
-            np.array_equal(*pair, equal_nan=True) for pair in zip(*data)
+            np.array_equal(a, b, equal_nan=True) for a, b in zip(*data)
         ):
             raise ValueError("The two fits are to different data, so their likelihoods cannot be compared.")
         if one.restricted != two.restricted:

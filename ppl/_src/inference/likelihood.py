@@ -198,7 +198,11 @@ def _scored(
 
     def derived() -> tuple[Function, str, Loss | None, Program]:
         methods: list[str] = []
-        total = lambda found: (methods.append(method_of(found)), found.total())[1]  # type: ignore[func-returns-value]
+
+        def total(found: Any) -> Any:
+            methods.append(method_of(found))
+            return found.total()
+
         score = simplified(lambda params, data, row: density(params, data, row, total))
         if by_row:
             jax.eval_shape(score, params, {name: x[0] for name, x in data.items()}, row)
@@ -214,7 +218,7 @@ def _scored(
 
     def first_terms() -> dict[str, np.ndarray]:
         each = lambda found: found.conditional_terms() if isinstance(found, Integral) else found.per_element()
-        terms = lambda rows: dict(zip(sorted(data), density(params, *rows, each)))
+        terms = lambda rows: dict(zip(sorted(data), density(params, rows[0], rows[1], each)))
         whole = (lambda rows: jax.lax.map(terms, rows)) if by_row else terms
         return jax.device_get(compiled_quickly(whole, (known(data), arrays))((known(data), arrays)))
 

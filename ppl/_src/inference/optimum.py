@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import dataclasses
 import functools
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from typing import Any
 
 import jax
@@ -133,7 +133,7 @@ class Optimum:
       boundary: the directions in which the optimum lies at the end of a range.
       flat: those in which the loss does not curve upwards.
       distance: how many standard errors the true optimum may be away.
-      escape: a direction in which the loss curves downwards, if there is one.
+      escape: at a saddle, a lower point.
     """
 
     position: np.ndarray
@@ -149,52 +149,80 @@ class Optimum:
         return self.distance <= CLOSE and self.escape is None
 
 
+def _is_steep(objective: Objective, x: np.ndarray, value: float, step: np.ndarray) -> bool:
+    """A tenth of a standard error should cost 0.005. At a boundary, where the Hessian fades, far more."""
+    return max(objective(x + step)[0], objective(x - step)[0]) > value + 1
+
+
+def _is_bound(
+    objective: Objective,
+    x: np.ndarray,
+    value: float,
+    slope: float,
+    curvature: float,
+    axis: np.ndarray,
+    is_stuck: bool,
+) -> bool:
+    """Whether a coordinate has run off towards infinity; or, if the search is stuck, stands at a wall."""
+    if not np.isfinite(curvature):
+        return True
+    size = 1 + abs(x @ axis)
+    error = min(abs(curvature) ** -0.5 if curvature else np.inf, 100 * size)
+    if (
+        is_stuck
+        and slope
+        and objective(x - axis * np.sign(slope) * min(error / 10, size / 1000))[0] == np.inf
+    ):
+        return True
+    return error > 1 and abs(slope) * error < CLOSE and _is_steep(objective, x, value, axis * error / 10)
+
+
+def _escape(
+    objective: Objective, x: np.ndarray, value: float, directions: Sequence[np.ndarray]
+) -> np.ndarray | None:
+    """A point that is clearly lower, along one of the directions in which the loss seems to curve downwards."""
+    points = (x + length * direction for direction in directions for length in (1, -1, 0.1, -0.1))
+    return next(
+        (at for at in points if objective(at)[0] < value - 1e-3 - 8 * objective.eps * abs(value)), None
+    )
+
+
 def _examined(
     objective: Objective, x: np.ndarray, value: float, gradient: np.ndarray, is_stuck: bool
 ) -> Optimum:
-    """Sorts the directions. A tenth of a standard error should cost 0.005; at a boundary, far more."""
+    """Sorts the directions: first the coordinates, and then the eigenvectors among those that are left."""
     hessian, unit = objective.hessian(x, gradient), np.eye(len(x))
-    is_steep = lambda step: max(objective(x + step)[0], objective(x - step)[0]) > value + 1
-    curvatures, is_bound = np.diag(hessian), ~np.isfinite(np.diag(hessian))
-    for i in np.flatnonzero(~is_bound):
-        error = abs(curvatures[i]) ** -0.5 if curvatures[i] else np.inf
-        if is_stuck and gradient[i]:  # a wall may stand just downhill
-            is_bound[i] = (
-                objective(x - unit[i] * np.sign(gradient[i]) * min(error / 10, 1e-3 * (1 + abs(x[i]))))[0]
-                == np.inf
-            )
-        is_bound[i] |= (
-            1 < error < np.inf and is_steep(unit[i] * error / 10) and abs(gradient[i]) * error < CLOSE
-        )
+    curvatures = np.diag(hessian)
+    is_bound = np.array(
+        [
+            _is_bound(objective, x, value, slope, own, axis, is_stuck)
+            for slope, own, axis in zip(gradient, curvatures, unit)
+        ]
+    )
     is_free = ~is_bound & (curvatures > 0) & np.isfinite(hessian[:, ~is_bound]).all(1)
     scales, eigenvalues, vectors = _scaled(hessian[np.ix_(is_free, is_free)])
     directions = unit[:, is_free] @ (scales[:, None] * vectors)
-    noise = 16 * objective.eps * len(x)
     # Along a curved ridge, the curvature is of the order of the gradient that is left.
-    noise += min(float(np.abs(gradient[is_free] * scales).max(initial=0)), 1e-3) * (eigenvalues < 1e-4) / 10
-    factor = directions / np.sqrt(np.maximum(eigenvalues, noise))
-    is_flat = eigenvalues <= noise
+    left = min(float(np.abs(gradient[is_free] * scales).max(initial=0)), 1e-3)
+    noise = 16 * objective.eps * len(x) + left * (eigenvalues < 1e-4) / 10
+    factor, is_flat = directions / np.sqrt(np.maximum(eigenvalues, noise)), eigenvalues <= noise
     is_far = ~is_flat & (eigenvalues < 0.01) & (np.abs(factor).max(0, initial=0) > 1)
-    is_far[is_far] = [is_steep(step / 10) and abs(gradient @ step) < CLOSE for step in factor.T[is_far]]
+    is_far[is_far] = [
+        abs(gradient @ d) < CLOSE and _is_steep(objective, x, value, d / 10) for d in factor.T[is_far]
+    ]
     loose = unit[:, is_free] @ (scales[:, None] * np.where(np.abs(vectors) > 0.01, vectors, 0))
     idle, regular = ~is_bound & ~is_free, factor[:, ~is_flat & ~is_far]
-    downwards = [
-        *directions.T[eigenvalues < -1e-3],
-        *(unit[i] / np.sqrt(-curvatures[i]) for i in np.flatnonzero(idle & (curvatures < 0))),
-    ]
-    slopes = [
-        *(gradient @ regular),
-        *(gradient @ directions[:, is_flat]),
-        *(gradient * (1 + np.abs(x)))[idle],
-    ]
+    falling = idle & (curvatures < 0)
+    downwards = [*directions.T[eigenvalues < -noise], *(unit[falling] / np.sqrt(-curvatures[falling, None]))]
+    slopes = [gradient @ regular, gradient @ directions[:, is_flat], (gradient * (1 + np.abs(x)))[idle]]
     return Optimum(
         x,
         value,
         regular,
         np.hstack([unit[:, is_bound], loose[:, is_far]]),
         np.hstack([unit[:, idle], loose[:, is_flat]]),
-        float(np.linalg.norm(slopes)),
-        next(iter(downwards), None),
+        float(np.linalg.norm(np.concatenate(slopes))),
+        _escape(objective, x, value, downwards[:_ROUNDS]),
     )
 
 
@@ -218,9 +246,8 @@ def polished(objective: Objective, x: np.ndarray) -> Optimum:
     x = x.astype(objective.loss.dtype).astype(float)
     value, gradient = objective(x)
     if x.size > MAX_HESSIAN:
-        return Optimum(
-            x, value, None, *[np.zeros((x.size, 0))] * 2, float(np.abs(gradient * (1 + np.abs(x))).max())
-        )
+        none = np.zeros((x.size, 0))
+        return Optimum(x, value, None, none, none, float(np.abs(gradient).max()))
     for _ in range(_NEWTON_STEPS):
         found = _examined(objective, x, value, gradient, is_stuck=False)
         if (better := _newton(objective, found, gradient)) is None:
@@ -238,10 +265,10 @@ def optimised(objective: Objective, x: np.ndarray, steps: int) -> tuple[Optimum,
     for _ in range(_ROUNDS - 1):
         if found.has_converged or found.factor is None or len(losses) >= steps:
             break
-        start, axes = found.position, np.hstack([found.factor, found.flat])
-        if found.escape is not None:
-            options = [start + sign * length * found.escape for sign in (1, -1) for length in (1, 0.1, 0.001)]
-            start = min(options, key=lambda x: objective(x)[0])
+        start, axes = (
+            found.position if found.escape is None else found.escape,
+            np.hstack([found.factor, found.flat]),
+        )
         z, more = minimised(
             along_axes(objective, start, axes), np.zeros(axes.shape[1]), steps - len(losses), objective.eps
         )

@@ -207,13 +207,12 @@ class _Rest(NamedTuple):
 
     def shared_gram(self, loads: Any, pairs: Any) -> Any:
         """C'C, where C holds each group's sums of the rows times their `loads`."""
-
         entries = (self.weights[:, :, None] * loads[:, None, :]).reshape(-1, loads.shape[1])
-        at = {"mode": "promise_in_bounds", "wrap_negative_indices": False}
+        at: dict[str, Any] = {"mode": "promise_in_bounds", "wrap_negative_indices": False}
         products = (entries.at[pairs[0]].get(**at) * entries.at[pairs[1]].get(**at)).sum(-1)
         lower = (
             jnp.zeros(self.side**2, products.dtype).at[pairs[2]].add(products, **at).reshape(self.side, -1)
-        )  # type: ignore[arg-type]
+        )
         return plus_diagonal(
             lower + lower.T, segment_sum(jnp.square(entries).sum(-1), self.columns.ravel(), self.side)
         )

@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 import math
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from typing import Any
 
 import jax
@@ -18,6 +18,7 @@ from ppl._src.density.simulator import Draw
 from ppl._src.errors import Refusal
 from ppl._src.ir.markers import batched
 from ppl._src.laws import continuous
+from ppl._src.laws.law import Law
 from ppl._src.laws.multivariate import DIRICHLET, MULTIVARIATE_NORMAL
 from ppl._src.laws.objects.from_reals import log_chances
 from ppl._src.special.logarithms import bounded_exp, log_sigmoid
@@ -54,7 +55,7 @@ def _dirichlet(u: Any, alpha: Any) -> tuple[Any, Any]:
 
 
 # The value, and the coordinates' log density, which stays right where the value rounds to a bound.
-_IN_COORDINATES = {
+_IN_COORDINATES: dict[Law, Callable[..., tuple[Any, Any]]] = {
     continuous.EXPONENTIAL: lambda u: (bounded_exp(u), u - bounded_exp(u)),
     continuous.GAMMA: _gamma,
     continuous.CHI_SQUARE: _chi_square,

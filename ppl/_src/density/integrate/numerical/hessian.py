@@ -159,7 +159,8 @@ class Pattern:
         for pair in itertools.combinations_with_replacement(self._strands, 2):
             for index, shape in enumerate(self._shapes):
                 if all(strand.owners[index] is not None for strand in pair):
-                    section, spots = self._spots(*(self._places(strand, index) for strand in pair), clashes)
+                    one, other = (self._places(strand, index) for strand in pair)
+                    section, spots = self._spots(one, other, clashes)
                     yield pair, index, section, module_for(spots).broadcast_to(spots, shape).ravel()
 
     def curvature(self, terms: Callable[[Any], Sequence[Any]], x: Any) -> Bordered:

@@ -77,7 +77,7 @@ class Laplace:
         return terms
 
     def _total(self, program: Program) -> Callable[[Any], Any]:
-        return lambda x: sum(term.sum() for term in self._terms(program)(x)).astype(self._dtype)
+        return lambda x: jnp.asarray(sum(map(jnp.sum, self._terms(program)(x))), self._dtype)
 
     def _solved(self, factor: Bordered, vector: Any) -> Any:
         return self._pattern.joined(*factor.coloured(*factor.whitened(*self._pattern.split(vector))))
@@ -122,15 +122,13 @@ class Laplace:
             values = iter(operands(x))
             return [reading(*(next(values) for _ in step.invars))[0] for step, reading in steps.items()]
 
-        flips = lambda: lax.map(
-            lambda x: sum((a != b).sum() for a, b in zip(states(start + x), states(start))) + 0,
-            _PROBES.astype(self._dtype),
-        )
-        return flips().sum() == 0
+        flips = lambda x: sum((a != b).sum() for a, b in zip(states(start + x), states(start)))
+        return lax.map(flips, _PROBES.astype(self._dtype)).sum() == 0
 
     @functools.cached_property
     def peak(self) -> Peak:
         found, program = self._newton(), self.integrand.program
+        is_zero = found.height == -jnp.inf  # there is then no mode, and no slope either
 
         def through_hessian(product: Callable[[Any], Any], vector: Any) -> Any:
             """The factor is that of the last step but one, so its answer is refined."""
@@ -142,7 +140,6 @@ class Laplace:
                 lax.custom_linear_solve(product, jnp.where(is_zero, 0, vector), solve, symmetric=True),
             )
 
-        is_zero = found.height == -jnp.inf
         mode = lax.custom_root(
             jax.grad(self._total(program)), found.x + found.step, lambda _, x: x, through_hessian
         )
@@ -171,16 +168,12 @@ class Laplace:
         """For each array of terms, the independent block of each, or -1."""
         program = self.integrand.program
         varying = program.descendants(program.inputs)
-        own = lambda i, var: (
-            self._pattern.blocks_of(i) if self._pattern.is_separable else 0 if var in varying else None
-        )
-        found = (own(index, var) for index, var in enumerate(program.outputs))
-        return [
-            np.full((1,) * v.aval.ndim, -1 if x is None else x)
-            if np.ndim(x) == 0 and not isinstance(x, jax.Array)
-            else x
-            for x, v in zip(found, program.outputs)
-        ]
+        found = []
+        for index, var in enumerate(program.outputs):
+            same = np.full((1,) * var.aval.ndim, 0 if var in varying else -1)
+            own = self._pattern.blocks_of(index) if self._pattern.is_separable else None
+            found.append(same if own is None else own)
+        return found
 
     def _by_block(self, terms: list[Any]) -> Any:
         count = len(self._pattern.layout.table) if self._pattern.is_separable else 1

@@ -165,7 +165,7 @@ def _mean_and_scale(model: Model, edit: Edit, var: Var) -> tuple[list[JaxprEqn],
 def _chosen(tolerance: float | None, model: Model, step: JaxprEqn) -> Offer:
     (var,), (axis,), edit = step.invars, step.params["axes"], Edit(model, step)
     size, are_independent = var.aval.shape[axis], _is_independent(model, var)
-    if size < 3 or model.only_reader(var) is not step:
+    if size < 3 or len(model.readers[var]) > 1:
         return None
     if are_independent:
         draws, *moments = _mean_and_scale(model, edit, var)

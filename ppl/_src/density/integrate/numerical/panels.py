@@ -265,7 +265,7 @@ class Panels(Rule):
 
     def _moved(self, functions: Functions, t: Any, number: Any, safe: Any) -> Any:
         """An end of a panel, which follows its switch to second order; NaN if that has no slope to follow."""
-        level, start = lambda t: functions.level(jnp.sinh(t), number), jnp.where(number == NONE, safe, t)  # type: ignore[misc]
+        level, start = lambda t: functions.level(jnp.sinh(t), number), jnp.where(number == NONE, safe, t)
         height, slope = lax.stop_gradient(jax.jvp(level, [start], [jnp.ones_like(t)]))
         moves, shift = jnp.isfinite(height) & jnp.isfinite(slope) & (slope != 0), jnp.zeros_like(t)
         for _ in range(2):

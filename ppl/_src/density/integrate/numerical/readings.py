@@ -150,7 +150,8 @@ def pairs_read(
     for (i, one), (j, other) in itertools.combinations(enumerate(strands), 2):
         for pair in list(zip(*((s.trial if trial else s.owners) for s in (one, other))))[:count]:
             if pair[0] is not None and pair[1] is not None:
-                yield i, j, *(owners.ravel() for owners in module_for(*pair).broadcast_arrays(*pair))
+                mine, theirs = module_for(*pair).broadcast_arrays(*pair)
+                yield i, j, mine.ravel(), theirs.ravel()
 
 
 def clusters(strands: Sequence[Strand], count: int | None = None) -> np.ndarray:

@@ -36,9 +36,9 @@ class Functions(NamedTuple):
     """They take and give an entry for each block. `flip` and `level` are those of `Switches`."""
 
     log_integrand: Function
-    guide: Function | None = None
-    flip: Function | None = None
-    level: Function | None = None
+    guide: Any = None
+    flip: Any = None
+    level: Any = None
 
 
 class Search(NamedTuple):
@@ -121,6 +121,7 @@ def _with_slopes(total: Function, captured: Any, found: Search) -> Any:
 @functools.partial(_with_slopes.defjvp, symbolic_zeros=True)
 def _slopes(total: Function, primals: Any, tangents: Any) -> tuple[Any, Any]:
     value, found = _with_slopes(total, *primals), primals[1]
+    tree: Any
     leaves, tree = jax.tree.flatten(primals[0])
     moving = {i: t for i, t in enumerate(jax.tree.leaves(tangents[0])) if not isinstance(t, SymbolicZero)}
     shift = jnp.where(jnp.isfinite(value), value, 0)

@@ -34,13 +34,13 @@ class Bordered(NamedTuple):
 
     Attributes:
       blocks: those on the diagonal.
-      links: in a chain, those to the left of each; the first is zero.
+      links: in a chain, those to the left of each, of which the first is zero; else None.
       cross: the border's columns, by block and row; in a factor, its rows transposed.
       corner: the border's own square.
     """
 
     blocks: Any
-    links: Any | None
+    links: Any
     cross: Any
     corner: Any
 

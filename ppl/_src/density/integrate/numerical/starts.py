@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from collections.abc import Iterator, Sequence
+from collections.abc import Iterator, Mapping, Sequence
 from typing import Any
 
 import jax
@@ -17,6 +17,7 @@ from ppl._src.density.integrate.numerical.hiding import simulator_of
 from ppl._src.density.integrate.numerical.integrand import Hiding
 from ppl._src.density.model import Model
 from ppl._src.density.noise import guess_noise
+from ppl._src.density.simulator import Draw
 from ppl._src.ir.editor import Replacement
 from ppl._src.ir.flatten import Builder
 from ppl._src.ir.graph import Graph
@@ -52,6 +53,12 @@ def _states(model: Model) -> Iterator[Var]:
             yield from map((stacks | dict(zip(lacking, added))).__getitem__, states)
 
 
+def _has_its_own(noise: Mapping[str, frozenset[Draw]], name: str) -> bool:
+    """Whether the name has continuous noise that is no other's."""
+    others = frozenset[Draw]().union(*(draws for other, draws in noise.items() if other != name))
+    return bool(noise[name]) and not any(draw.law.discrete or draw in others for draw in noise[name])
+
+
 def with_states(program: Program, sample: Sequence[Any]) -> Hiding | None:
     """Hides the states of each latent series: a term reads only two of those, but every earlier shock."""
     model = Model.of_sampler(program)
@@ -65,11 +72,7 @@ def with_states(program: Program, sample: Sequence[Any]) -> Hiding | None:
         noise = {
             key: own.draws for key, own in guess_noise(simulator, [*scored, *kept, name], (), True).items()
         }
-        others = lambda state, noise=noise: (draws for key, draws in noise.items() if key != state)
-        has_own = lambda state, noise=noise, others=others: (
-            noise[state] and all(map(noise[state].isdisjoint, others(state)))
-        )
-        if all(map(has_own, [*kept, name])) and not any(draw.law.discrete for draw in noise[name]):
+        if all(_has_its_own(noise, state) for state in (*kept, name)):
             kept.append(name)
     if not kept:
         return None

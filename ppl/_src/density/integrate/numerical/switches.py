@@ -26,10 +26,11 @@ Reading = Callable[..., tuple[Any, Any]]  # a step's operands -> its states and 
 
 _sign: Reading = lambda x, *_: (x > 0, x)
 _order: Reading = lambda a, b: (a > b, a - b)
+_quotient: Reading = lambda a, b: (jnp.floor(a / b), a / b)
 _READINGS: dict[str, Reading] = {
     **dict.fromkeys(["abs", "sign", "relu", "leaky_relu", "elu", "celu", "soft_sign", "cbrt"], _sign),
     **dict.fromkeys(["max", "min"], _order),
-    **dict.fromkeys(["rem", "mod", "floor_divide"], lambda a, b: (jnp.floor(a / b), a / b)),
+    **dict.fromkeys(["rem", "mod", "floor_divide"], _quotient),
     "clamp": lambda low, x, high: (
         jnp.sign(x - jnp.clip(x, low, high)),
         x - jnp.where(2 * x > low + high, high, low),
