@@ -48,9 +48,11 @@ nav:
       - densities.md
       - solvers.md
       - measures.md
+      - integrals.md
       - objects.md
       - modelling.md
       - inference.md
+      - mixed.md
       - gamma.md
       - refusals.md
   - Going further:

@@ -6,8 +6,6 @@ import arviz as az
 import jax
 import jax.numpy as jnp
 import matplotlib.pyplot as plt
-import numpy as np
-from scipy import optimize
 
 import ppl
 
@@ -55,14 +53,9 @@ def main():
     data = claims(jax.random.key(0), truth, age)
     print(ppl.explain(claims, truth, age))
 
-    log_prob = ppl.log_prob(claims)
-    loss = lambda vector: -log_prob(data, dict(zip(truth, vector)), age)
-    fit = optimize.minimize(jax.jit(jax.value_and_grad(loss)), np.full(4, 0.5), jac=True)
-    errors = np.sqrt(np.diag(np.linalg.inv(jax.jit(jax.hessian(loss))(fit.x))))
-
-    print(f"\n{'parameter':<12}{'truth':>8}{'estimate':>10}{'std. error':>12}")
-    for (name, value), estimate, error in zip(truth.items(), fit.x, errors):
-        print(f"{name:<12}{value:>8.3f}{estimate:>10.3f}{error:>12.3f}")
+    print(f"\nThe truth is {truth}. Nobody sees the risks, so the fit integrates them out:", flush=True)
+    seen, start = {name: data[name] for name in ("count", "size")}, dict.fromkeys(truth, 0.0)
+    print(ppl.infer.fit(claims, jax.random.key(0), age, observed=seen, params=start))
     show_posterior(truth, age, data)
 
 

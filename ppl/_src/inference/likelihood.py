@@ -184,7 +184,7 @@ def _scored(
     }
     # The trace stands for the model from here on, so nothing that is kept can go stale.
     jaxpr, constants = opened(closed)
-    constants = [np.array(x) if isinstance(x, np.ndarray) else x for x in constants]
+    constants = [x if isinstance(x, jax.Array) else np.array(x) for x in constants]
     traced = lambda *inputs: jax.tree.unflatten(
         jax.tree.structure(types), jax.core.eval_jaxpr(jaxpr, constants, *jax.tree.leaves(inputs))
     )

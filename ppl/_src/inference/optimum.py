@@ -57,33 +57,26 @@ class Objective:
         )
         return float(value) if np.isfinite(value) and np.isfinite(gradient).all() else np.inf, gradient
 
-    def _differenced(self, x: np.ndarray, gradient: np.ndarray, index: int) -> np.ndarray:
-        """A column of the Hessian, by a step that is a small share of a standard error.
-
-        The less noise the gradient has, the smaller the share; at the least, a step to one side is enough.
-        """
-        share, size = 0.1 if self.eps > 1e-10 else 1e-5 if self.is_exact else 1e-3, 1 + abs(x[index])
-        step, is_central, unit = share * size / 30, share > 1e-5, np.eye(1, len(x), index)[0]
+    def _differenced(self, x: np.ndarray, index: int) -> np.ndarray:
+        """A column of the Hessian, by a share of a standard error that is as small as the noise allows."""
+        share, slack = (0.1, 5) if self.eps > 1e-10 else (1e-4, 100) if self.is_exact else (1e-3, 30)
+        size, unit = 1 + abs(x[index]), np.eye(1, len(x), index)[0]
+        step = share * size / 30
         for _ in range(4):
-            ahead, behind = ((x + unit * h).astype(self.loss.dtype) for h in (step, -step * is_central))
-            column = (self(ahead)[1] - (self(behind)[1] if is_central else gradient)) / float(
-                ahead[index] - behind[index]
-            )
-            best = (
-                share * min(abs(column[index] + 1e-300) ** -0.5, size)
-                if np.isfinite(column).all()
-                else step / 100
-            )
-            if best / (10 if share == 0.1 else 100) <= step <= best * (4 if share == 0.1 else 50):
+            ahead, behind = ((x + unit * h).astype(self.loss.dtype) for h in (step, -step))
+            column = (self(ahead)[1] - self(behind)[1]) / float(ahead[index] - behind[index])
+            error = min(abs(column[index] + 1e-300) ** -0.5, size)
+            best = share * error if np.isfinite(column).all() else step / (2 * slack)
+            if best / (3 * slack) <= step <= best * slack:
                 break
             step = max(best, 8 * self.eps * abs(x[index]))
         return column
 
-    def hessian(self, x: np.ndarray, gradient: np.ndarray) -> np.ndarray:
+    def hessian(self, x: np.ndarray) -> np.ndarray:
         """By differences of the gradient, which need no compiling, unless they lose too many digits."""
         is_single = self.eps > 1e-10
         if not (is_single and self.is_exact):
-            found = np.array([self._differenced(x, gradient, index) for index in range(len(x))])
+            found = np.array([self._differenced(x, index) for index in range(len(x))])
             found = (found + found.T) / 2
             usable = np.isfinite(found).all(1) & (np.diag(found) > 0)
             if _scaled(found[np.ix_(usable, usable)])[1].min(initial=1) > (0.01 if is_single else 1e-3):
@@ -114,7 +107,7 @@ def minimised(evaluate: Evaluate, x: np.ndarray, steps: int, eps: float) -> tupl
         "maxfun": 20 * steps + 20,
         "maxcor": 30,
         "maxls": 40,
-        "ftol": max(eps / 2, 1e-11),
+        "ftol": max(eps / 2, 1e-13),
         "gtol": 0,
     }
     record = lambda _: losses.append(best[0])
@@ -180,7 +173,7 @@ def _is_bound(
 def _escape(
     objective: Objective, x: np.ndarray, value: float, directions: Sequence[np.ndarray]
 ) -> np.ndarray | None:
-    """A point that is clearly lower, along one of the directions in which the loss seems to curve downwards."""
+    """A point that is clearly lower, in a direction in which the loss seems to curve downwards."""
     points = (x + length * direction for direction in directions for length in (1, -1, 0.1, -0.1))
     return next(
         (at for at in points if objective(at)[0] < value - 1e-3 - 8 * objective.eps * abs(value)), None
@@ -191,7 +184,7 @@ def _examined(
     objective: Objective, x: np.ndarray, value: float, gradient: np.ndarray, is_stuck: bool
 ) -> Optimum:
     """Sorts the directions: first the coordinates, and then the eigenvectors among those that are left."""
-    hessian, unit = objective.hessian(x, gradient), np.eye(len(x))
+    hessian, unit = objective.hessian(x), np.eye(len(x))
     curvatures = np.diag(hessian)
     is_bound = np.array(
         [
@@ -253,7 +246,10 @@ def polished(objective: Objective, x: np.ndarray) -> Optimum:
         if (better := _newton(objective, found, gradient)) is None:
             break
         x, value, gradient = better
-        if found.distance < 1e-3:  # so short a step leaves the Hessian as it is
+        # So short a step leaves the Hessian as it is; the more so, the more data there are.
+        if found.distance < (
+            min(1e-3, 1e-8 * (1 + abs(value))) if objective.is_exact and objective.eps < 1e-10 else 1e-3
+        ):
             return dataclasses.replace(found, position=x, value=value)
     return found if found.has_converged else _examined(objective, x, value, gradient, is_stuck=True)
 

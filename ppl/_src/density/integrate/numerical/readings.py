@@ -58,7 +58,9 @@ def _with_made_up_indices(program: Program) -> Program:
     }
     sources = {var for var in (*indices, *(v for step in graph.ancestry(indices) for v in step.invars))}
     traced = [v for v, x in program.constants.items() if v in sources and isinstance(x, jax.core.Tracer)]
-    made_up = {v: rng.integers(0, 4, v.aval.shape).astype(v.aval.dtype) for v in traced if not is_key(v.aval)}
+    made_up = {
+        v: rng.integers(0, 16, v.aval.shape).astype(v.aval.dtype) for v in traced if not is_key(v.aval)
+    }
     graph = Graph(program.given(made_up))
     known = {var: graph.static(var) for var in indices if graph.is_static(var)}
     kept = tuple(
@@ -118,13 +120,18 @@ class Readings:
         `by_cluster` puts the k-th element of each set that terms tie together in the k-th strand.
         """
         shape = self._program.inputs[unknown].aval.shape
-        for colours in _colourings(shape, max(most, MAX_PERIOD) if by_cluster else most):
-            if (found := self._tried(unknown, colours)) is None:
+        for colours, recurs in _colourings(shape, max(most, MAX_PERIOD) if by_cluster else most):
+            if (tried := self._tried(unknown, colours)) is None:
                 continue
-            if by_cluster and len(found) > 1 and all(map(_is_static, map(self._completed, found))):
+            found = list(map(self._completed, tried))
+            if not all(map(_is_static, found)):
+                if recurs:  # made-up indices may have missed it by luck
+                    continue
+            elif by_cluster and len(found) > 1:
                 colours = places(clusters(found, self._count))
-                found = self._tried(unknown, colours) if colours.max() < most else None
-            return list(map(self._completed, found)) if found and len(found) <= most else None
+                tried = self._tried(unknown, colours) if colours.max() < most else None
+                found = list(map(self._completed, tried or ()))
+            return found if 0 < len(found) <= most else None
         return None
 
 
@@ -132,15 +139,16 @@ def _is_static(strand: Strand) -> bool:
     return not any(isinstance(owners, jax.Array) for owners in strand.owners)
 
 
-def _colourings(shape: Sequence[int], most: int) -> Iterator[np.ndarray]:
+def _colourings(shape: Sequence[int], most: int) -> Iterator[tuple[np.ndarray, int]]:
     """Along some axes each index has its own colour, and along one they may recur. Fewest first."""
     options = []
     for periods in itertools.product(*({1, size, *range(2, min(size, MAX_PERIOD + 1))} for size in shape)):
         recurring = sum(1 < period < size for period, size in zip(periods, shape))
         if recurring <= 1 and math.prod(periods) <= most:
             options.append((math.prod(periods), recurring, periods))
-    for *_, periods in sorted(options):
-        yield numbered(periods)[np.ix_(*(np.arange(size) % period for size, period in zip(shape, periods)))]
+    for _, recurring, periods in sorted(options):
+        indices = np.ix_(*(np.arange(size) % period for size, period in zip(shape, periods)))
+        yield numbered(periods)[indices], recurring
 
 
 def pairs_read(
