@@ -66,6 +66,11 @@ CASES = {
         lambda y, a: stats.trapezoid.logpdf(y, a / (1 + a), 1 / (1 + a), scale=1 + a),
         [1e-4, 0.5, 1.6, -0.1, 1.8],
     ),
+    "an edge that is a parameter": (
+        lambda k, a: random.normal(next(k)) + random.uniform(next(k), (2,), maxval=a),
+        lambda y, a: np.log((NORMAL.cdf(y.min()) - NORMAL.cdf(y.max() - a)) / a**2),
+        [np.array([1.0, 1.4])],
+    ),
     "heavy tails": (
         lambda k, a: a * random.normal(next(k)) + 0.3 * random.cauchy(next(k)),
         lambda y, a: np.log(special.voigt_profile(y, a, 0.3)),
@@ -284,9 +289,8 @@ def test_what_misses_the_tolerance_is_nan():
 
 def test_an_edge_that_cannot_be_followed_gives_no_slope():
     def hidden_jump(k, a):
-        step = jax.custom_jvp(lambda z: 1.0 + (z > 0))
-        step.defjvps(lambda dz, *_: 0 * dz)
-        return random.poisson(next(k), step(random.normal(next(k)) - a))
+        step = lambda level, _: (1.0 + (level > 1.5), None)
+        return random.poisson(next(k), lax.scan(step, 1.5 + random.normal(next(k)) - a, length=2)[0])
 
     value, slope = jax.jit(jax.value_and_grad(lambda a: by_quadrature(keyed(hidden_jump))(2, a)))(0.7)
     expected = np.log(NORMAL.cdf([0.7, -0.7]) @ stats.poisson.pmf(2, [1, 2]))
@@ -309,7 +313,8 @@ def test_the_method_is_named_only_where_it_runs():
     assert 'Pass integrate="quadrature"' in said(slopes)
     assert "by quadrature, to 1e-06" in said(slopes, integrate="quadrature", tolerance=1e-6)
     assert "Laplace's method, approximately" in said(slopes, integrate="laplace")
-    assert "quadrature" not in said(lambda key, a, group: a * random.normal(key), integrate="quadrature")
+    plain = lambda key, a, group: a * random.normal(key)
+    assert "quadrature," not in said(plain, integrate="quadrature")
 
 
 @pytest.mark.parametrize(

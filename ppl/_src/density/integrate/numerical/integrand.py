@@ -118,7 +118,7 @@ class Hiding:
         elif span[:2] == REALS[:2] or mask.all():
             shown = np.flatnonzero(~mask)  # the search starts from a neighbour's value
             near = shown[np.maximum(np.searchsorted(shown, places) - 1, 0)] if shown.size else None
-            x, slopes = u if near is None else u + lax.stop_gradient(flat[near]), jnp.ones_like(u)
+            x, slopes = u if near is None else u + flat[near], jnp.ones_like(u)
         else:
             x, slopes = jax.jvp(supports.onto(span, Type(u.shape, u.dtype)), [u], [jnp.ones_like(u)])
         dtype = jnp.result_type(flat, var.aval.dtype)
@@ -147,7 +147,8 @@ class Integrand:
     """The terms of a `Hiding`'s joint density. With `by_output`, the first are those of the scored names.
 
     Attributes:
-      program: maps the coordinates to the terms. What does not depend on them has been worked out.
+      whole: maps the coordinates to the terms.
+      program: the same, once what does not depend on them has been worked out.
       has_fixed_support: the coordinates move no value that is scored, so no edge of the support.
     """
 
@@ -182,9 +183,11 @@ class Integrand:
         if not moving.isdisjoint(places):
             raise sliding_atom(location_of(self.mixed_draws[0]))
         self.has_fixed_support = moving.isdisjoint(recovered)
-        self.program = settled(program.computing(terms))
-        if not program.descendants(program.inputs).isdisjoint(flags):
-            self.program = settled(self._masses_first(settled(program.computing([*terms, *flags]))))
+        if program.descendants(program.inputs).isdisjoint(flags):
+            self.whole = program.computing(terms)
+        else:
+            self.whole = self._masses_first(program.computing([*terms, *flags]))
+        self.program = settled(self.whole)
 
     def _masses_first(self, program: Program) -> Program:
         """Where some coordinates give an observation mass, a density there counts for nothing.

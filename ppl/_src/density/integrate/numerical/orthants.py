@@ -77,9 +77,8 @@ def _signs(tolerance: float | None) -> Law:
 def _winner(size: int, are_independent: bool, tolerance: float | None) -> Law:
     def correlated(x: Any, mean: Any, weights: Any) -> Any:
         rivals = np.arange(size - 1) + (np.arange(size - 1) >= x[..., None])
-        leads = jax.nn.one_hot(x, size, dtype=x.dtype)[..., None, :] - jax.nn.one_hot(
-            rivals, size, dtype=x.dtype
-        )
+        one_hot = lambda labels: (labels[..., None] == np.arange(size)).astype(x.dtype)
+        leads = one_hot(x)[..., None, :] - one_hot(rivals)
         weights = times(leads, weights)
         return log_all_positive((leads * mean[..., None, :]).sum(-1), times(weights, weights.mT), tolerance)
 

@@ -118,7 +118,9 @@ class Quadrature:
 
         functions = Functions(lambda u: self._integral(level, {**values, strand: u}), guide)
         if switches := self._switches(strand, values):
-            functions = functions._replace(flip=switches.flip, level=switches.level)
+            functions = functions._replace(
+                flip=switches.flip, level=None if unknown.is_count else switches.level
+            )
         rule: Rule = Counts(*sizes) if unknown.is_count else Panels(*sizes)
         return rule.log_integral(functions)
 
@@ -130,7 +132,7 @@ class Quadrature:
         settings = [None, (-_FAR, 0), (_FAR, 2)] if reads_inner else [None]
         arrays = lambda u: [self._arrays({**values, strand: u}, other) for other in settings]
         steps, owners = {step: self._steps[step] for step in own}, [strand.owners[i] for i in own.values()]
-        return Switches(self.integrand.program, steps, owners, arrays) if own else None
+        return Switches(self.integrand, steps, owners, arrays) if own else None
 
     def total(self) -> Any:
         return sum(block.logs.sum() for block in self.blocks())

@@ -106,21 +106,22 @@ class Rule(abc.ABC):
         functions = bound(lax.stop_gradient(captured))
         with jax.named_scope(SHORTCUT):  # blocks share loops, but no block's result depends on another
             found = self.search(functions)
-        return _with_slopes(lambda values, *rest: self.total(bound(values), *rest), captured, found)
+        total = lambda values, *rest: self.total(bound(values), *rest)
+        return _with_slopes(total, bool(functions.level), captured, found)
 
 
 def _bound(bodies: Mapping[int, Function], captured: Mapping[int, Sequence[Any]]) -> Functions:
     return Functions(**{Functions._fields[i]: functools.partial(f, *captured[i]) for i, f in bodies.items()})
 
 
-@functools.partial(jax.custom_jvp, nondiff_argnums=[0])
-def _with_slopes(total: Function, captured: Any, found: Search) -> Any:
+@functools.partial(jax.custom_jvp, nondiff_argnums=[0, 1])
+def _with_slopes(total: Function, has_edges: bool, captured: Any, found: Search) -> Any:
     return found.value
 
 
 @functools.partial(_with_slopes.defjvp, symbolic_zeros=True)
-def _slopes(total: Function, primals: Any, tangents: Any) -> tuple[Any, Any]:
-    value, found = _with_slopes(total, *primals), primals[1]
+def _slopes(total: Function, has_edges: bool, primals: Any, tangents: Any) -> tuple[Any, Any]:
+    value, found = _with_slopes(total, has_edges, *primals), primals[1]
     tree: Any
     leaves, tree = jax.tree.flatten(primals[0])
     moving = {i: t for i, t in enumerate(jax.tree.leaves(tangents[0])) if not isinstance(t, SymbolicZero)}
@@ -128,9 +129,12 @@ def _slopes(total: Function, primals: Any, tangents: Any) -> tuple[Any, Any]:
     at = lambda moved: total(
         tree.unflatten(moved.get(i, x) for i, x in enumerate(leaves)), found.nodes, shift
     )
-    slope = jax.jvp(at, [{i: leaves[i] for i in moving}], [moving])[1]
-    factor = jnp.where(jnp.isnan(value) | found.lacks_slope, jnp.nan, _one(shift, found.lacks_curvature))
-    return value, slope * jnp.where(value == -jnp.inf, 0, factor)
+    mass, slope = jax.jvp(at, [{i: leaves[i] for i in moving}], [moving])
+    is_lost = jnp.isnan(value) | found.lacks_slope | (jnp.isnan(mass) if has_edges else False)
+    slope *= jnp.where(value == -jnp.inf, 0, _one(shift, found.lacks_curvature))
+    # What moves a jump may have no other way to the result, so the NaN goes to every operand.
+    everything = sum(tangent.sum().astype(value.dtype) for tangent in moving.values())
+    return value, slope + jnp.where(is_lost & (value != -jnp.inf), jnp.nan, 0) * everything
 
 
 @jax.custom_jvp

@@ -14,6 +14,7 @@ import numpy as np
 from jax.extend.core import JaxprEqn
 
 from ppl._src.analysis.owners import module_for
+from ppl._src.density.integrate.numerical.integrand import Integrand
 from ppl._src.ir import compat
 from ppl._src.ir.primitives import COMPARISONS, is_float, may_change_values
 from ppl._src.ir.program import Program, bind
@@ -85,22 +86,23 @@ class Switches:
 
     def __init__(
         self,
-        program: Program,
+        integrand: Integrand,
         steps: dict[JaxprEqn, Reading],
         owners: Sequence[Any],
         arrays: Callable[[Any], Sequence[Sequence[Any]]],
     ) -> None:
         self._steps, self._owners, self._arrays = steps, owners, arrays
-        self._program = program.computing(var for step in steps for var in step.invars)
+        operands = [var for step in steps for var in step.invars]
+        self._settled, self._whole = (p.computing(operands) for p in (integrand.program, integrand.whole))
 
-    def _read(self, u: Any) -> list[tuple[Any, Any, Any]]:
+    def _read(self, program: Program, u: Any) -> list[tuple[Any, Any, Any]]:
         """Each step's flat states, levels and owners, for each setting."""
         found = []
         # Checks of a support stop gradients, but here it is their slopes that are wanted.
         binder = lambda step, operands: (
             operands if step.primitive.name == "stop_gradient" else bind(step, operands)
         )
-        for values in (self._program.values(*arrays, binder=binder) for arrays in self._arrays(u)):
+        for values in (program.values(*arrays, binder=binder) for arrays in self._arrays(u)):
             for (step, reading), owners in zip(self._steps.items(), self._owners):
                 parts = *reading(*map(values.get, step.invars)), owners
                 found.append(
@@ -110,7 +112,7 @@ class Switches:
 
     def flip(self, u: Any, v: Any) -> Any:
         """For each block, the first switch whose state differs at u and v. Later ones may follow from it."""
-        here, there = self._read(u), self._read(v)
+        here, there = self._read(self._settled, u), self._read(self._settled, v)
         first = jnp.full(u.shape, NONE)
         starts = itertools.accumulate((len(state) for state, _, _ in here), initial=0)
         for start, (one, level, owners), (other, later, _) in zip(starts, here, there):
@@ -122,5 +124,5 @@ class Switches:
 
     def level(self, u: Any, number: Any) -> Any:
         """The level of one switch for each block."""
-        levels = jnp.concatenate([level.astype(u.dtype) for _, level, _ in self._read(u)])
+        levels = jnp.concatenate([level.astype(u.dtype) for _, level, _ in self._read(self._whole, u)])
         return levels.at[number].get(mode="fill", fill_value=0)
