@@ -152,7 +152,7 @@ def test_a_sum_over_too_many_terms_in_all_is_refused_at_once():
     sampler = keyed(
         lambda k: random.binomial(next(k), 9999, 0.5, (10**5,)) + random.normal(next(k), (10**5,))
     )
-    with pytest.raises(ppl.NoDensityError, match=r"(?s)2,000,000,002 in all.*test_edges\.py"):
+    with pytest.raises(ppl.NoDensityError, match=r"(?s)2,000,100,001 in all.*test_edges\.py"):
         jax.eval_shape(ppl.log_prob(sampler), np.zeros(10**5))
 
 
@@ -163,7 +163,7 @@ def test_the_work_to_refuse_nested_branches_is_linear_in_their_depth(monkeypatch
         return lax.cond(x > depth, lambda: random.normal(key), lambda: nested(key, x, depth - 1))
 
     lifts, lift, counts = [], pipeline.lift, []
-    monkeypatch.setattr(pipeline, "lift", lambda *args: lifts.append(None) or lift(*args))
+    monkeypatch.setattr(pipeline, "lift", lambda *args, **kw: lifts.append(None) or lift(*args, **kw))
     for depth in (2, 4, 8):
         with pytest.raises(ppl.NoDensityError):
             ppl.log_prob(nested)(0.5, 0.0, depth)

@@ -129,6 +129,14 @@ def test_a_saddle_is_left_and_a_wall_is_kept_to():
     assert found.converged and found.standard_errors["mean"] == pytest.approx(40**-0.5, rel=1e-2)
 
 
+def test_a_calendar_year_in_float32(float32):
+    year = np.arange(1990.0, 2030)
+    model = lambda key, p: p[0] + p[1] * year + 0.2 * random.normal(key, year.shape)
+    found, centred = ppl.infer.fit(model, KEY, observed=Y, params=np.zeros(2)), year - year.mean()
+    expected = centred @ Y / (centred @ centred), 0.2 / np.linalg.norm(centred)
+    np.testing.assert_allclose([found.values[1], found.standard_errors[1]], expected, rtol=1e-3)
+
+
 def test_an_unconverged_fit_says_that_first():
     model = lambda key, p: jnp.exp(p) + random.normal(key, (3,))
     with pytest.warns(ppl.infer.InferenceWarning, match="did not converge"):

@@ -30,7 +30,7 @@ def one_way(key):
     return ppl.site("y", mean + u[GROUP] + sigma * random.normal(k[4], GROUP.shape))
 
 
-@pytest.mark.parametrize("effects", [["u"], ["u", "mean"]])
+@pytest.mark.parametrize("effects", [pytest.param(["u"], marks=pytest.mark.sweep), ["u", "mean"]])
 def test_maximum_likelihood_and_reml(effects):
     found, between = (
         ppl.infer.fit(one_way, KEY, observed={"y": Y}, effects=effects),
@@ -51,6 +51,19 @@ def test_maximum_likelihood_and_reml(effects):
     assert predicted.mean() == pytest.approx(Y.mean(), abs=0.1) and predicted.std() == pytest.approx(
         np.hypot(*expected[1:]), rel=0.03
     )
+
+
+def test_a_spread_is_not_left_on_its_plateau(float32):
+    def model(key, p):
+        first, second = random.split(key)
+        return (
+            p[0]
+            + jnp.exp(p[1]) * random.normal(first, (GROUPS, 1))
+            + jnp.exp(p[2]) * random.normal(second, (GROUPS, SIZE))
+        )
+
+    found = ppl.infer.fit(model, KEY, observed=1e4 * Y.reshape(GROUPS, SIZE), params=np.zeros(3))
+    assert np.exp(found.values[1]) == pytest.approx(1e4 * (MEANS.var() - WITHIN / SIZE) ** 0.5, rel=1e-3)
 
 
 def test_maximising_over_effects_is_warned_of():

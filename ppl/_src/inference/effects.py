@@ -148,7 +148,12 @@ class Moments:
 
     def factor(self) -> np.ndarray:
         """A square root of the covariance, which is the slope of the modes in the tilt."""
-        tilts = np.diag(0.3 / self.spreads)
-        scaled = np.array([(self.tilted(a) - self.tilted(-a)) / 0.6 / self.spreads for a in tilts], float)
-        eigenvalues, vectors = np.linalg.eigh(np.nan_to_num(scaled + scaled.T) / 2)
-        return self.spreads[:, None] * vectors * np.sqrt(eigenvalues.clip(0))
+        factor = np.diag(np.nan_to_num(self.spreads.astype(float), nan=1))
+        for least in (1e-6, 0):  # the second pass, along the axes of the first, resolves strong correlations
+            tilts = np.linalg.inv(factor)
+            slopes = (
+                np.array([self.tilted(0.3 * a) - self.tilted(-0.3 * a) for a in tilts], float) @ tilts.T / 0.6
+            )
+            eigenvalues, vectors = np.linalg.eigh(np.nan_to_num(slopes + slopes.T) / 2)
+            factor = factor @ vectors * np.sqrt(eigenvalues.clip(least))
+        return factor + 0 * self.spreads[:, None]

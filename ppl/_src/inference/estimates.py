@@ -104,7 +104,7 @@ class Estimates:
 
     @property
     def is_loose(self) -> np.ndarray:
-        return (np.abs(self.loose) > 0.02 * self.reach).any(1)
+        return (np.abs(self.loose) > 1e-3 * self.reach).any(1)
 
     @property
     def errors(self) -> np.ndarray:

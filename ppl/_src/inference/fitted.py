@@ -116,7 +116,7 @@ class Fit(_Fields):
 
         The method "profile" follows the likelihood until it has dropped far enough. It is slower than "wald",
         but is right for a skewed likelihood and at a boundary. An end that the data do not set is that of the
-        value's range.
+        value's range. What depends on REML's coefficients has no profile, and keeps Wald's interval.
         """
         if method not in ("wald", "profile"):
             raise ValueError(f'Expected the method "wald" or "profile", but got {method!r}.')
@@ -275,11 +275,15 @@ def _profiles(fit: Fit, function: Function | None, table: Any, z: float) -> list
     values = lambda x: study.named(x) if report.has_params else fixed | study.named(x)
     numbers = lambda x: flat_floats(function(values(x))) if function else flat_floats(values(x))[report.rows]
     one = compiled_quickly(jax.value_and_grad(lambda x, row: jnp.asarray(numbers(x))[row]), at, np.int32(0))
+    estimates = report.estimates.of(function) if function else report.estimates
+    is_restricted = estimates.spread[:, study.optimum.factor.shape[1] :].any(1)[
+        slice(None) if function else report.rows
+    ]
     found = []
     for row, (error, *wald) in enumerate(table[["std_error", "lower", "upper"]].to_numpy()):
         evaluate = lambda x, row=row: tuple(
             np.asarray(a, float) for a in one(x.astype(at.dtype), np.int32(row))
         )
-        moves = np.any(evaluate(at)[1]) or np.isnan(error)
+        moves = (np.any(evaluate(at)[1]) or np.isnan(error)) and not is_restricted[row]
         found.append(profile_interval(study.objective, study.optimum, evaluate, error, z) if moves else wald)  # type: ignore[arg-type]
     return found

@@ -15,7 +15,7 @@ from ppl._src.inference.extra import optional
 
 MAX_HESSIAN = 2000  # parameters; beyond this there are no standard errors
 CLOSE = 0.05  # standard errors from the optimum, within which a fit has converged
-_NEWTON_STEPS, _ROUNDS = 8, 3
+_NEWTON_STEPS, _ROUNDS = 8, 4
 
 Evaluate = Callable[[np.ndarray], tuple[float, np.ndarray]]
 
@@ -82,7 +82,19 @@ class Objective:
             if _scaled(found[np.ix_(usable, usable)])[1].min(initial=1) > (0.01 if is_single else 1e-3):
                 return found
         at = x.astype(self.loss.dtype)
-        return np.array([self.loss.along(v, at, self.data) for v in np.eye(len(x), dtype=at.dtype)], float)
+        times = lambda basis: np.array(
+            [self.loss.along(v, at, self.data) for v in basis.T.astype(at.dtype)], float
+        )
+        found = times(basis := np.eye(len(x)))
+        usable = np.isfinite(found).all(1) & (np.diag(found) > 0)
+        scales, eigenvalues, vectors = _scaled(found[square := np.ix_(usable, usable)])
+        if eigenvalues.min(initial=1) < 0.01:
+            # Rounding swamps the small eigenvalues. A product with the eigenvector itself keeps their digits.
+            basis[square] = (scales[:, None] * vectors).astype(at.dtype)
+            weakest = np.triu(times(basis[:, usable]) @ basis[:, usable])
+            back = np.linalg.inv(basis[square] / scales[:, None]) / scales
+            found[square] = back.T @ (weakest + np.triu(weakest, 1).T) @ back
+        return found
 
 
 def _scaled(hessian: np.ndarray) -> tuple[np.ndarray, np.ndarray, np.ndarray]:
@@ -138,13 +150,19 @@ class Optimum:
     escape: np.ndarray | None = None
 
     @property
+    def axes(self) -> np.ndarray:
+        """All the directions: the regular ones in standard errors, then the flat, then the boundary's."""
+        loose = np.hstack([self.flat, self.boundary])
+        return np.hstack([self.factor, loose / np.linalg.norm(loose, axis=0)])  # type: ignore[list-item]
+
+    @property
     def has_converged(self) -> bool:
         return self.distance <= CLOSE and self.escape is None
 
 
-def _is_steep(objective: Objective, x: np.ndarray, value: float, step: np.ndarray) -> bool:
+def _steep_sides(objective: Objective, x: np.ndarray, value: float, step: np.ndarray) -> int:
     """A tenth of a standard error should cost 0.005. At a boundary, where the Hessian fades, far more."""
-    return max(objective(x + step)[0], objective(x - step)[0]) > value + 1
+    return sum(objective(x + side * step)[0] > value + 1 for side in (1, -1))
 
 
 def _is_bound(
@@ -157,17 +175,21 @@ def _is_bound(
     is_stuck: bool,
 ) -> bool:
     """Whether a coordinate has run off towards infinity; or, if the search is stuck, stands at a wall."""
-    if not np.isfinite(curvature):
-        return True
-    size = 1 + abs(x @ axis)
-    error = min(abs(curvature) ** -0.5 if curvature else np.inf, 100 * size)
-    if (
-        is_stuck
-        and slope
-        and objective(x - axis * np.sign(slope) * min(error / 10, size / 1000))[0] == np.inf
-    ):
-        return True
-    return error > 1 and abs(slope) * error < CLOSE and _is_steep(objective, x, value, axis * error / 10)
+    size, is_curved = 1 + abs(x @ axis), np.isfinite(curvature) and curvature != 0
+    error = min(abs(curvature) ** -0.5 if is_curved else np.inf, 100 * size)
+    if slope and (is_stuck or not np.isfinite(curvature)):
+        downhill = -axis * np.sign(slope) * min(error / 10, size / 1000)
+        # An integral may fail here and there. A wall has nothing but failures beyond it.
+        if all(objective(x + length * downhill)[0] == np.inf for length in (1, 2, 3)):
+            return objective(x - downhill)[0] < np.inf
+    return (
+        error > 1 and abs(slope) * error < CLOSE and _steep_sides(objective, x, value, axis * error / 10) > 0
+    )
+
+
+def _gain(objective: Objective, value: float) -> float:
+    """The least fall in the loss that counts."""
+    return 1e-4 + 8 * objective.eps * abs(value)
 
 
 def _escape(
@@ -175,9 +197,7 @@ def _escape(
 ) -> np.ndarray | None:
     """A point that is clearly lower, in a direction in which the loss seems to curve downwards."""
     points = (x + length * direction for direction in directions for length in (1, -1, 0.1, -0.1))
-    return next(
-        (at for at in points if objective(at)[0] < value - 1e-3 - 8 * objective.eps * abs(value)), None
-    )
+    return next((at for at in points if objective(at)[0] < value - _gain(objective, value)), None)
 
 
 def _examined(
@@ -195,15 +215,16 @@ def _examined(
     is_free = ~is_bound & (curvatures > 0) & np.isfinite(hessian[:, ~is_bound]).all(1)
     scales, eigenvalues, vectors = _scaled(hessian[np.ix_(is_free, is_free)])
     directions = unit[:, is_free] @ (scales[:, None] * vectors)
-    # Along a curved ridge, the curvature is of the order of the gradient that is left.
-    left = min(float(np.abs(gradient[is_free] * scales).max(initial=0)), 1e-3)
-    noise = 16 * objective.eps * len(x) + left * (eigenvalues < 1e-4) / 10
+    noise = len(x) * max((64 * objective.eps) ** 2, 16 * np.finfo(float).eps)
     factor, is_flat = directions / np.sqrt(np.maximum(eigenvalues, noise)), eigenvalues <= noise
-    is_far = ~is_flat & (eigenvalues < 0.01) & (np.abs(factor).max(0, initial=0) > 1)
-    is_far[is_far] = [
-        abs(gradient @ d) < CLOSE and _is_steep(objective, x, value, d / 10) for d in factor.T[is_far]
-    ]
-    loose = unit[:, is_free] @ (scales[:, None] * np.where(np.abs(vectors) > 0.01, vectors, 0))
+    # Along a curved ridge the loss soon rises on both sides; towards a boundary, on one.
+    is_weak = ~is_flat & (eigenvalues < 0.01) & (np.abs(gradient @ factor) < CLOSE)
+    sides = np.zeros(len(eigenvalues), int)
+    sides[is_weak] = [_steep_sides(objective, x, value, step / 10) for step in factor.T[is_weak]]
+    is_flat, is_far = is_flat | (sides == 2), sides == 1
+    loose = unit[:, is_free] @ (
+        scales[:, None] * np.where(np.abs(vectors) > np.where(is_far, 0.01, 1e-4), vectors, 0)
+    )
     idle, regular = ~is_bound & ~is_free, factor[:, ~is_flat & ~is_far]
     falling = idle & (curvatures < 0)
     downwards = [*directions.T[eigenvalues < -noise], *(unit[falling] / np.sqrt(-curvatures[falling, None]))]
@@ -254,20 +275,38 @@ def polished(objective: Objective, x: np.ndarray) -> Optimum:
     return found if found.has_converged else _examined(objective, x, value, gradient, is_stuck=True)
 
 
+def inland(objective: Objective, optimum: Optimum) -> np.ndarray:
+    """A point that is off each boundary, where the loss has begun to rise and so has a slope."""
+    x = optimum.position
+    for direction in optimum.boundary.T:
+        limit, unit = objective(x)[0] + 0.3, direction / np.abs(direction).max()
+        steps = (side * length * unit for length in 2.0 ** np.arange(12) for side in (1, -1))
+        rising = next((step for step in steps if limit < objective(x + step)[0] < np.inf), 0 * unit)
+        share = 0.0
+        for half in 0.5 ** np.arange(1, 9 if rising.any() else 1):
+            share += half * (objective(x + (share + half) * rising)[0] <= limit)
+        x = x + share * rising
+    return x
+
+
 def optimised(objective: Objective, x: np.ndarray, steps: int) -> tuple[Optimum, list[float]]:
-    """L-BFGS and Newton's method in turn. A new round leaves a saddle, and keeps to the boundaries met."""
+    """L-BFGS and Newton's method in turn. A new round leaves a saddle, keeps to a wall, or tests a boundary."""
     x, losses = minimised(objective, x.astype(float), steps, objective.eps)
     found = polished(objective, x)
-    for _ in range(_ROUNDS - 1):
-        if found.has_converged or found.factor is None or len(losses) >= steps:
+    for _ in range(_ROUNDS):
+        if found.factor is None or len(losses) >= steps or (found.has_converged and not found.boundary.size):
             break
         start, axes = (
-            found.position if found.escape is None else found.escape,
-            np.hstack([found.factor, found.flat]),
+            (inland(objective, found), found.axes)
+            if found.has_converged
+            else (found.position, found.axes[:, : -found.boundary.shape[1] or None])
         )
+        start = start if found.escape is None else found.escape
         z, more = minimised(
             along_axes(objective, start, axes), np.zeros(axes.shape[1]), steps - len(losses), objective.eps
         )
+        if found.has_converged and more[-1] > found.value - _gain(objective, found.value):
+            break
         found, losses = polished(objective, start + axes @ z), losses + more
     return found, losses
 

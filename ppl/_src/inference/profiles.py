@@ -12,7 +12,7 @@ from collections.abc import Callable
 import numpy as np
 
 from ppl._src.inference.extra import optional
-from ppl._src.inference.optimum import Evaluate, Objective, Optimum, along_axes, minimised
+from ppl._src.inference.optimum import Evaluate, Objective, Optimum, along_axes, inland, minimised
 
 _STIFFNESS, _DOUBLINGS, _STEPS = 50.0, 12, 200
 
@@ -21,13 +21,14 @@ def _best_near(
     objective: Objective, optimum: Optimum, function: Evaluate, scale: float
 ) -> Callable[[float], tuple[float, float]]:
     """Maps a goal, in scales from the estimate, to the loss and the function at the best fit near it."""
-    assert optimum.factor is not None
-    loose = np.hstack([optimum.boundary, optimum.flat])
-    axes, centre = (
-        np.hstack([optimum.factor, loose / np.linalg.norm(loose, axis=0)]),
-        function(optimum.position)[0],
-    )
+    axes, centre = optimum.axes, function(optimum.position)[0]
     reached = {0.0: np.zeros(axes.shape[1])}
+    # A value on a boundary may leave it as the others move, but has no slope there to say so.
+    ashore = (
+        [np.linalg.solve(axes, inland(objective, optimum) - optimum.position)]
+        if optimum.boundary.size
+        else []
+    )
 
     @functools.cache
     def near(goal: float) -> tuple[float, float]:
@@ -37,10 +38,12 @@ def _best_near(
             total = loss + _STIFFNESS * miss**2 / 2
             return total if np.isfinite(total) else np.inf, gradient + _STIFFNESS * miss * slopes / scale
 
-        start = reached[min(reached, key=lambda other: abs(other - goal))]
-        reached[goal] = minimised(
-            along_axes(penalised, optimum.position, axes), start, _STEPS, objective.eps
-        )[0]
+        inner = reached[
+            max((other for other in reached if 0 <= other * goal < goal**2 or not other), key=abs)
+        ]
+        loss = along_axes(penalised, optimum.position, axes)
+        ends = [minimised(loss, start, _STEPS, objective.eps) for start in (inner, *ashore)]
+        reached[goal] = min(ends, key=lambda end: end[1][-1])[0]
         x = optimum.position + axes @ reached[goal]
         return objective(x)[0], function(x)[0]
 
@@ -50,7 +53,7 @@ def _best_near(
 def profile_interval(
     objective: Objective, optimum: Optimum, function: Evaluate, error: float, z: float
 ) -> list[float]:
-    """The ends at which the log likelihood has dropped by z^2 / 2; or those of the function's range, if it never does."""
+    """Where the log likelihood has dropped by z^2 / 2; or, if it never does, the function's range ends."""
     centre = function(optimum.position)[0]
     scale = error if 0 < error < np.inf else 0.1 * (1 + abs(centre))
     near = _best_near(objective, optimum, function, scale)

@@ -24,7 +24,10 @@ def residual_table(
         own = np.where(missing(value), 0, value).ravel().astype(simulated.dtype)
         rank = (simulated < own).sum(0) + rng.uniform(size=own.size) * ((simulated == own).sum(0) + 1)
         is_unknown = missing(value).ravel() | missing(simulated).any(0)
-        columns = {"observed": value.ravel().astype(float), "fitted": simulated.mean(0, dtype=float)}
+        columns = {
+            "observed": value.ravel().astype(float),
+            "fitted": np.where(is_unknown, np.nan, simulated.mean(0, dtype=float)),
+        }
         residual = np.where(is_unknown, np.nan, rank / (len(simulated) + 1))
         frames.append(pandas.DataFrame(columns | {"residual": residual}, labels_of(value, name)))
     return pandas.concat(frames)

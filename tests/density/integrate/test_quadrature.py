@@ -105,6 +105,13 @@ CASES = {
         ),
         [0.0, 9.0],
     ),
+    "a far, narrow mode with heavy tails": (
+        lambda k, a: a * random.t(next(k), 3.0) + 0.05 * random.t(next(k), 4.0, (4,)),
+        lambda y, a: quad(
+            lambda u: stats.t.pdf(u, 3, 0, a) * stats.t.pdf(y, 4, u, 0.05).prod(), 80, 120, [99, 100, 101]
+        ),
+        [np.array([100, 100, 100.1, 0])],
+    ),
     "a kink": (
         lambda k, a: random.poisson(next(k), 1 + a * jax.nn.relu(random.normal(next(k)))),
         lambda y, a: over_normal(lambda z: stats.poisson.pmf(y, 1 + a * max(z, 0)), [0]),
@@ -234,6 +241,24 @@ def test_second_derivatives_in_float32(name, float32):
     found = jax.jit(jax.hessian(lambda a: by_quadrature(keyed(sampler))(y, a)))(0.7)
     expected = (reference(y, 0.701) - 2 * reference(y, 0.7) + reference(y, 0.699)) / 1e-6
     assert found.dtype == np.float32 and found == pytest.approx(expected, rel=2e-3)
+
+
+def test_a_hurdle_in_float32(float32):
+    def hurdle(k):
+        u = random.normal(next(k))
+        return jnp.where(
+            random.bernoulli(next(k), jax.nn.sigmoid(u), (2,)), u + random.normal(next(k), (2,)), 0.0
+        )
+
+    y = np.array([1.0, 2.0])
+    expected = over_normal(lambda u: special.expit(u) * NORMAL.pdf(y, u))
+    assert by_quadrature(keyed(hurdle))(y) == pytest.approx(expected, abs=1e-5)
+
+
+def test_the_slope_of_a_narrow_peak_in_float32(float32):
+    counts = keyed(lambda k, a: random.poisson(next(k), jnp.exp(a + 10 * random.normal(next(k))), (3,)))
+    slope = jax.grad(by_quadrature(counts), 1)(np.full(3, 20_000), 0.2)
+    assert slope == pytest.approx((special.digamma(60_000) - np.log(3) - 0.2) / 100, rel=1e-3)
 
 
 GROUP, X = np.array([2, 0, 2, 0, 0]), np.array([0.3, -1.0, 1.2, 0.4, 0.0])

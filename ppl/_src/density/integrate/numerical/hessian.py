@@ -77,14 +77,14 @@ class Pattern:
         found = {number: readings.strands(number, MAX_STRANDS) for number in range(len(sizes))}
         sparse = {number: own for number, own in found.items() if own and len(own) < max(sizes[number], 2)}
         self._strands = [strand for own in sparse.values() for strand in own]
-        self._dense = np.setdiff1d(np.arange(self.size), self._elements(self._strands))
+        self.dense = np.setdiff1d(np.arange(self.size), self._elements(self._strands))
         self.layout, self._local = _Layout(np.zeros((0, 1), int), False, np.arange(self.size)), list[Strand]()
         for number in sorted(sparse, key=lambda number: -sizes[number]):
             for layout in self._layouts(local := [*self._local, *sparse[number]]):
                 if layout.cost < self.layout.cost:
                     self.layout, self._local = layout, local
         work = max(var.aval.size for var in integrand.program.outputs)
-        if self.layout.cost >= 1e30 or len(self._dense) * work > MAX_ENTRIES:
+        if self.layout.cost >= 1e30 or len(self.dense) * work > MAX_ENTRIES:
             raise Refusal(
                 f"Laplace's method needs a dense Hessian for {len(self.layout.border):,} hidden numbers;"
                 f" the limit is {MAX_SIDE} of them, and {MAX_ENTRIES} entries in any array",
@@ -179,13 +179,13 @@ class Pattern:
             entries = found[index][pairs.index(pair)].ravel().astype(x.dtype) / (1 + (pair[0] is pair[1]))
             halves[section] = _added(halves[section], spots, -entries)
         local, cross, corner = (half.reshape(shape) for half, shape in zip(halves, self._sections))
-        if len(self._dense):
+        if len(self.dense):
             slopes = jax.linearize(jax.grad(lambda x: sum(term.sum() for term in terms(x))), x)[1]
-            columns = -jax.vmap(lambda i: slopes(jnp.zeros_like(x).at[i].set(1)), out_axes=1)(self._dense)
-            weights = np.where(np.isin(self.layout.border, self._dense), 0.5, 1)[:, None].astype(x.dtype)
+            columns = -jax.vmap(lambda i: slopes(jnp.zeros_like(x).at[i].set(1)), out_axes=1)(self.dense)
+            weights = np.where(np.isin(self.layout.border, self.dense), 0.5, 1)[:, None].astype(x.dtype)
             rows, border = self.split(columns)
-            cross = cross.at[..., self._place[self._dense]].set(rows)
-            corner = corner.at[:, self._place[self._dense]].add(border * weights)
+            cross = cross.at[..., self._place[self.dense]].set(rows)
+            corner = corner.at[:, self._place[self.dense]].add(border * weights)
         padding = (self.layout.table < 0)[..., None] & np.eye(local.shape[-1], dtype=bool)
         blocks = local[0] + local[0].mT + (padding if padding.any() else 0)
         return Bordered(blocks, local[1] if self.layout.is_chain else None, cross, corner + corner.T)

@@ -19,6 +19,7 @@ import numpy as np
 from jax import lax
 
 from ppl._src.density.integrate.discrete.grouping import gathered
+from ppl._src.density.integrate.gaussian.factors import applied, cholesky, diagonal, divided
 from ppl._src.density.integrate.numerical.hessian import Pattern
 from ppl._src.density.integrate.numerical.integrand import Integrand
 from ppl._src.density.integrate.numerical.sharing import Block
@@ -26,9 +27,11 @@ from ppl._src.density.integrate.numerical.sparse import Bordered
 from ppl._src.density.integrate.numerical.switches import switching_steps
 from ppl._src.errors import Refusal
 from ppl._src.ir.program import Program
+from ppl._src.laws.continuous import FLAT
 from ppl._src.special.logarithms import LOG_ROOT_2_PI
 
 MAX_STEPS = 200  # of Newton's method
+_START = 0.02
 _PROBES = np.array([-1e3, -30, -3, 3, 30, 1e3])
 
 
@@ -66,10 +69,33 @@ class Laplace:
         program = integrand.program
         traced = {var: x for var, x in program.constants.items() if isinstance(x, jax.core.Tracer)}
         self._fixed = program.given({var: lax.stop_gradient(x) for var, x in traced.items()})
+        draws, starts = integrand.hiding.draws, [*self._pattern.starts, self._pattern.size]
+        flat = [i for draw, a, b in zip(draws, starts, starts[1:]) if draw.law is FLAT for i in range(a, b)]
+        self._flat = np.intersect1d(flat, self._pattern.dense).astype(np.int32)
+        self._basis: Any = None
+        if len(self._flat) > 1 and self._dtype.itemsize < 8:
+            self._basis = self._whitening()
+
+    def _whitening(self) -> Any:
+        """A triangular basis for flat coefficients, in which their curvature is near the identity.
+
+        No prior steadies them, so in float32 an uncentred covariate would leave its determinant no digits.
+        """
+        zeros, unit = jnp.zeros(self._pattern.size, self._dtype), jnp.eye(len(self._flat), dtype=self._dtype)
+        slopes = jax.linearize(jax.grad(self._total(self._fixed)), zeros + _START)[1]
+        curvature = -jax.vmap(lambda v: slopes(zeros.at[self._flat].set(v))[self._flat])(unit)
+        basis = divided(cholesky(curvature * (1 + 1e-5 * unit)), unit, transposed=True)
+        return jnp.where(jnp.isfinite(basis).all(), basis, unit)
+
+    @property
+    def _log_volume(self) -> Any:
+        return 0 if self._basis is None else jnp.log(diagonal(self._basis)).sum()
 
     def _terms(self, program: Program) -> Callable[[Any], list[Any]]:
         def terms(x: Any) -> list[Any]:
             parts = zip(self._pattern.starts, self.integrand.types)
+            if self._basis is not None:
+                x = x.at[self._flat].set(applied(self._basis[None], x[self._flat][None])[0])
             return program(
                 *(x[i : i + math.prod(t.shape)].reshape(t.shape).astype(t.dtype) for i, t in parts)
             )
@@ -106,7 +132,7 @@ class Laplace:
             return jax.tree.map(functools.partial(jnp.where, gains), moved, stayed)
 
         # No element starts at zero, where a symmetric integrand has a saddle.
-        start = 0.02 + 0.01 * jnp.cos(jnp.arange(pattern.size, dtype=self._dtype))
+        start = _START + _START / 2 * jnp.cos(jnp.arange(pattern.size, dtype=self._dtype))
         zero, blank = jnp.zeros((), self._dtype), pattern.blank(self._dtype)
         first = _Newton(start, zero, blank, 0 * start, zero, jnp.array(False), jnp.int32(0))
         return lax.while_loop(lambda state: ~state.is_done & (state.count < MAX_STEPS), advance, first)
@@ -161,7 +187,7 @@ class Laplace:
         _, terms, factor, fault = self.peak
         local, border = factor.half_log_determinants()
         total = sum(term.sum() for term in terms) + self._pattern.size * LOG_ROOT_2_PI - local.sum() - border
-        return total * jnp.where(jnp.isnan(fault), jnp.nan, 1) + fault
+        return (total + self._log_volume) * jnp.where(jnp.isnan(fault), jnp.nan, 1) + fault
 
     @functools.cached_property
     def _owners(self) -> list[Any]:
@@ -188,6 +214,7 @@ class Laplace:
         sizes = self._summed((layout.table >= 0).sum(1), len(layout.border))
         logs = (
             self._by_block(terms)
+            + self._log_volume
             + sizes.astype(self._dtype) * LOG_ROOT_2_PI
             - self._summed(*factor.half_log_determinants())
         )

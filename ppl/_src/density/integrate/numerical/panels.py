@@ -73,17 +73,30 @@ class _State(NamedTuple):
     best: Any  # the greatest log integrand so far, and its t
 
 
-def _spread(fractions: np.ndarray, marks: _Marks, dtype: Any) -> tuple[Any, Any]:
-    """How far along a panel each sample lies, and the slope of that."""
-    s, (low, high) = fractions[:, None], (end != NONE for end in marks[:2])
-    pick = lambda *xs: jnp.select(
-        [low & high, low, high], [x.astype(dtype) for x in xs[:3]], xs[3].astype(dtype)
-    )
-    return pick(s * s * (3 - 2 * s), s * s, s * (2 - s), s), pick(6 * s * (1 - s), 2 * s, 2 - 2 * s, s**0)
+class _Points(NamedTuple):
+    """Samples along a panel, and the slope of t in the fraction of the way, over the panel's width."""
+
+    t: Any
+    u: Any
+    slopes: Any
+
+
+def _spread(fractions: np.ndarray, low: Any, high: Any, marks: _Marks) -> _Points:
+    """Each is measured from the nearer end, so that it keeps its digits and does not stray past that."""
+    s, (is_low, is_high) = fractions[:, None], (end != NONE for end in marks[:2])
+    cases = [is_low & is_high, is_low, is_high, jnp.ones_like(is_low)]
+    pick = lambda *options: jnp.select(cases, [x.astype(low.dtype) for x in options])
+    end = jnp.where(s > 0.5, high, low)
+    step = (high - low) * pick(*(x - (s > 0.5) for x in (s * s * (3 - 2 * s), s * s, s * (2 - s), s)))
+    short = jnp.where(jnp.abs(step) < 0.25, step, 0)
+    near = jnp.sinh(end) + 2 * jnp.cosh(end + short / 2) * jnp.sinh(short / 2)
+    u = jnp.where(jnp.abs(step) < 0.25, near, jnp.sinh(end + step))
+    return _Points(end + step, u, pick(6 * s * (1 - s), 2 * s, 2 - 2 * s, s**0))
 
 
 def _in_t(function: Any) -> Any:
-    return lambda t: function(jnp.sinh(t)) + jnp.log(jnp.cosh(t))
+    """Makes a log density in u one in t. It still takes u."""
+    return lambda u: function(u) + jnp.log1p(jnp.square(u)) / 2
 
 
 def _packed(record: Any, shape: tuple[int, ...], dtype: Any) -> Any:
@@ -116,9 +129,9 @@ class Panels(Rule):
 
     def _evaluated(self, functions: Functions, panel: _Panel, marks: _Marks) -> tuple[_Panel, _Marks, Any]:
         """The panel with all its fields, and its best sample."""
-        (along, slopes), width = _spread(_SAMPLES, marks, self.dtype), panel.high - panel.low
-        t, has_edges = panel.low + width * along, jnp.stack(marks[:2]) != NONE
-        logs, guides = (self.over(_in_t(f), t) for f in functions[:2])
+        t, u, slopes = _spread(_SAMPLES, panel.low, panel.high, marks)
+        width, has_edges = panel.high - panel.low, jnp.stack(marks[:2]) != NONE
+        logs, guides = (self.over(_in_t(f), u) for f in functions[:2])
         is_bad, index = ~(logs < jnp.inf), np.arange(len(_SAMPLES))[:, None]
         logs = jnp.where(is_bad, -jnp.inf, logs)
         # Rounding may put the samples next to an edge on it, or past it.
@@ -144,7 +157,7 @@ class Panels(Rule):
         counts = logs[2:-2] > logs[2:-2].max(0) + 4 * math.log(self.eps)
         marks = marks._replace(bits=(counts << np.arange(_ORDER, dtype=np.int32)[:, None]).sum(0, np.int32))
         if functions.flip:
-            flips = self.over(functions.flip, jnp.sinh(t[:-1]), jnp.sinh(t[1:]))
+            flips = self.over(functions.flip, u[:-1], u[1:])
             is_new = ~((index[1:] <= 3) & (flips == marks.low)) & ~(
                 (index[1:] > _ORDER) & (flips == marks.high)
             )
@@ -164,7 +177,7 @@ class Panels(Rule):
         self, functions: Functions, panel: _Panel, marks: _Marks, is_wanted: Any
     ) -> tuple[Any, Any, Any]:
         """Where the panel's first part ends and its second begins, and the switch that flips between."""
-        middle = panel.low + (panel.high - panel.low) * _spread(np.array([0.5]), marks, self.dtype)[0][0]
+        middle = _spread(np.array([0.5]), panel.low, panel.high, marks).t[0]
         wide = jnp.sinh((jnp.arcsinh(panel.low) + jnp.arcsinh(panel.high)) / 2)
         middle = jnp.where(panel.high - panel.low > 4, wide, middle)
         if not functions.flip:
@@ -271,7 +284,7 @@ class Panels(Rule):
         for _ in range(2):
             here = level(start + shift)
             shift -= jnp.where(moves, here - lax.stop_gradient(here), 0) / jnp.where(moves, slope, 1)
-        matters = lax.stop_gradient(_in_t(functions.guide)(start)) > math.log(10 * self.tolerance)
+        matters = lax.stop_gradient(_in_t(functions.guide)(jnp.sinh(start))) > math.log(10 * self.tolerance)
         return jnp.where((number != NONE) & ~moves & matters, jnp.nan, t + shift)
 
     def total(self, functions: Functions, nodes: Any, shift: Any) -> Any:
@@ -279,13 +292,13 @@ class Panels(Rule):
 
         def of_panel(index: Any) -> list[Any]:
             ends, marks = all_ends[:, index], _Marks(*all_marks[:, index])
-            along, slopes = _spread(_NODES, marks, self.dtype)
             if functions.level:
                 numbers = jnp.where(marks.bits == 0, NONE, jnp.stack(marks[:2]))
                 ends = jax.vmap(lambda t, number: self._moved(functions, t, number, safe))(ends, numbers)
             counts = (marks.bits >> np.arange(_ORDER, dtype=np.int32)[:, None]) % 2 == 1
-            t = jnp.where(counts, ends[0] + (ends[1] - ends[0]) * along, safe)
+            _, u, slopes = _spread(_NODES, ends[0], ends[1], marks)
+            u = jnp.where(counts, u, jnp.sinh(safe))
             weights = (ends[1] - ends[0]) * slopes * _WEIGHTS[:, None].astype(self.dtype)
-            return [self.summed(_in_t(functions.log_integrand), t, counts, weights, shift)]
+            return [self.summed(_in_t(functions.log_integrand), u, counts, weights, shift)]
 
         return dynamic_sum(of_panel, (all_marks[3] != 0).sum(0).max())[0]

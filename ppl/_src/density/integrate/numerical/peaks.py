@@ -152,6 +152,9 @@ class Peaks(Rule):
     def search(self, functions: Functions) -> Search:
         f = functions.log_integrand
         peak = self._peak(f)
+        # The rounding of a node moves the log integrand, and the more so the narrower the peak.
+        sharpness = ((1 + jnp.abs(peak.centre)) / factors.diagonal(peak.axes)).sum(-1)
+        allowed = self.allowed(peak.height) + jnp.minimum(16 * self.eps * sharpness, 300 * self.tolerance)
 
         def finer(state: Any) -> Any:
             rung, coarser, _ = state
@@ -163,7 +166,6 @@ class Peaks(Rule):
                 )
 
             found = lax.fori_loop(0, self._batches(rung + 1), add, jnp.full_like(coarser, -jnp.inf))
-            allowed = self.allowed(peak.height) + min(32 * self.eps, self.tolerance)
             return rung + 1, found, (jnp.abs(found - coarser) <= allowed) | ~jnp.isfinite(peak.height)
 
         start = jnp.int32(-1), jnp.full(self.count, jnp.nan, self.dtype), jnp.zeros(self.count, bool)
@@ -173,8 +175,22 @@ class Peaks(Rule):
         value = jnp.where(jnp.isfinite(peak.height), found + self._log_volume(peak), 0) + peak.height
         return Search(jnp.where(agrees, value, jnp.nan), (peak, rung))
 
+    def _followed(self, f: Any, peak: _Peak) -> _Peak:
+        """The peak, which moves with the parameters. Any motion gives the same derivatives.
+
+        But at nodes that stay behind, a narrow peak has large slopes, and in float32 they fail to cancel.
+        """
+        _, slopes, bends = self._expansion(f, peak.centre, peak.axes)
+        lower = factors.cholesky(lax.stop_gradient(bends))
+        is_curved = jnp.isfinite(lower).all((1, 2), keepdims=True) & (lower[:, -1:, -1:] > 0)
+        lower = jnp.where(is_curved, lower, jnp.eye(self.dimensions, dtype=self.dtype))
+        change = jnp.where(is_curved, (slopes - lax.stop_gradient(slopes))[..., None], 0)
+        move = factors.divided(lower, factors.divided(lower, change), transposed=True)
+        return peak._replace(centre=peak.centre + factors.times(peak.axes, move)[..., 0])
+
     def total(self, functions: Functions, nodes: Any, shift: Any) -> Any:
         peak, rung = nodes
+        peak = self._followed(functions.log_integrand, peak) if self.eps > 1e-10 else peak
 
         def of_batch(index: Any) -> list[Any]:
             points, counts, logs = self._batch(peak, rung, index)

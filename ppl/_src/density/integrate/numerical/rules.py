@@ -25,6 +25,7 @@ from ppl._src.ir.summing import dynamic_sum
 Function = Callable[..., Any]
 
 AT_ONCE = 2**19  # numbers in an array that holds several nodes' terms
+_CUSP = 40  # covers a peak that is 1e5 times narrower than the gap
 TOLERANCES = {4: 1e-5, 8: 1e-8}  # by the bytes of a float
 
 
@@ -130,6 +131,8 @@ def _slopes(total: Function, has_edges: bool, primals: Any, tangents: Any) -> tu
         tree.unflatten(moved.get(i, x) for i, x in enumerate(leaves)), found.nodes, shift
     )
     mass, slope = jax.jvp(at, [{i: leaves[i] for i in moving}], [moving])
+    if has_edges or value.dtype.itemsize < 8:  # else the mass is 1 to many digits, and need not be summed
+        slope /= jnp.where(mass == 0, 1, mass)
     is_lost = jnp.isnan(value) | found.lacks_slope | (jnp.isnan(mass) if has_edges else False)
     slope *= jnp.where(value == -jnp.inf, 0, _one(shift, found.lacks_curvature))
     # What moves a jump may have no other way to the result, so the NaN goes to every operand.
@@ -146,16 +149,20 @@ _one.defjvps(lambda dx, _, x, has_no_slope: dx * jnp.where(has_no_slope, jnp.nan
 
 
 def bounds_between(points: Any, logs: Any) -> Any:
-    """For each gap along the first axis, the most that the logs can be if they are concave there.
+    """For each gap along the first axis, about the most that the logs can be there.
 
-    So a peak shows, however narrow, by the slopes on its two sides.
+    A narrow peak shows by its sides. If they are concave, it lies below their lines. If they are convex, as
+    those of a heavy tail are, its height is a multiple of how much they sag.
     """
     widths = jnp.diff(points, axis=0)
     slopes = jnp.diff(logs, axis=0) / widths
+    sags = jnp.diff(slopes, axis=0) * widths[1:] * widths[:-1] / (widths[1:] + widths[:-1])
+    sags = jnp.pad(jnp.where(jnp.isfinite(sags) & (sags > 0.1), sags, 0), [(1, 1), (0, 0)])
     slopes = jnp.pad(slopes, [(1, 1), (0, 0)], constant_values=jnp.nan)
     known = lambda line: jnp.where(jnp.isfinite(line), line, jnp.inf)
     lines = jnp.minimum(known(logs[:-1] + slopes[:-2] * widths), known(logs[1:] - slopes[2:] * widths))
-    return jnp.maximum(jnp.maximum(logs[:-1], logs[1:]), jnp.where(lines == jnp.inf, -jnp.inf, lines))
+    cusps = jnp.maximum(logs[:-1], logs[1:]) + _CUSP * jnp.maximum(sags[:-1], sags[1:])
+    return jnp.maximum(cusps, jnp.where(lines == jnp.inf, -jnp.inf, lines))
 
 
 def log_sum(logs: Any) -> Any:
