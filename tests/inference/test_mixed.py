@@ -14,7 +14,7 @@ import ppl
 
 KEY, RNG = random.key(0), np.random.default_rng(3)
 GROUPS, SIZE = 12, 5
-GROUP = np.repeat(np.arange(GROUPS), SIZE)
+GROUP = np.repeat(np.arange(GROUPS, dtype=np.int32), SIZE)
 Y = 3 + 2 * RNG.normal(size=GROUPS)[GROUP] + RNG.normal(size=len(GROUP))
 MEANS = Y.reshape(GROUPS, SIZE).mean(1)
 WITHIN = np.square(Y - MEANS[GROUP]).sum() / (len(Y) - GROUPS)

@@ -9,7 +9,7 @@ from __future__ import annotations
 import dataclasses
 import math
 from collections.abc import Collection, Container, Sequence
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 from jax.extend.core import JaxprEqn
 
@@ -54,7 +54,12 @@ class _Guessing(Analysis[Guess]):
     given: Container[str]
     taken: Container[Draw]
     barred: Container[Draw]
+    minds_walls: bool
     sees_names_in_loops = True
+
+    def _rank(self, guess: Guess) -> tuple[Any, ...]:
+        cost = guess.cost
+        return cost if self.minds_walls else (*cost[:3], cost.nonlinear_steps, cost.bounded, cost.earliness)
 
     def constant(self) -> Guess:
         return Guess()
@@ -72,7 +77,7 @@ class _Guessing(Analysis[Guess]):
         enough = (g for g in operands if g.draws and sum(math.prod(d.shape) for d in g.draws) >= size)
         if name in _RIVALS:
             return _joined(list(enough))
-        best = min(enough, key=lambda guess: guess.cost, default=Guess())
+        best = min(enough, key=self._rank, default=Guess())
         is_linear = traits_of(equation).linear and (name in _UNMIXED or name == "dot_general")
         return best if is_linear else best.costing(nonlinear_steps=best.cost.nonlinear_steps + 1)
 
@@ -85,16 +90,22 @@ class _Guessing(Analysis[Guess]):
 
 
 def guess_noise(
-    simulator: Simulator, given: Collection[str], barred: Container[Draw], may_share: bool = False
+    simulator: Simulator,
+    given: Collection[str],
+    barred: Container[Draw],
+    may_share: bool = False,
+    minds_walls: bool = True,
 ) -> dict[str, Guess]:
     """A guess at the noise of each given name, upstream names first.
 
-    Names that `may_share` a draw are not steered to different ones: a time and its flag of censoring have
-    one.
+    Names that `may_share` a draw are not steered to different ones: a time and its censoring flag have one.
+    Quadrature need not mind walls, and fares worse at the poles that nonlinear steps put in a Jacobian.
     """
     guesses: dict[str, Guess] = {}
     for name in sorted(given, key=lambda name: len(simulator.sources[simulator.names[name]])):
         var, taken = simulator.names[name], _joined(list(guesses.values())).draws
         others = [other for other in given if other != name]
-        guesses[name] = simulator.follow(_Guessing(others, () if may_share else taken, barred))[var]
+        guesses[name] = simulator.follow(_Guessing(others, () if may_share else taken, barred, minds_walls))[
+            var
+        ]
     return guesses

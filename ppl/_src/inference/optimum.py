@@ -290,7 +290,7 @@ def inland(objective: Objective, optimum: Optimum) -> np.ndarray:
 
 
 def optimised(objective: Objective, x: np.ndarray, steps: int) -> tuple[Optimum, list[float]]:
-    """L-BFGS and Newton's method in turn. A new round leaves a saddle, keeps to a wall, or tests a boundary."""
+    """L-BFGS and Newton's method in turn. New rounds leave saddles, keep to walls and test boundaries."""
     x, losses = minimised(objective, x.astype(float), steps, objective.eps)
     found = polished(objective, x)
     for _ in range(_ROUNDS):

@@ -165,6 +165,7 @@ class Program(NamedTuple):
     family: Family
     offsets: np.ndarray  # by group and row
     scale: float
+    width: float  # of the noise
 
     def __call__(self, key, scale):
         first, second = random.split(key)
@@ -179,7 +180,11 @@ def program_of(seed):
     names, parts = zip(pick(hidden_laws(a)), pick(MAPS), pick(families(w)))
     offsets = rng.integers(-8, 8, [(1, 1), (2, 1), (2, 4)][rng.integers(3)]) / 8
     return Program(
-        f"{', '.join(names)}; a={a:.3g}, w={w:.3g}, {offsets.shape}", *parts, offsets, rng.integers(2, 20) / 8
+        f"{', '.join(names)}; a={a:.3g}, w={w:.3g}, {offsets.shape}",
+        *parts,
+        offsets,
+        rng.integers(2, 20) / 8,
+        w,
     )
 
 
@@ -243,12 +248,11 @@ def verdict(seed):
             if has_slope or is_single
             else 0
         )
-    # In float32 the arguments and the residuals are rounded.
-    slack = (
-        (3e-5 + 1e-6 * (abs(want) + abs(slope) * program.scale) + 3e-7 * np.abs(y).max() / 0.01**0.5)
-        if is_single
-        else 2e-8 + 1e-13 * abs(want)
+    # In float32 the argument is rounded, and so is each residual, which the noise's width divides.
+    rounding = 1e-6 * (abs(want) + abs(slope) * program.scale) + 1.2e-7 * np.abs(y).sum() / program.width * (
+        y.dtype.kind == "f"
     )
+    slack = 3e-5 + rounding if is_single else 2e-8 + 1e-13 * abs(want)
     text = f"{program.text}: {got} for {want}, {slope}"
     if np.isnan(got).any():
         return "NaN", text

@@ -42,10 +42,10 @@ def simulator_of(program: Program) -> Simulator:
     return Simulator(program, {str(index): var for index, var in enumerate(program.outputs)}, {})
 
 
-def _noises(simulator: Simulator, names: Sequence[str]) -> Iterator[frozenset[Draw]]:
+def _noises(simulator: Simulator, names: Sequence[str], for_laplace: bool) -> Iterator[frozenset[Draw]]:
     """Guesses at the draws that the engine can solve for."""
     guess = lambda barred, may_share=True: frozenset().union(
-        *(own.draws for own in guess_noise(simulator, names, barred, may_share).values())
+        *(own.draws for own in guess_noise(simulator, names, barred, may_share, for_laplace).values())
     )
     best = guess(())
     yield from (best, guess((), False))
@@ -54,11 +54,11 @@ def _noises(simulator: Simulator, names: Sequence[str]) -> Iterator[frozenset[Dr
     yield from (best.difference(in_order[:count]) for count in range(1, len(in_order) + 1))
 
 
-def _guesses(hiding: Hiding) -> Iterator[Hiding]:
+def _guesses(hiding: Hiding, for_laplace: bool) -> Iterator[Hiding]:
     """Labels are left to the engine, unless that fails."""
     simulator, seen = hiding.simulator, set()
     upstream = frozenset().union(*(simulator.sources[simulator.names[name]] for name in hiding.sample))
-    noises = list(_noises(simulator, list(hiding.sample)))
+    noises = list(_noises(simulator, list(hiding.sample), for_laplace))
     for part, hides_labels in itertools.product((noises[:2], noises[2:]), (False, True)):
         for noise in part:
             draws = tuple(
@@ -84,14 +84,12 @@ def is_effect(hiding: Hiding, draw: Draw) -> bool:
     return draw.law in (NORMAL, MULTIVARIATE_NORMAL) and math.prod(draw.shape) < max(sizes)
 
 
-def _integrands(guess: Hiding, keeps_effects: bool) -> list[Integrand]:
+def _integrands(guess: Hiding, for_laplace: bool) -> list[Integrand]:
     """That of the guess, after those that leave out more and more of the draws that have a closed form."""
     found: list[Integrand] = []
     with contextlib.suppress(Refusal):
         found.append(Integrand(guess))
-    spare = [
-        d for d in guess.draws if _may_be_exact(guess, d) and not (keeps_effects and is_effect(guess, d))
-    ]
+    spare = [d for d in guess.draws if _may_be_exact(guess, d) and not (for_laplace and is_effect(guess, d))]
     for draw in spare[::-1][: MAX_GUESSES if found else 0]:
         fewer = [other for other in found[0].hiding.draws if other is not draw]
         if fewer or guess.gaps:
@@ -100,11 +98,11 @@ def _integrands(guess: Hiding, keeps_effects: bool) -> list[Integrand]:
     return found
 
 
-def integrands(start: Hiding, keeps_effects: bool) -> Iterator[Integrand]:
+def integrands(start: Hiding, for_laplace: bool) -> Iterator[Integrand]:
     """Ways to hide draws besides the gaps of `start`, best first."""
     has_labels, derived = any(draw.is_label for draw in start.simulator.draws), 0
-    for guess in itertools.islice(_guesses(start), MAX_GUESSES):
-        yield from (found := _integrands(guess, keeps_effects))
+    for guess in itertools.islice(_guesses(start, for_laplace), MAX_GUESSES):
+        yield from (found := _integrands(guess, for_laplace))
         derived += bool(found)
         if derived > has_labels:  # another choice of noise would tie the same draws together
             return

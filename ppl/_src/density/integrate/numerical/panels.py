@@ -35,6 +35,7 @@ _SUMMARY = np.concatenate(
 )
 _FIRST_CUTS = (-2.61, 0.113, 2.67)  # no round numbers, at which an edge is likely to lie
 _REACH = {4: 40.0, 8: 80.0}  # by the bytes of a float
+_UNFORCED = 32  # panels, past which a flip that does no visible harm is left uncut
 _UNLIKELY = 40  # a stretch that may hide some support is not searched if its log chance is this far down
 
 
@@ -185,7 +186,7 @@ class Panels(Rule):
         flips = is_wanted & (marks.inside != NONE)
 
         def is_open(before: Any, after: Any) -> Any:
-            return flips & (after - before > self.eps * jnp.maximum(jnp.abs(after), 1e-6))
+            return flips & (after - before > self.eps * 1e-6) & (jnp.nextafter(before, after) < after)
 
         def halved(bracket: Any) -> Any:
             before, after, number = bracket
@@ -213,7 +214,7 @@ class Panels(Rule):
         mass, is_tiny = (panels.mean + jnp.log(panels.high - panels.low)).max(0), self._is_tiny(panels)
         threshold = mass + jnp.log(self.allowed(mass) / used)
         is_worth_cutting = self._doubts(panels, mass) | (
-            (panels.stake > threshold) & (2 * used < self.room) & ~is_tiny
+            (panels.stake > threshold) & (used < _UNFORCED) & ~is_tiny
         )
         errors = jnp.where(is_tiny & (panels.error < jnp.inf), -jnp.inf, panels.error)
         has_room, worst = used < self.room, errors.max(0)

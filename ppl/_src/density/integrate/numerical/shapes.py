@@ -11,8 +11,9 @@ import enum
 from collections.abc import Container, Sequence
 
 import numpy as np
-from jax.extend.core import JaxprEqn
+from jax.extend.core import JaxprEqn, Var
 
+from ppl._src.analysis.axes import varies_along
 from ppl._src.analysis.linearity import is_affine_at
 from ppl._src.density.integrate.numerical.integrand import Hiding
 from ppl._src.density.simulator import Analysis, Draw
@@ -68,6 +69,8 @@ _MOVES = Kind.IDENTITY, Kind.REARRANGING, Kind.READING
 class _Forms(Analysis[Form]):
     hidden: Container[Draw]
     scored: Container[str]
+    graph: Graph
+    random: Container[Var]
 
     def constant(self) -> Form:
         return Form.KNOWN
@@ -90,6 +93,15 @@ class _Forms(Analysis[Form]):
             return Form.OUTCOME
         return Form.FOREIGN if set(parameters) <= {Form.KNOWN, Form.FOREIGN} else Form.OTHER
 
+    def _finds_a_cell(self, step: JaxprEqn, places: Sequence[int]) -> bool:
+        """Whether it counts the cuts that one value passes."""
+        if step.primitive.name == "lookup":
+            return step.params["mark"].name == "searchsorted" and places == [1]
+        is_sum = step.primitive.name == "reduce_sum"
+        test = is_sum and self.graph.maker(step.invars[0], COMPARISONS, ["convert_element_type"])
+        is_one = lambda var: not any(varies_along(self.graph, var, axis) for axis in step.params["axes"])
+        return bool(test) and any(is_one(var) for var in test.invars if var in self.random)  # type: ignore[union-attr]
+
     def computed(self, equation: JaxprEqn, operands: Sequence[Form], repeats: int) -> Form:
         name, kind = equation.primitive.name, traits_of(equation).kind
         places = [index for index, form in enumerate(operands) if form is not Form.KNOWN]
@@ -104,6 +116,8 @@ class _Forms(Analysis[Form]):
             if Form.NOISY not in forms:
                 return Form.LINEAR
             return Form.OTHER if is_mixed and set(operands) != {Form.NOISY} else Form.NOISY
+        if name == "select_n" and places == list(range(1, len(operands))) and len(forms) == 1:
+            return operands[1]
         is_power = name in ("pow", "sqrt", "rsqrt", "square", "integer_pow") and places == [0]
         if forms <= {*_RATES} and (name in ("mul", "div", "neg") or is_power):
             return Form.NOISY_RATE if Form.NOISY_RATE in forms else Form.RATE
@@ -116,13 +130,19 @@ class _Forms(Analysis[Form]):
             return _LINES[_RATES.index(form)]
         if name in ("logistic", "ndtr") and form in _LINES:
             return Form.CHANCE
-        is_cut = name in _MONOTONE and equation.outvars[0].aval.dtype != bool or name in COMPARISONS
+        if form in _SEEN and self._finds_a_cell(equation, places):
+            return Form.OUTCOME
+        is_cut = name in COMPARISONS or (name in _MONOTONE and equation.outvars[0].aval.dtype != bool)
         is_shift = name in ("add", "sub") and form is Form.NOISY_RATE
         return Form.OUTCOME if is_cut and form in _SEEN and not is_shift else Form.OTHER
 
 
 def _forms(hiding: Hiding) -> dict[str, Form]:
-    forms = hiding.simulator.follow(_Forms(hiding.draws, hiding.sample))
+    program = hiding.simulator.program
+    random = {
+        var for var, sources in hiding.simulator.sources.items() if not sources.isdisjoint(hiding.draws)
+    }
+    forms = hiding.simulator.follow(_Forms(hiding.draws, hiding.sample, Graph(program), random))
     return {name: forms[hiding.simulator.names[name]] for name in hiding.sample}
 
 
