@@ -7,6 +7,7 @@ parameters. Nodes crowd quadratically towards such an edge, which also removes a
 
 from __future__ import annotations
 
+import functools
 import math
 from typing import Any, NamedTuple
 
@@ -33,6 +34,7 @@ _COEFFICIENTS = _basis(_ROOTS).T * _WEIGHTS
 _SUMMARY = np.concatenate(
     [_COEFFICIENTS[[0, *range(8, 12), *range(16, 20)]], _basis(2 * _SAMPLES[[0, -1]] - 1) @ _COEFFICIENTS]
 )
+_BITS = np.arange(_ORDER + 2, dtype=np.int32)[:, None]
 _FIRST_CUTS = (-2.61, 0.113, 2.67)  # no round numbers, at which an edge is likely to lie
 _REACH = {4: 40.0, 8: 80.0}  # by the bytes of a float
 _UNFORCED = 32  # panels, past which a flip that does no visible harm is left uncut
@@ -58,7 +60,7 @@ class _Panel(NamedTuple):
 
 
 class _Marks(NamedTuple):
-    """The switches at a panel's ends and within it, and a bit for each node that counts."""
+    """The switches at a panel's ends and within it, and a bit for each node, and then end, that counts."""
 
     low: Any = NONE
     high: Any = NONE
@@ -156,7 +158,10 @@ class Panels(Rule):
         lost = jnp.where(is_bad, guides + shares, -jnp.inf).max(0) + math.log(_ORDER / 4)
         panel = _Panel(panel.low, panel.high, mean, jnp.minimum(error, jnp.finfo(self.dtype).max), lost)
         counts = logs[2:-2] > logs[2:-2].max(0) + 4 * math.log(self.eps)
-        marks = marks._replace(bits=(counts << np.arange(_ORDER, dtype=np.int32)[:, None]).sum(0, np.int32))
+        counts = jnp.concatenate(
+            [counts, logs[np.array([2, -3])] > logs[2:-2].max(0) + math.log(self.tolerance)]
+        )
+        marks = marks._replace(bits=(counts << _BITS).sum(0, np.int32))
         if functions.flip:
             flips = self.over(functions.flip, u[:-1], u[1:])
             is_new = ~((index[1:] <= 3) & (flips == marks.low)) & ~(
@@ -277,26 +282,29 @@ class Panels(Rule):
         has_kink = roughness > 100 * allowed
         return Search(jnp.where(is_good, value, jnp.nan), nodes, has_kink & (roughness > 3e-4), has_kink)
 
-    def _moved(self, functions: Functions, t: Any, number: Any, safe: Any) -> Any:
-        """An end of a panel, which follows its switch to second order; NaN if that has no slope to follow."""
-        level, start = lambda t: functions.level(jnp.sinh(t), number), jnp.where(number == NONE, safe, t)
-        height, slope = lax.stop_gradient(jax.jvp(level, [start], [jnp.ones_like(t)]))
-        moves, shift = jnp.isfinite(height) & jnp.isfinite(slope) & (slope != 0), jnp.zeros_like(t)
+    def _move(self, functions: Functions, start: Any, number: Any, matters: Any) -> Any:
+        """Zero, with the slopes of a switch's place to second order; NaN if it has no slope to follow."""
+        level = lambda t: functions.level(jnp.sinh(t), number)
+        height, slope = lax.stop_gradient(jax.jvp(level, [start], [jnp.ones_like(start)]))
+        moves, shift = jnp.isfinite(height) & jnp.isfinite(slope) & (slope != 0), jnp.zeros_like(start)
         for _ in range(2):
             here = level(start + shift)
             shift -= jnp.where(moves, here - lax.stop_gradient(here), 0) / jnp.where(moves, slope, 1)
-        matters = lax.stop_gradient(_in_t(functions.guide)(jnp.sinh(start))) > math.log(10 * self.tolerance)
-        return jnp.where((number != NONE) & ~moves & matters, jnp.nan, t + shift)
+        matters &= lax.stop_gradient(_in_t(functions.guide)(jnp.sinh(start))) > math.log(10 * self.tolerance)
+        return jnp.where((number != NONE) & ~moves & matters, jnp.nan, shift)
 
     def total(self, functions: Functions, nodes: Any, shift: Any) -> Any:
         all_ends, all_marks, safe = nodes
 
         def of_panel(index: Any) -> list[Any]:
             ends, marks = all_ends[:, index], _Marks(*all_marks[:, index])
+            counts, matter = jnp.split((marks.bits >> _BITS) % 2 == 1, [_ORDER])
             if functions.level:
                 numbers = jnp.where(marks.bits == 0, NONE, jnp.stack(marks[:2]))
-                ends = jax.vmap(lambda t, number: self._moved(functions, t, number, safe))(ends, numbers)
-            counts = (marks.bits >> np.arange(_ORDER, dtype=np.int32)[:, None]) % 2 == 1
+                # On the edge itself, a later switch may have an infinite slope.
+                margin = jnp.minimum(32 * self.eps * (1 + jnp.abs(ends)), (ends[1] - ends[0]) / 4)
+                starts = jnp.where(numbers == NONE, safe, ends + jnp.stack([margin[0], -margin[1]]))
+                ends += jax.vmap(functools.partial(self._move, functions))(starts, numbers, matter)
             _, u, slopes = _spread(_NODES, ends[0], ends[1], marks)
             u = jnp.where(counts, u, jnp.sinh(safe))
             weights = (ends[1] - ends[0]) * slopes * _WEIGHTS[:, None].astype(self.dtype)

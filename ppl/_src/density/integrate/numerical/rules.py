@@ -136,8 +136,9 @@ def _slopes(total: Function, has_edges: bool, primals: Any, tangents: Any) -> tu
     is_lost = jnp.isnan(value) | found.lacks_slope | (jnp.isnan(mass) if has_edges else False)
     slope *= jnp.where(value == -jnp.inf, 0, _one(shift, found.lacks_curvature))
     # What moves a jump may have no other way to the result, so the NaN goes to every operand.
-    everything = sum(tangent.sum().astype(value.dtype) for tangent in moving.values())
-    return value, slope + jnp.where(is_lost & (value != -jnp.inf), jnp.nan, 0) * everything
+    everything = sum(jnp.sum(tangent).astype(value.dtype) for tangent in moving.values())
+    is_lost &= value != -jnp.inf
+    return value, slope + jnp.where(is_lost, jnp.nan, 0) * jnp.where(is_lost, everything, 0)
 
 
 @jax.custom_jvp

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import functools
 from collections.abc import Iterator, Mapping, Sequence
 from typing import Any
 
@@ -23,6 +24,7 @@ from ppl._src.ir.flatten import Builder
 from ppl._src.ir.graph import Graph
 from ppl._src.ir.primitives import is_float
 from ppl._src.ir.program import Program
+from ppl._src.ir.rewriting import History, Phase, Rewrite, sweep
 from ppl._src.ir.stage import program_of
 from ppl._src.laws.law import law_of
 
@@ -133,10 +135,22 @@ def _in_columns(model: Model, draw: JaxprEqn) -> Replacement | None:
     return edit.done()
 
 
+def _term_by_term(model: Model, total: JaxprEqn) -> Replacement | None:
+    """So that the last term is found by subtraction, and not by a search."""
+    (var,), (axis, *others) = total.invars, total.params["axes"] or [None]
+    if axis is None or others or not 1 < var.aval.shape[axis] <= MAX_COLUMNS:
+        return None
+    terms = lambda x: (jax.lax.index_in_dim(x, i, axis, False) for i in range(x.shape[axis]))
+    return model.rewrite(total, lambda x: functools.reduce(jnp.add, terms(x)), [var])
+
+
 def by_columns(program: Program, sample: Sequence[Any]) -> Hiding | None:
     """Makes a draw of each of a few combined columns, so that one can be noise and the others hidden."""
     model = Model.of_sampler(program)
     for draw in model.draws():
         if replacement := _in_columns(model, draw):
             model.apply(replacement)
-    return as_it_is(model.program, sample) if model.edits else None
+    if not model.edits:
+        return None
+    sweep(model, Phase("short sums", [Rewrite(["reduce_sum"], _term_by_term)]), History())
+    return as_it_is(model.program, sample)
