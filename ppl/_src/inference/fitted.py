@@ -276,14 +276,12 @@ def _profiles(fit: Fit, function: Function | None, table: Any, z: float) -> list
     numbers = lambda x: flat_floats(function(values(x))) if function else flat_floats(values(x))[report.rows]
     one = compiled_quickly(jax.value_and_grad(lambda x, row: jnp.asarray(numbers(x))[row]), at, np.int32(0))
     estimates = report.estimates.of(function) if function else report.estimates
-    is_restricted = estimates.spread[:, study.optimum.factor.shape[1] :].any(1)[
-        slice(None) if function else report.rows
-    ]
+    beyond = estimates.spread[slice(None) if function else report.rows, study.optimum.factor.shape[1] :]
     found = []
     for row, (error, *wald) in enumerate(table[["std_error", "lower", "upper"]].to_numpy()):
         evaluate = lambda x, row=row: tuple(
             np.asarray(a, float) for a in one(x.astype(at.dtype), np.int32(row))
         )
-        moves = (np.any(evaluate(at)[1]) or np.isnan(error)) and not is_restricted[row]
+        moves = (np.any(evaluate(at)[1]) or np.isnan(error)) and not beyond[row].any()
         found.append(profile_interval(study.objective, study.optimum, evaluate, error, z) if moves else wald)  # type: ignore[arg-type]
     return found

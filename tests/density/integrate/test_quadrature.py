@@ -235,7 +235,7 @@ def test_a_random_program_agrees_with_mpmath(seed):
     assert verdict(seed) == ("right", "")
 
 
-@pytest.mark.parametrize("name", ["a moving edge", "one peak"])
+@pytest.mark.parametrize("name", [pytest.param("a moving edge", marks=pytest.mark.sweep), "one peak"])
 def test_second_derivatives_in_float32(name, float32):
     sampler, reference, (_, y, *_) = CASES[name]
     found = jax.jit(jax.hessian(lambda a: by_quadrature(keyed(sampler))(y, a)))(0.7)

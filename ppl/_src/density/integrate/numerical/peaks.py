@@ -173,7 +173,8 @@ class Peaks(Rule):
             lambda s: ~s[2].all() & (s[0] + 1 < len(self._sizes)), finer, start
         )
         value = jnp.where(jnp.isfinite(peak.height), found + self._log_volume(peak), 0) + peak.height
-        return Search(jnp.where(agrees, value, jnp.nan), (peak, rung))
+        # The coarser grid has proved good enough, so the derivatives use it.
+        return Search(jnp.where(agrees, value, jnp.nan), (peak, jnp.maximum(rung - 1, 0)))
 
     def _followed(self, f: Any, peak: _Peak) -> _Peak:
         """The peak, which moves with the parameters. Any motion gives the same derivatives.
