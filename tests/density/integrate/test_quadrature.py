@@ -224,7 +224,12 @@ CASES = {
 }
 
 
-@pytest.mark.parametrize("name", CASES)
+SLOW = ("three signs", "correlated cells")
+
+
+@pytest.mark.parametrize(
+    "name", [pytest.param(name, marks=[pytest.mark.sweep] * (name in SLOW)) for name in CASES]
+)
 def test_value_and_slope(name):
     sampler, reference, points = CASES[name]
     check(keyed(sampler), reference, points, tolerance=1e-8, transform=by_quadrature)
