@@ -90,7 +90,7 @@ class Fit(_Fields):
 
     @property
     def converged(self) -> bool | None:
-        """Whether the fit ended within 0.05 standard errors of an optimum; None with minibatches."""
+        """Whether the fit ended within 0.05 standard errors of an optimum; None if it has no errors."""
         return report_of(self).converged
 
     @property

@@ -261,7 +261,7 @@ def polished(objective: Objective, x: np.ndarray) -> Optimum:
     value, gradient = objective(x)
     if x.size > MAX_HESSIAN:
         none = np.zeros((x.size, 0))
-        return Optimum(x, value, None, none, none, float(np.abs(gradient).max()))
+        return Optimum(x, value, None, none, none, 0.0)
     for _ in range(_NEWTON_STEPS):
         found = _examined(objective, x, value, gradient, is_stuck=False)
         if (better := _newton(objective, found, gradient)) is None:

@@ -90,7 +90,13 @@ def reported(
     size = optimum.position.size - optimum.flat.shape[1] + restricted
     notes = [*_notes(study, estimates, rows), *notes]
     report = Report(
-        estimates, rows, optimum.has_converged, notes=notes, size=size, restricted=restricted, **facts
+        estimates,
+        rows,
+        None if optimum.factor is None else optimum.has_converged,
+        notes=notes,
+        size=size,
+        restricted=restricted,
+        **facts,
     )
     errors = (
         None if optimum.factor is None else jax.device_put(shaped_like(estimates.values, estimates.errors))

@@ -308,6 +308,24 @@ def test_a_hidden_draw_may_not_smear_an_atom():
         by_quadrature(sampler)(np.array([0.5, 0.5]))
 
 
+@pytest.mark.parametrize("kind", ["count", "censored"])
+def test_a_gap_with_atoms_is_not_taken_for_a_real_number(kind):
+    def step(last, key):
+        if kind == "count":
+            return (random.poisson(key, 1 + last / 2).astype(float),) * 2
+        return (jnp.maximum(last / 2 + random.normal(key), 0),) * 2
+
+    if kind == "count":
+        expected = -1 + np.log(stats.poisson.pmf(COUNTS, 1.5) @ stats.poisson.pmf(2, 1 + COUNTS / 2))
+    else:
+        expected = NORMAL.logpdf(1) + over_normal(lambda z: NORMAL.pdf(2 - max(0.5 + z, 0) / 2), [-0.5])
+    sampler = lambda key: lax.scan(step, 0.0, random.split(key, 3))[1][::2]
+    try:
+        assert by_quadrature(sampler)(np.array([1.0, 2.0])) == pytest.approx(expected, abs=1e-8)
+    except ppl.NoDensityError:
+        assert kind == "censored"
+
+
 def test_what_misses_the_tolerance_is_nan():
     teeth = keyed(lambda k, rate: jnp.sin(rate * random.normal(next(k))) + 0.1 * random.normal(next(k)))
     assert np.isnan(by_quadrature(teeth)(0.3, 1e4))

@@ -3,7 +3,8 @@
 from __future__ import annotations
 
 import functools
-from collections.abc import Iterable, Sequence
+from collections.abc import Callable, Iterable, Sequence
+from typing import Any
 
 from jax.extend.core import JaxprEqn, Var
 
@@ -33,6 +34,13 @@ def moving_with(circuit: Circuit, roots: Iterable[Var]) -> set[Var]:
 
 def sliding_atom(where: Location | None) -> Refusal:
     return Refusal("a hidden draw moves a value that has no continuous noise of its own", where)
+
+
+def recovered(density: Density | Marginal, is_wanted: Callable[[Law], bool]) -> list[Any]:
+    """The values that the sample gives to the draws of some laws."""
+    density = density if isinstance(density, Density) else density.at_first_labels()
+    cells = (density.derivation.cells[draw.outvars[0]] for draw in density.draws if is_wanted(law_of(draw)))
+    return [cell.value for cell in cells if cell.given is not NONE]
 
 
 def _keeps_atoms(law: Law, step: JaxprEqn) -> bool:

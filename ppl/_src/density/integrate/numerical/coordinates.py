@@ -70,7 +70,7 @@ def type_of(draw: Draw) -> jax.ShapeDtypeStruct:
     """The type of a hidden draw's coordinates."""
     if draw.law.gives_labels and math.isfinite(_least(draw)):
         return jax.ShapeDtypeStruct(draw.shape, jnp.result_type(float))
-    if draw.law.discrete or draw.law.atoms:
+    if draw.law.discrete or draw.law.atoms or draw.law.support.varies:
         raise Refusal(f"no rule integrates over a hidden `{draw.law.name}` draw", draw.location)
     return jax.ShapeDtypeStruct(
         supports.unconstrained_shape(draw), jnp.promote_types(draw.dtype, jnp.float32)

@@ -54,13 +54,13 @@ def _noises(simulator: Simulator, names: Sequence[str], for_laplace: bool) -> It
     yield from (best.difference(in_order[:count]) for count in range(1, len(in_order) + 1))
 
 
-def _guesses(hiding: Hiding, for_laplace: bool) -> Iterator[Hiding]:
+def _guesses(hiding: Hiding, for_laplace: bool, hides_noise: bool) -> Iterator[Hiding]:
     """Labels are left to the engine, unless that fails."""
     simulator, seen = hiding.simulator, set()
     upstream = frozenset().union(*(simulator.sources[simulator.names[name]] for name in hiding.sample))
     noises = list(_noises(simulator, list(hiding.sample), for_laplace))
-    for part, hides_labels in itertools.product((noises[:2], noises[2:]), (False, True)):
-        for noise in part:
+    for hides_labels in (False, True):
+        for noise in noises[2:] if hides_noise else noises[:2]:
             draws = tuple(
                 d for d in simulator.draws if d in upstream - noise and (hides_labels or not d.is_label)
             )
@@ -98,10 +98,13 @@ def _integrands(guess: Hiding, for_laplace: bool) -> list[Integrand]:
     return found
 
 
-def integrands(start: Hiding, for_laplace: bool) -> Iterator[Integrand]:
-    """Ways to hide draws besides the gaps of `start`, best first."""
+def integrands(start: Hiding, for_laplace: bool, hides_noise: bool) -> Iterator[Integrand]:
+    """Ways to hide draws besides the gaps of `start`, best first.
+
+    With `hides_noise`, they hide some of the draws that seemed to be the outputs' noise.
+    """
     has_labels, derived = any(draw.is_label for draw in start.simulator.draws), 0
-    for guess in itertools.islice(_guesses(start, for_laplace), MAX_GUESSES):
+    for guess in itertools.islice(_guesses(start, for_laplace, hides_noise), MAX_GUESSES):
         yield from (found := _integrands(guess, for_laplace))
         derived += bool(found)
         if derived > has_labels:  # another choice of noise would tie the same draws together

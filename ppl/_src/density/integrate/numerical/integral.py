@@ -122,8 +122,17 @@ class Integral:
 
 def _plans(method: Method, program: Program, sample: Sequence[Any], refusals: list[Refusal]) -> Iterator[Any]:
     is_laplace = method.name == LAPLACE
-    for form in (*[starts.with_states] * is_laplace, starts.as_it_is, starts.with_gaps, starts.by_columns):
-        for integrand in integrands(start, is_laplace) if (start := form(program, sample)) else ():
+    forms = [
+        *[(starts.with_states, False)] * is_laplace,
+        (starts.as_it_is, False),
+        (starts.with_gaps, False),
+        (starts.as_it_is, True),
+        (starts.by_columns, False),
+        (starts.by_columns, True),
+    ]
+    made = functools.cache(lambda form: form(program, sample))
+    for form, hides_noise in forms:
+        for integrand in integrands(made(form), is_laplace, hides_noise) if made(form) else ():
             try:
                 if is_laplace or (method.takes_gaussians and is_gaussian(integrand.hiding)):
                     yield Laplace(integrand)

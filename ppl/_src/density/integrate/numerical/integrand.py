@@ -13,15 +13,21 @@ import numpy as np
 from jax import lax
 from jax.extend.core import Var
 
+from ppl._src.analysis.masks import NONE
 from ppl._src.analysis.ranges import REALS, Ranges
 from ppl._src.density import supports
 from ppl._src.density.integrate.discrete.marginal import Marginal
 from ppl._src.density.integrate.numerical import coordinates
-from ppl._src.density.integrate.numerical.atoms import moving_with, require_still_atoms, sliding_atom
+from ppl._src.density.integrate.numerical.atoms import (
+    moving_with,
+    recovered,
+    require_still_atoms,
+    sliding_atom,
+)
 from ppl._src.density.inverted import Density
 from ppl._src.density.pipeline import density_of
 from ppl._src.density.simulator import Draw, Simulator
-from ppl._src.errors import Location
+from ppl._src.errors import Location, Refusal
 from ppl._src.ir.graph import Graph
 from ppl._src.ir.markers import draw_p
 from ppl._src.ir.primitives import is_float
@@ -113,8 +119,10 @@ class Hiding:
         """A name's value with its gaps filled in, and the log-Jacobian of each."""
         var, mask = self.simulator.names[name], self.gaps[name]
         span, flat, places = self._ranges[var], jnp.ravel(self.sample[name]), np.flatnonzero(mask)
+        if span.is_integer and not np.isfinite(span.low):
+            raise Refusal("a whole number that would be summed over has no known least value")
         if span.is_integer:
-            x, slopes = jnp.round(u) + (span.low if np.isfinite(span.low) else 0), jnp.ones_like(u)
+            x, slopes = jnp.round(u) + span.low, jnp.ones_like(u)
         elif span[:2] == REALS[:2] or mask.all():
             shown = np.flatnonzero(~mask)  # the search starts from a neighbour's value
             near = shown[np.maximum(np.searchsorted(shown, places) - 1, 0)] if shown.size else None
@@ -140,7 +148,20 @@ class Hiding:
         given = dict(zip(fed.inputs[1:], arrays))
         density = density_of(fed.computing([*self._part(0), *weights]).given(given), sample)
         require_still_atoms(density, [var for var, draw in zip(given, self.draws) if not draw.law.discrete])
+        checked = dict(zip(self.sample, density.checked or ())) if isinstance(density, Density) else {}
+        if any(checked.get(name, NONE) is not NONE for name in self.gaps):
+            raise Refusal("a value that would be integrated over has no noise of its own")
         return density, [*own, *(jacobian for _, jacobian in filled.values())]
+
+
+class _Joint(NamedTuple):
+    """Terms, and which are masses; the places of atoms; the values of draws, and of those with atoms."""
+
+    terms: list[Any]
+    flags: list[Any]
+    places: list[Any]
+    values: list[Any]
+    massive: list[Any]
 
 
 class Integrand:
@@ -156,33 +177,34 @@ class Integrand:
         self.hiding, self.unknowns = hiding, hiding.unknowns
         self.types = [unknown.type for unknown in self.unknowns]
 
-        def joint(*arrays: Any) -> tuple[list[Any], list[Any], list[Any], list[Any]]:
+        def joint(*arrays: Any) -> _Joint:
             density, own = hiding.assuming(*arrays)
             self.dtype, self.mixed_draws = density.dtype, density.mixed_draws
-            is_plain, recovered = isinstance(density, Density), []
             if isinstance(density, Density):
-                shares = [share[1:] for share in (density.output_shares() if by_output else density.shares())]
-                cells = (density.derivation.cells[draw.outvars[0]] for draw in density.draws)
-                recovered = [cell.value for cell in cells if cell.top()]
+                shares = density.output_shares() if by_output else density.shares()
+                terms, flags = [term for _, term, _ in shares], [flag for _, _, flag in shares]
             else:
                 terms = density.per_element() if by_output else [term for _, term, _ in density.shares()]
-                shares = [(term, None) for term in terms]
-            shares += [(term, None) for term in own]
-            places = [atom.place for atom in density.atoms()] if self.mixed_draws else []
-            flags = [False if is_mass is None else is_mass for _, is_mass in shares]
-            return (
-                [jnp.asarray(term, self.dtype) for term, _ in shares],
-                flags,
-                places,
-                recovered if is_plain else [*arrays],
+                flags = [None] * len(terms)
+            return _Joint(
+                [jnp.asarray(term, self.dtype) for term in (*terms, *own)],
+                [False if flag is None else flag for flag in (*flags, *[None] * len(own))],
+                [atom.place for atom in density.atoms()] if self.mixed_draws else [],
+                recovered(density, bool) if isinstance(density, Density) else [*arrays],
+                recovered(density, lambda law: law.discrete or bool(law.atoms)) if hiding.gaps else [],
             )
 
         program, shapes = program_of(joint, *self.types)
-        terms, flags, places, recovered = jax.tree.unflatten(jax.tree.structure(shapes), program.outputs)
-        moving = moving_with(program, (v for v, u in zip(program.inputs, self.unknowns) if not u.is_count))
-        if not moving.isdisjoint(places):
+        terms, flags, places, values, massive = jax.tree.unflatten(
+            jax.tree.structure(shapes), program.outputs
+        )
+        reals = [var for var, unknown in zip(program.inputs, self.unknowns) if not unknown.is_count]
+        if not (moving := moving_with(program, reals)).isdisjoint(places):
             raise sliding_atom(location_of(self.mixed_draws[0]))
-        self.has_fixed_support = moving.isdisjoint(recovered)
+        gaps = (var for var in program.inputs[len(hiding.draws) :] if var in reals)
+        if not program.descendants(gaps, lambda step: step.outvars[0].aval.dtype != bool).isdisjoint(massive):
+            raise Refusal("a value that would be integrated over has atoms", self.unknowns[-1].location)
+        self.has_fixed_support = moving.isdisjoint(values)
         if program.descendants(program.inputs).isdisjoint(flags):
             self.whole = program.computing(terms)
         else:
