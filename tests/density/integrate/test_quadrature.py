@@ -112,6 +112,13 @@ CASES = {
         ),
         [np.array([100, 100, 100.1, 0])],
     ),
+    "a population": (
+        lambda k, a: random.binomial(next(k), random.poisson(next(k), 20 * a).astype(float), 0.3, (2,)),
+        lambda y, a: special.logsumexp(
+            stats.poisson.logpmf(COUNTS, 20 * a) + stats.binom.logpmf(y, COUNTS[:, None], 0.3).sum(1)
+        ),
+        [np.array([60.0, 55]), np.array([3.0, -1]), np.array([0.5, 2])],
+    ),
     "a kink": (
         lambda k, a: random.poisson(next(k), 1 + a * jax.nn.relu(random.normal(next(k)))),
         lambda y, a: over_normal(lambda z: stats.poisson.pmf(y, 1 + a * max(z, 0)), [0]),

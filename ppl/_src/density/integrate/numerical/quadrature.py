@@ -23,6 +23,7 @@ from ppl._src.density.integrate.numerical.shapes import is_log_concave
 from ppl._src.density.integrate.numerical.sharing import Block
 from ppl._src.density.integrate.numerical.switches import Switches, switching_steps
 from ppl._src.errors import Cause, Refusal
+from ppl._src.ir.primitives import COMPARISONS
 
 MAX_DEPTH, MAX_PEAKED_DEPTH = 3, 5  # dimensions, of a block and of all those around it
 MAX_BLOCKS = 2**20  # for panels, each of which keeps a few kilobytes
@@ -127,6 +128,8 @@ class Quadrature:
     def _switches(self, strand: Strand, values: Values) -> Switches | None:
         first = len(self.integrand.program.outputs)
         own = {step: i for i, step in enumerate(self._steps, first) if strand.owners[i] is not None}
+        if self.integrand.unknowns[strand.unknown].is_count:  # roundings flip between any two counts
+            own = {step: i for step, i in own.items() if step.primitive.name in COMPARISONS}
         inner = (other for other in self._strands if other is not strand and other not in values)
         reads_inner = any(other.owners[i] is not None for other in inner for i in own.values())
         settings = [None, (-_FAR, 0), (_FAR, 2)] if reads_inner else [None]
