@@ -206,6 +206,9 @@ class Panels(Rule):
 
         start = panel.before, panel.after, marks.inside
         before, after, number = lax.while_loop(lambda bracket: is_open(*bracket[:2]).any(), halved, start)
+        # Rounding may put the integrand's jump a little off its switch, so a cut that near moves with it too.
+        is_near = panel.high - panel.low < 4096 * self.eps * (1 + jnp.abs(middle))
+        number = jnp.where(~flips & is_near, jnp.minimum(marks.low, marks.high), number)
         return jnp.where(flips, before, middle), jnp.where(flips, after, middle), number
 
     def _is_tiny(self, panel: _Panel) -> Any:
