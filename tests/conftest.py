@@ -25,13 +25,13 @@ compile_quickly(True)
 
 @pytest.hookimpl(tryfirst=True)
 def pytest_collection_modifyitems(items):
-    """A test of over ten cases is a sweep: `make test` runs every third, and `make test-all` the rest."""
+    """A test of over ten cases is a sweep: `make test` runs every fourth, and `make test-all` the rest."""
     cases = collections.defaultdict(list)
     for item in items:
         cases[item.nodeid.partition("[")[0]].append(item)
     for group in cases.values():
         for index, item in enumerate(group):
-            if len(group) > 10 and index % 3:
+            if len(group) > 10 and index % 4:
                 item.add_marker(pytest.mark.sweep)
 
 
