@@ -9,8 +9,10 @@ import numpy as np
 from jax.extend.core import JaxprEqn, Var
 
 from ppl._src.analysis.layout import Layout, layout_of
+from ppl._src.ir.flatten import flatten
 from ppl._src.ir.graph import COPIES, Graph
-from ppl._src.ir.primitives import CUMULATIVE, ELEMENTWISE, IDENTITIES, REDUCING, is_key
+from ppl._src.ir.primitives import CUMULATIVE, ELEMENTWISE, IDENTITIES, REDUCING, body_of, is_key
+from ppl._src.ir.program import Program
 
 
 def followed(equations: Iterable[JaxprEqn], graph: Graph, start: dict[Var, int]) -> dict[Var, int] | None:
@@ -26,6 +28,8 @@ def followed(equations: Iterable[JaxprEqn], graph: Graph, start: dict[Var, int])
 
 def axis_after(equation: JaxprEqn, graph: Graph, operands: dict[int, int]) -> int | None:
     """The output's axis, given the axis of some operands by position; None if its indices get mixed."""
+    if (body := body_of(equation)) is not None:
+        return _through_call(flatten(body), operands)
     name, layout = equation.primitive.name, layout_of(equation, graph)
     if (
         layout
@@ -50,6 +54,12 @@ def gathered(equation: JaxprEqn, graph: Graph, index: int, array: Any, reduction
         shape[after] = array.shape[axis]
     reduced = getattr(array, reduction)(tuple(axis for axis in range(array.ndim) if axis not in kept))
     return reduced.transpose(np.argsort(list(kept.values())).tolist()).reshape(shape)
+
+
+def _through_call(body: Program, operands: dict[int, int]) -> int | None:
+    inner = followed(body.equations, Graph(body), {body.inputs[i]: axis for i, axis in operands.items()})
+    found = {inner.get(var) for var in body.outputs} if inner else set()
+    return found.pop() if len(found) == 1 else None
 
 
 def _through_layout(layout: Layout, operands: dict[int, int]) -> int | None:
