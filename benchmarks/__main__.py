@@ -2,7 +2,7 @@
 
 python -m benchmarks                      everything but the posteriors
 python -m benchmarks --data FOLDER        everything
-python -m benchmarks flows loops/garch    a group and a case; the other rows keep their figures
+python -m benchmarks flows tuned/garch    a group and a case; the other rows keep their figures
 """
 
 import argparse

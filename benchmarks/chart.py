@@ -1,4 +1,4 @@
-"""Draws every ratio that has a target, in one panel for each group."""
+"""Draws every ratio to a peer, in one panel for each group."""
 
 import importlib
 from pathlib import Path
@@ -6,26 +6,23 @@ from pathlib import Path
 from matplotlib import ticker
 from matplotlib.axes import Axes
 from matplotlib.figure import Figure
-from matplotlib.lines import Line2D
 
 from benchmarks.page import PAGE, ratio_text, rows_of
 from benchmarks.rows import Row
 from benchmarks.running import GROUPS, Results
 
 CHART = PAGE.parent / "images" / "performance.png"
-_MET, _MISSED = {"color": "#2a6fbb", "marker": "o"}, {"color": "#d1600a", "marker": "D"}
-_TARGET = {"color": "#222222", "marker": "|", "markersize": 11, "markeredgewidth": 1.6}
+_FASTER, _SLOWER = {"color": "#2a6fbb", "marker": "o"}, {"color": "#d1600a", "marker": "D"}
 _LEAST = 1 / 200  # a smaller ratio is drawn here
 _HEADING = 1.6  # rows of height
 
 
 def _panel(axes: Axes, group: str, rows: list[Row]) -> None:
     for y, row in enumerate(rows):
-        style = _MET if row.is_met else _MISSED
+        style = _FASTER if row.ratio <= 1 else _SLOWER
         shown = max(row.ratio, _LEAST)
         axes.plot([1, shown], [y, y], color=style["color"], alpha=0.35, linewidth=2)
         axes.plot(shown, y, markersize=5.5, zorder=3, **style)
-        axes.plot(row.limit, y, **_TARGET)
         where = axes.get_yaxis_transform()
         axes.text(
             1.01, y, ratio_text(row.ratio), transform=where, va="center", size=8.5, color=style["color"]
@@ -40,7 +37,8 @@ def _panel(axes: Axes, group: str, rows: list[Row]) -> None:
 
 
 def draw(results: Results, path: Path = CHART) -> None:
-    groups = {group: [row for row in rows_of(results, group) if row.limit] for group in GROUPS}
+    has_peer = lambda row: row.peer != "a tenth of the data"
+    groups = {g: list(filter(has_peer, rows_of(results, g))) for g in GROUPS if g != "overheads"}
     groups = {group: rows for group, rows in groups.items() if rows}
     if not groups:
         return
@@ -54,7 +52,4 @@ def draw(results: Results, path: Path = CHART) -> None:
     axes.xaxis.set_major_formatter(ticker.FixedFormatter(["1/100", "1/30", "1/10", "1/3", "1", "3", "10"]))
     axes.xaxis.set_minor_locator(ticker.NullLocator())
     axes.set_xlabel("ppl's cost as a multiple of its peer's (left is better)", size=9.5)
-    styles = {"target met": _MET, "target missed": _MISSED, "target": _TARGET}
-    handles = [Line2D([], [], linestyle="", label=label, **style) for label, style in styles.items()]
-    figure.legend(handles=handles, loc="outside upper right", ncols=3, frameon=False, fontsize=9.5)
     figure.savefig(path, dpi=100, bbox_inches="tight")

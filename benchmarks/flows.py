@@ -11,7 +11,7 @@ from flowjax.flows import masked_autoregressive_flow
 from jax import nn, random
 
 import ppl
-from benchmarks.loops import normal_terms
+from benchmarks.catalogue.common import normal_sum
 from benchmarks.rows import Entrant, Peer, race, race_sampler
 
 TITLE = "Flows and matrices"
@@ -77,7 +77,7 @@ def spline_coupling():
 
 
 def scored(work, sampler, by_distrax, layers, **budget):
-    peer = Peer("distrax", lambda layers, y: by_distrax(layers).log_prob(y).sum(), 1.1)
+    peer = Peer("distrax", lambda layers, y: by_distrax(layers).log_prob(y).sum())
     with jax.enable_x64(False):
         return race_sampler(work, sampler, [peer], layers, **budget)
 
@@ -89,7 +89,7 @@ def drawn(work, sampler, by_distrax, layers, **budget):
     own = lambda layers, key: bound(*by_distrax(layers).sample_and_log_prob(seed=key, sample_shape=BATCH))
     with jax.enable_x64(False):
         ours, theirs = (Entrant(f, layers, random.key(0)) for f in (derived, own))
-        return race(work, ours, {Peer("distrax", own, 1.1): theirs}, **budget)
+        return race(work, ours, {Peer("distrax", own): theirs}, **budget)
 
 
 def masked_coupling():
@@ -127,7 +127,7 @@ def autoregressive(work, transformer=None, **budget):
         own = lambda weights, y, masks: eqx.combine(weights, masks, static).log_prob(y).sum()
         arguments = weights, random.normal(random.key(1), (BATCH, 64)), masks
         ours = Entrant(derived, *arguments)
-        return race(work, ours, {Peer("FlowJAX", own, 1.1): Entrant(own, *arguments)}, **budget)
+        return race(work, ours, {Peer("FlowJAX", own): Entrant(own, *arguments)}, **budget)
 
 
 def masked_autoregressive():
@@ -139,15 +139,38 @@ def autoregressive_spline():
     return autoregressive("the same with splines, 9 bins", spline)
 
 
+def plain_coupling():
+    def network(layer, a):
+        return jnp.split(jnp.tanh(a @ layer[0]) @ layer[1], 2, 1)
+
+    def sampler(key, layers):
+        a, b = jnp.split(random.normal(key, (15_625, 64)), 2, 1)
+        for layer in layers:
+            shift, log_scale = network(layer, a)
+            a, b = b * jnp.exp(log_scale) + shift, a
+        return jnp.concatenate([a, b], 1)
+
+    def by_hand(layers, y):
+        (a, b), total = jnp.split(y, 2, 1), 0.0
+        for layer in reversed(layers):
+            shift, log_scale = network(layer, b)
+            a, b, total = b, (a - shift) * jnp.exp(-log_scale), total - log_scale.sum()
+        return total + normal_sum(a, 1.0) + normal_sum(b, 1.0)
+
+    rng = np.random.default_rng(0)
+    layers = [(rng.normal(size=(32, 32)) / 8, rng.normal(size=(32, 64)) / 30) for _ in range(10)]
+    return race_sampler(
+        "10-layer coupling flow, 15,625 by 64", sampler, [Peer("hand-written", by_hand)], layers
+    )
+
+
 def matrix():
     def by_hand(w, y):
-        return normal_terms(jnp.linalg.solve(w.T, y.T), 1.0).sum() - len(y) * jnp.linalg.slogdet(w)[1]
+        return normal_sum(jnp.linalg.solve(w.T, y.T), 1.0) - len(y) * jnp.linalg.slogdet(w)[1]
 
     sampler = lambda key, w: random.normal(key, (10_000, 256)) @ w
     weights = np.random.default_rng(0).normal(size=(256, 256))
-    return race_sampler(
-        "`x @ W`, 10,000 by 256", sampler, [Peer("`solve` and `slogdet`", by_hand, 1.1)], weights
-    )
+    return race_sampler("`x @ W`, 10,000 by 256", sampler, [Peer("`solve` and `slogdet`", by_hand)], weights)
 
 
 CASES = {
@@ -159,6 +182,7 @@ CASES = {
         autoregressive_spline,
         sampled_coupling,
         sampled_spline,
+        plain_coupling,
         matrix,
     )
 }

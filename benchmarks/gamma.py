@@ -40,19 +40,17 @@ def check_gamma(name, draws, alpha):
     require_uniform(name, special.gammainc(alpha[:20_000], np.asarray(draws)[:20_000]), alpha[:20_000])
 
 
-def timed(work, competitors, alpha, leads, check=check_gamma):
-    """`leads` holds how many times faster than each peer ppl should be, in float32 and in float64."""
+def timed(work, competitors, alpha, check=check_gamma):
     for name, function in competitors.items():
         draws = jax.block_until_ready(function())
         if name != APPROXIMATE:
             check(name, draws, alpha.astype(float))
-    return rows(work, compare(competitors, budget=1.5), alpha.dtype, leads)
+    return rows(work, compare(competitors, budget=1.5), alpha.dtype)
 
 
-def rows(work, seconds, dtype, leads):
+def rows(work, seconds, dtype):
     own = seconds.pop("ppl")
-    limit = lambda name: 1 / leads[name][int(dtype == np.float64)] if name in leads else None
-    return [Row(f"{work}, {dtype}", name, own, theirs, limit(name)) for name, theirs in seconds.items()]
+    return [Row(f"{work}, {dtype}", name, own, theirs) for name, theirs in seconds.items()]
 
 
 def by_numpy(alpha):
@@ -70,15 +68,14 @@ def million(dtype):
         )
     competitors["TFP"] = jitted(lambda key, a: tfd.Gamma(a, dtype.type(1)).sample(seed=key), key, alpha)
     competitors["NumPy"] = by_numpy(alpha)
-    leads = {"JAX": (25, 8), APPROXIMATE: (1, 1), "TFP": (8, 3), "NumPy": (1.5, 1)}
-    return timed("1e6 draws", competitors, alpha, leads)
+    return timed("1e6 draws", competitors, alpha)
 
 
 def odd_size(dtype):
     """A size that no number of threads divides, where XLA's kernels are apt to lose their vectorisation."""
     alpha = shapes(1_000_003, dtype)
     competitors = {"ppl": jitted(ppl.random.gamma, jax.random.key(0), alpha), "NumPy": by_numpy(alpha)}
-    return timed("1,000,003 draws", competitors, alpha, {})
+    return timed("1,000,003 draws", competitors, alpha)
 
 
 def with_gradients(alpha):
@@ -98,7 +95,7 @@ def gradient(dtype):
             raise ValueError(f"{name} has another gradient")
 
     alpha = shapes(50_000, dtype)
-    return timed("5e4 draws with gradients", with_gradients(alpha), alpha, {"JAX": (100, 50)}, check)
+    return timed("5e4 draws with gradients", with_gradients(alpha), alpha, check)
 
 
 def print_first_call(library, dtype):
@@ -109,19 +106,19 @@ def print_first_call(library, dtype):
 def first_call(dtype):
     code = "from benchmarks import gamma; gamma.print_first_call('{}', '{}')"
     calls = {name: in_new_process(code.format(name, dtype)) for name in LIBRARIES}
-    return rows("first call with gradients", interleaved(calls, 0, min_rounds=2), dtype, {"JAX": (1, 1)})
+    return rows("first call with gradients", interleaved(calls, 0, min_rounds=2), dtype)
 
 
 def thousand(dtype):
     alpha = shapes(1000, dtype)
     competitors = both(lambda library: library.gamma, jax.random.key(0), alpha)
-    return timed("1,000 draws", competitors, alpha, {"JAX": (3, 3)})
+    return timed("1,000 draws", competitors, alpha)
 
 
 def vmap(dtype):
     keys, alpha = jax.random.split(jax.random.key(0), 10_000), shapes(10_000, dtype)
     competitors = both(lambda library: jax.vmap(library.gamma), keys, alpha)
-    return timed("`vmap` over 1e4 keys", competitors, alpha, {"JAX": (5, 5)})
+    return timed("`vmap` over 1e4 keys", competitors, alpha)
 
 
 def dirichlet(dtype):
@@ -131,7 +128,7 @@ def dirichlet(dtype):
 
     alpha = shapes((100_000, 10), dtype)
     competitors = both(lambda library: library.dirichlet, jax.random.key(0), alpha)
-    return timed("`dirichlet`, 1e5 by 10", competitors, alpha, {"JAX": (15, 6)}, check)
+    return timed("`dirichlet`, 1e5 by 10", competitors, alpha, check)
 
 
 def scalar_loop(dtype):
@@ -143,7 +140,7 @@ def scalar_loop(dtype):
         return lambda key, alpha: jax.lax.scan(step, key, alpha)[1]
 
     alpha = shapes(1000, dtype)
-    return timed("1,000 scalar draws in a `scan`", both(chain, jax.random.key(0), alpha), alpha, {})
+    return timed("1,000 scalar draws in a `scan`", both(chain, jax.random.key(0), alpha), alpha)
 
 
 def in_both_widths(case):

@@ -19,7 +19,7 @@ def _rows(work, sampler, method, peer, arguments_for, size):
     memory = (entrant.compiled.memory_analysis().temp_size_in_bytes for entrant in (ours, tenth))
     return [
         *race(work, ours, {peer: Entrant(peer.log_density, *arguments)}),
-        Row(f"{work}: temporary memory", "a tenth of the data", *memory, 12, "B"),
+        Row(f"{work}: temporary memory", "a tenth of the data", *memory, "B"),
     ]
 
 
@@ -57,7 +57,7 @@ def logistic():
             logistic_sampler, p, rng.normal(size=(rows, 3)), rng.integers(0, rows // ROWS_IN_GROUP, rows)
         )
 
-    peer = Peer("hand-written adaptive Gauss-Hermite", logistic_by_hand, 1.5)
+    peer = Peer("hand-written adaptive Gauss-Hermite", logistic_by_hand)
     return _rows(
         "logistic, 1e6 rows in 1e4 groups", logistic_sampler, "quadrature", peer, arguments_for, 10**6
     )
@@ -100,7 +100,7 @@ def volatility_by_hand(p, y, times):
 def volatility():
     p = {"mu": -1.0, "phi": 0.95, "sigma": 0.25}
     arguments_for = lambda steps: simulated(volatility_sampler, p, np.arange(steps))
-    peer = Peer("hand-written Laplace", volatility_by_hand, 1.5)
+    peer = Peer("hand-written Laplace", volatility_by_hand)
     return _rows(
         "stochastic volatility, 1e5 steps", volatility_sampler, "laplace", peer, arguments_for, 10**5
     )

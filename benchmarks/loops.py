@@ -39,48 +39,10 @@ def autoregression():
         numpyro_scan(step, jnp.zeros(5), y)
 
     peers = [
-        Peer("hand-vectorised", vectorised, 1.2),
-        Peer("NumPyro's `scan`", lambda p, y: log_density(model, (p, y), {}, {})[0], 1 / 10),
+        Peer("hand-vectorised", vectorised),
+        Peer("NumPyro's `scan`", lambda p, y: log_density(model, (p, y), {}, {})[0]),
     ]
     return race_sampler("AR(5), 1e5 steps", ar_sampler, peers, (np.array([0.5, -0.2, 0.1, 0.1, -0.1]), 0.7))
 
 
-def garch_sampler(key, p, steps=STEPS):
-    def step(variance, noise):
-        y = jnp.sqrt(variance) * noise
-        return p[0] + p[1] * y**2 + p[2] * variance, y
-
-    return lax.scan(step, 1.0, random.normal(key, (steps,)))[1]
-
-
-def garch():
-    def by_hand(p, y):
-        variances = lax.scan(lambda v, y: (p[0] + p[1] * y**2 + p[2] * v, v), 1.0, y)[1]
-        return normal_terms(y, variances).sum()
-
-    return race_sampler(
-        "GARCH(1,1), 1e5 steps", garch_sampler, [Peer("hand-written `scan`", by_hand, 1.1)], (0.2, 0.3, 0.5)
-    )
-
-
-def arma():
-    def sampler(key, p):
-        def step(carry, error):
-            y = p[0] * carry[0] + p[1] * carry[1] + error
-            return (y, error), y
-
-        return lax.scan(step, (0.0, 0.0), p[2] * random.normal(key, (STEPS,)))[1]
-
-    def by_hand(p, y):
-        def step(carry, y):
-            error = y - p[0] * carry[0] - p[1] * carry[1]
-            return (y, error), error
-
-        return normal_terms(lax.scan(step, (0.0, 0.0), y)[1], p[2] ** 2).sum()
-
-    return race_sampler(
-        "ARMA(1,1), 1e5 steps", sampler, [Peer("hand-written `scan`", by_hand, 1.1)], (0.6, -0.3, 0.5)
-    )
-
-
-CASES = {case.__name__: case for case in (autoregression, garch, arma)}
+CASES = {"autoregression": autoregression}

@@ -200,10 +200,10 @@ def measure(model, work, amount):
     ours, theirs, tenth = seconds["ppl", 10], seconds["hand", 10], "a tenth of the data"
     compiling = entrants["ppl", 10].compiling, entrants["hand", 10].compiling
     return [
-        Row(f"{work}, {amount}", "hand-written", ours, theirs, 1.2, compiling=compiling),
-        Row(f"{work}: time", tenth, ours, seconds["ppl", 1], 12),
+        Row(f"{work}, {amount}", "hand-written", ours, theirs, compiling=compiling),
+        Row(f"{work}: time", tenth, ours, seconds["ppl", 1]),
         Row(f"{work}: the hand-written one's time", tenth, theirs, seconds["hand", 1]),
-        Row(f"{work}: temporary memory", tenth, *memory, 12, unit="B"),
+        Row(f"{work}: temporary memory", tenth, *memory, unit="B"),
     ]
 
 

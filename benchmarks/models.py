@@ -123,7 +123,7 @@ def measure(name: str) -> list[Row]:
     case = MODELS[name]()
     ours, theirs = densities(case)
     entrant = lambda density: Entrant(density, case.latents, case.data)
-    return race(name, entrant(ours), {Peer("NumPyro", theirs, 1): entrant(theirs)})
+    return race(name, entrant(ours), {Peer("NumPyro", theirs): entrant(theirs)})
 
 
 CASES = {"_".join(re.findall(r"\w+", name)): functools.partial(measure, name) for name in MODELS}

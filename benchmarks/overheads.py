@@ -9,7 +9,8 @@ import numpy as np
 from jax import random
 
 import ppl
-from benchmarks.loops import STEPS, ar_sampler, garch_sampler
+from benchmarks.catalogue.series import garch_sampler
+from benchmarks.loops import STEPS, ar_sampler
 from benchmarks.rows import Row, require_agreement
 from benchmarks.timing import compare, in_new_process, interleaved, time_once
 
@@ -39,9 +40,9 @@ def deriving():
     calls = {"trace": trace, "large": derive(10_000), "small": derive(1000), "wide": derive(1000, 10**8)}
     seconds = interleaved({name: functools.partial(measure, name) for name in calls}, 0, 3)
     return [
-        Row("deriving 10,000 equations", "JAX's tracing of them", seconds["large"], seconds["trace"], 3),
-        Row("deriving 10,000 equations", "1,000 equations", seconds["large"], seconds["small"], 12),
-        Row("deriving for 1e8 elements", "10 elements", seconds["wide"], seconds["small"], 1.5),
+        Row("deriving 10,000 equations", "JAX's tracing of them", seconds["large"], seconds["trace"]),
+        Row("deriving 10,000 equations", "1,000 equations", seconds["large"], seconds["small"]),
+        Row("deriving for 1e8 elements", "10 elements", seconds["wide"], seconds["small"]),
     ]
 
 
@@ -55,7 +56,7 @@ def compiling():
         ("GARCH", garch_sampler, (0.2, 0.3, 0.5)),
     ):
         seconds = compare({n: functools.partial(compile_for, sampler, p, n) for n in (100, STEPS)})
-        yield Row(f"deriving and compiling {name}, 1e5 steps", "100 steps", seconds[STEPS], seconds[100], 1.5)
+        yield Row(f"deriving and compiling {name}, 1e5 steps", "100 steps", seconds[STEPS], seconds[100])
 
 
 def repeated_call():
@@ -78,20 +79,16 @@ def repeated_call():
         }
         require_agreement(calls["plain"](), calls["jit"]())
         seconds = compare(calls, budget=1)
-        yield Row(
-            f"`{name}` called again with no `jit`", "under `jit`", seconds["plain"], seconds["jit"], None
-        )
+        yield Row(f"`{name}` called again with no `jit`", "under `jit`", seconds["plain"], seconds["jit"])
 
 
 def importing():
-    code = "import jax, time; t = time.perf_counter(); import ppl; {}; print(time.perf_counter() - t)"
-    calls = {use: in_new_process(code.format(use), "-E") for use in ("pass", "ppl.log_prob")}
-    calls["ppl.log_prob"]()  # writes the bytecode that an installed package has; -E sees that it may
+    code = "import time; {}; t = time.perf_counter(); {}; print(time.perf_counter() - t)"
+    steps = {"ppl": ("import jax", "import ppl; ppl.log_prob"), "jax": ("pass", "import jax")}
+    calls = {name: in_new_process(code.format(*pair), "-E") for name, pair in steps.items()}
+    calls["ppl"]()  # writes the bytecode that an installed package has; -E sees that it may
     seconds = interleaved(calls, 0, min_rounds=3)
-    return [
-        Row("`import ppl`, after `import jax`", "0.1 s", seconds["pass"], 0.1, 1),
-        Row("the same, and loading `ppl.log_prob`", "0.1 s", seconds["ppl.log_prob"], 0.1),
-    ]
+    return [Row("importing `ppl.log_prob`, after JAX", "importing JAX", seconds["ppl"], seconds["jax"])]
 
 
 CASES = {case.__name__: case for case in (deriving, compiling, repeated_call, importing)}

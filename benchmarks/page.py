@@ -1,6 +1,7 @@
 """Writes results between `<!-- name -->` and `<!-- /name -->` in docs/performance.md, and leaves the rest."""
 
 import re
+from statistics import geometric_mean, median
 
 from benchmarks.rows import Row
 from benchmarks.running import GROUPS, Results
@@ -31,14 +32,10 @@ def ratio_text(ratio: float) -> str:
     return f"{ratio:.2f}" if ratio > 0.5 else f"1/{float(f'{1 / ratio:.3g}'):g}"
 
 
-def _target(limit: float) -> str:
-    return f"≤ {round(limit, 2):g}" if limit > 0.5 else f"≤ 1/{1 / limit:.3g}"
-
-
 def table_lines(results: Results, group: str) -> list[str]:
     rows = rows_of(results, group)
     compiles = any(row.compiling for row in rows)
-    table = [["work", "against", "`ppl`", "peer", "ratio", "target", "", "compile: `ppl` / peer"]]
+    table = [["work", "against", "`ppl`", "peer", "ratio", "compile: `ppl` / peer"]]
     for row in rows:
         table.append(
             [
@@ -47,43 +44,43 @@ def table_lines(results: Results, group: str) -> list[str]:
                 _amount(row.ours, row.unit),
                 _amount(row.theirs, row.unit),
                 ratio_text(row.ratio),
-                "" if row.limit is None else _target(row.limit),
-                {None: "", True: "met", False: "**missed**"}[row.is_met],
                 "{:.1f} / {:.1f} s".format(*row.compiling) if row.compiling else "",
             ]
         )
     for name, outcome in _of_group(results, group).items():
         if "error" in outcome:
-            table.append([f"`{name}`", outcome["error"].replace("|", "/"), "", "", "", "", "**failed**", ""])
-    header, *body = (f"| {' | '.join(cells[: 7 + compiles])} |" for cells in table)
-    return [header, "|---" * (7 + compiles) + "|", *body]
+            table.append([f"`{name}`", outcome["error"].replace("|", "/"), "", "", "**failed**", ""])
+    header, *body = (f"| {' | '.join(cells[: 5 + compiles])} |" for cells in table)
+    return [header, "|---" * (5 + compiles) + "|", *body]
 
 
-def _summary(results: Results) -> list[str]:
-    judged = [row for group in GROUPS for row in rows_of(results, group) if row.limit is not None]
-    failures = sum("error" in outcome for outcome in results.values())
+def _machines(results: Results) -> list[str]:
     machines: dict[str, dict[str, None]] = {}
     for name, outcome in results.items():
         if "machine" in outcome:
             machines.setdefault(outcome["machine"], {})[name.partition("/")[0]] = None
-    minutes = sum(outcome.get("seconds", 0) for outcome in results.values()) / 60
-    lines = [
-        f"{sum(row.is_met for row in judged)} of {len(judged)} targets are met."
-        + (f" Cases that failed to run: {failures}." if failures else "")
-        + f" Measuring them took {minutes:.0f} minutes, on:",
-        "",
-    ]
-    return lines + [
+    return [
         f"- {machine}" + (f" ({', '.join(groups)})" if len(machines) > 1 else "")
         for machine, groups in machines.items()
     ]
 
 
+def _summary(results: Results) -> list[str]:
+    """For each half of the catalogue, its ratios in brief."""
+    lines = ["| half | time: geometric mean | median | worst | compile: median | worst |", "|---" * 6 + "|"]
+    for half in ("untuned", "tuned"):
+        if rows := rows_of(results, half):
+            times = [row.ratio for row in rows]
+            compiles = [row.compiling[0] / row.compiling[1] for row in rows if row.compiling]
+            figures = geometric_mean(times), median(times), max(times), median(compiles), max(compiles)
+            lines.append(f"| {half}, {len(rows)} densities | {' | '.join(f'{x:.2f}' for x in figures)} |")
+    return lines
+
+
 def filled(text: str, results: Results) -> str:
-    for name in ("summary", *GROUPS):
-        lines = _summary(results) if name == "summary" else table_lines(results, name)
-        if name != "summary" and not _of_group(results, name):
-            lines = ["Not measured."]
+    parts = {"summary": _summary(results), "machines": _machines(results)}
+    parts |= {g: table_lines(results, g) if _of_group(results, g) else ["Not measured."] for g in GROUPS}
+    for name, lines in parts.items():
         part = "\n\n".join([f"<!-- {name} -->", "\n".join(lines), f"<!-- /{name} -->"])
         text, count = re.subn(f"(?s)<!-- {name} -->.*<!-- /{name} -->", lambda _, part=part: part, text)
         if not count:

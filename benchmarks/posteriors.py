@@ -120,14 +120,14 @@ def one(name, folder):
     for run in () if _measured else runners:  # loads every module
         run(*examples.load(folder, NAMES[0])[:3], jax.random.key(0), num_warmup=10, num_samples=10)
     problem = examples.load(folder, name)
-    _measured[name] = Row(name, "NumPyro", *(seconds_per_thousand(run, problem) for run in runners), 1 / 0.8)
+    _measured[name] = Row(name, "NumPyro", *(seconds_per_thousand(run, problem) for run in runners))
     return [_measured[name]]
 
 
 def overall(folder):
     rows = [_measured.get(name) or one(name, folder)[0] for name in NAMES]
     means = (statistics.geometric_mean(side) for side in zip(*((row.ours, row.theirs) for row in rows)))
-    return [Row("geometric mean", "NumPyro", *means, 1)]
+    return [Row("geometric mean", "NumPyro", *means)]
 
 
 CASES = {name: functools.partial(one, name) for name in NAMES} | {"overall": overall}

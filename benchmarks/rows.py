@@ -15,13 +15,12 @@ from benchmarks.timing import compare
 
 @dataclasses.dataclass(frozen=True)
 class Row:
-    """Two costs, so less is better. The target is met if their ratio is at most `limit`."""
+    """Two costs, so less is better."""
 
     work: str
     peer: str
     ours: float
     theirs: float
-    limit: float | None = None
     unit: str = "s"
     compiling: tuple[float, float] | None = None  # seconds to trace and compile each side
 
@@ -29,15 +28,10 @@ class Row:
     def ratio(self) -> float:
         return self.ours / self.theirs
 
-    @property
-    def is_met(self) -> bool | None:
-        return None if self.limit is None else self.ratio <= self.limit
-
 
 class Peer(NamedTuple):
     name: str
     log_density: Callable[..., Any]
-    limit: float | None
 
 
 class Entrant:
@@ -69,8 +63,8 @@ def race(work: str, ours: Entrant, peers: Mapping[Peer, Entrant], **budget: Any)
         require_agreement(ours.result, entrant.result)
     seconds = compare({"ppl": ours.call} | {peer.name: e.call for peer, e in peers.items()}, **budget)
     return [
-        Row(work, name, seconds["ppl"], seconds[name], limit, compiling=(ours.compiling, entrant.compiling))
-        for (name, _, limit), entrant in peers.items()
+        Row(work, name, seconds["ppl"], seconds[name], compiling=(ours.compiling, entrant.compiling))
+        for (name, _), entrant in peers.items()
     ]
 
 

@@ -19,7 +19,8 @@ from typing import Any
 import jax
 
 GROUPS = (
-    "densities",
+    "untuned",
+    "tuned",
     "loops",
     "flows",
     "measures",

@@ -1,0 +1,92 @@
+"""Regressions on five covariates."""
+
+import jax.numpy as jnp
+from jax import nn, random
+from jax.scipy.special import gammaln, log_ndtr
+
+import ppl
+from benchmarks.catalogue.common import (
+    ROWS,
+    SLOPES,
+    Entry,
+    covariates,
+    normal_sum,
+    safe_log,
+    sum_unless,
+)
+
+
+def linear():
+    sampler = lambda key, p, x: p[0] + x @ p[1] + p[2] * random.normal(key, (ROWS,))
+    by_hand = lambda p, y, x: normal_sum(y - p[0] - x @ p[1], p[2])
+    return Entry("linear regression", sampler, by_hand, (0.5, SLOPES, 0.7), (covariates(),))
+
+
+def heteroscedastic():
+    def by_hand(p, y, x):
+        log_scale = x @ p[1]
+        return normal_sum((y - x @ p[0]) * jnp.exp(-log_scale), 1.0) - log_scale.sum()
+
+    sampler = lambda key, p, x: x @ p[0] + jnp.exp(x @ p[1]) * random.normal(key, (ROWS,))
+    return Entry("regression with a modelled scale", sampler, by_hand, (SLOPES, -SLOPES), (covariates(),))
+
+
+def logistic():
+    sampler = lambda key, p, x: random.bernoulli(key, nn.sigmoid(x @ p))
+    by_hand = lambda p, y, x: nn.log_sigmoid(jnp.where(y, 1.0, -1.0) * (x @ p)).sum()
+    return Entry("logistic regression", sampler, by_hand, SLOPES, (covariates(),))
+
+
+def poisson():
+    def by_hand(p, y, x):
+        eta = p[0] + x @ p[1]
+        return sum_unless(y < 0, y * eta - jnp.exp(eta) - gammaln(y + 1.0))
+
+    sampler = lambda key, p, x: random.poisson(key, jnp.exp(p[0] + x @ p[1]))
+    return Entry("Poisson regression", sampler, by_hand, (1.0, SLOPES), (covariates(),))
+
+
+def gamma():
+    def by_hand(p, y, x):
+        shape, eta = p[0], x @ p[1]
+        terms = (shape - 1) * safe_log(y) - shape * (eta + y * jnp.exp(-eta))
+        return sum_unless(y <= 0, terms) + ROWS * (shape * jnp.log(shape) - gammaln(shape))
+
+    sampler = lambda key, p, x: ppl.random.gamma(key, p[0], (ROWS,)) * jnp.exp(x @ p[1]) / p[0]
+    return Entry("gamma regression", sampler, by_hand, (2.5, SLOPES), (covariates(),))
+
+
+def beta():
+    def sampler(key, p, x):
+        mean = nn.sigmoid(x @ p[1])
+        return random.beta(key, p[0] * mean, p[0] * (1 - mean))
+
+    def by_hand(p, y, x):
+        a, b, outside = p[0] * nn.sigmoid(x @ p[1]), p[0] * nn.sigmoid(-x @ p[1]), (y <= 0) | (y >= 1)
+        y = jnp.where(outside, 0.5, y)
+        terms = (a - 1) * jnp.log(y) + (b - 1) * jnp.log1p(-y) - gammaln(a) - gammaln(b)
+        return sum_unless(outside, terms) + ROWS * gammaln(p[0])
+
+    return Entry("beta regression", sampler, by_hand, (8.0, SLOPES), (covariates(),))
+
+
+def negative_binomial():
+    def sampler(key, p, x):
+        keys = random.split(key)
+        return random.poisson(keys[0], jnp.exp(x @ p[1]) * random.gamma(keys[1], p[0], (ROWS,)) / p[0])
+
+    def by_hand(p, y, x):
+        odds = x @ p[1] - jnp.log(p[0])
+        terms = gammaln(y + p[0]) - gammaln(y + 1.0) + y * odds - (y + p[0]) * nn.softplus(odds)
+        return sum_unless(y < 0, terms) - ROWS * gammaln(p[0])
+
+    return Entry("negative binomial regression", sampler, by_hand, (2.5, SLOPES), (covariates(),))
+
+
+def probit():
+    sampler = lambda key, p, x: x @ p + random.normal(key, (ROWS,)) > 0
+    by_hand = lambda p, y, x: log_ndtr(jnp.where(y, 1.0, -1.0) * (x @ p)).sum()
+    return Entry("probit regression", sampler, by_hand, SLOPES, (covariates(),))
+
+
+ENTRIES = linear, heteroscedastic, logistic, poisson, gamma, beta, negative_binomial, probit
