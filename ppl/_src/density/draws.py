@@ -159,11 +159,11 @@ def _has_infinity(array: Any) -> list[Any]:
     return [(array.max(initial=0) == jnp.inf) | (array.min(initial=0) == -jnp.inf)]
 
 
-_HAS_INFINITY = Mark("has_infinity", _has_infinity, None)
+HAS_INFINITY = Mark("has_infinity", _has_infinity, None)
 
 
 def has_infinity(array: Any) -> Any:
-    return late_p.bind(lax.stop_gradient(array), mark=_HAS_INFINITY, in_axes=())[0]
+    return late_p.bind(lax.stop_gradient(array), mark=HAS_INFINITY, in_axes=())[0]
 
 
 class Score(NamedTuple):

@@ -57,9 +57,11 @@ def derive(
     return eliminate(Density(model, sample), sample, history, integrates)
 
 
-def density_of(program: Program, sample: Sequence[jax.Array], integrates: bool = True) -> Density | Marginal:
+def density_of(
+    program: Program, sample: Sequence[jax.Array], integrates: bool = True, history: History | None = None
+) -> Density | Marginal:
     """`derive`, which raises its refusal."""
-    history = History()
+    history = history or History()
     density = derive(program, sample, history, integrates)
     if density.refusal:
         raise likeliest(density.refusal, history)

@@ -1,13 +1,14 @@
 """Runs BlackJAX's NUTS kernel and its adaptation.
 
-BlackJAX's `window_adaptation` is one uninterruptible call, and compiles the kernel a second time. So its
-parts are joined here into one step, which serves both warmup and sampling.
+BlackJAX's own warmup is one uninterruptible call, and compiles the kernel a second time. So one compiled
+loop serves both warmup and sampling here, and the metric is estimated between its calls.
 """
 
 from __future__ import annotations
 
 import dataclasses
 import functools
+import itertools
 from collections.abc import Callable, Iterator
 from typing import Any, NamedTuple
 
@@ -16,13 +17,18 @@ import jax.numpy as jnp
 import numpy as np
 from jax import lax
 
-from ppl._src.inference.compiling import compiled_quickly
+from ppl._src.inference.compiling import compiled
 from ppl._src.inference.extra import optional
-from ppl._src.inference.running import progress_bar, stretches
+from ppl._src.inference.looped import with_gradient
+from ppl._src.inference.metric import Estimator, Metric
+from ppl._src.inference.running import on_every_core, progress_bar, seeded, stretches
 
 CHAIN_METHODS = ("auto", "vectorised", "sequential")
 _LONGEST_STRETCH = 250
-_MAX_MISFIT = 3.0
+_FIRST_WINDOW, _GROWTH = 10, 1.4
+_LAST_SHARE = 0.2  # of the warmup, in which only the step size adapts
+
+Reports = dict[str, Any]
 
 
 @dataclasses.dataclass(frozen=True)
@@ -31,56 +37,54 @@ class Settings:
     num_samples: int
     target_accept: float
     max_tree_depth: int
-    dense_mass: bool
-    only_if_better: bool  # each window keeps a dense matrix only if it fits well, and better than a diagonal
+    dense_mass: bool | None
     chain_method: str
-    rescues: bool = False  # chains that are stranded a quarter of the way through warmup
+    rescues: bool = False  # chains that are stranded half way through warmup
 
 
 class Chain(NamedTuple):
-    point: Any  # BlackJAX's state: the position, with its log density and gradient
+    """It is at `origin + metric.move(offset)`, and `slope` is the gradient in that offset."""
+
+    origin: Any
+    metric: Metric
+    offset: Any
+    value: Any
+    slope: Any
     step_size: Any
     averaging: Any
-    inverse_mass: Any
-    moments: Any  # of the positions and of the gradients, in this window
+
+
+def _chain_at(position: Any, value: Any, gradient: Any, metric: Metric, step_size: Any) -> Chain:
+    """The step size starts to adapt afresh."""
+    blank = optional("blackjax.adaptation.step_size").DualAveragingAdaptationState(*[0 * step_size] * 5)
+    averaging = blank._replace(step=np.int32(0))
+    return Chain(position, metric, 0 * position, value, metric.round_slope(gradient), step_size, averaging)
 
 
 class _Sampler:
-    def __init__(self, log_density: Callable[..., Any], settings: Settings) -> None:
+    def __init__(self, value_and_gradient: Callable[..., Any], settings: Settings) -> None:
         blackjax = optional("blackjax")
-        self.log_density, self.settings = log_density, settings
+        self.value_and_gradient, self.settings = value_and_gradient, settings
         self.state_type, self.kernel = blackjax.mcmc.hmc.HMCState, blackjax.nuts.build_kernel()
-        self.metric_of = blackjax.mcmc.metrics.default_metric
         self.averaging = blackjax.adaptation.step_size.dual_averaging_adaptation(settings.target_accept)
-        self.welford = blackjax.adaptation.mass_matrix.welford_algorithm(not settings.dense_mass)
-        with jax.ensure_compile_time_eval():
-            windows = blackjax.adaptation.staged_adaptation.build_schedule(settings.num_warmup)
-        self.schedule = np.concatenate([np.asarray(windows, bool).reshape(-1, 2), [[False, False]]])
 
-    def start(self, position: Any, value: Any, gradient: Any) -> Chain:
-        ones, one = jnp.ones_like(position), jnp.ones_like(value)
-        step_size = one / jnp.sqrt(jnp.maximum(1, jnp.abs(gradient).max()))
-        return Chain(
-            self.state_type(position, value, gradient),
-            step_size,
-            self.averaging[0](step_size),
-            jnp.diag(ones) if self.settings.dense_mass else ones,
-            (self.welford[0](position.size),) * 2,
-        )
+    def step(self, key: Any, adapts: Any, chain: Chain) -> tuple[Chain, Reports]:
+        def in_offsets(offset: Any) -> tuple[Any, Any]:
+            value, gradient = self.value_and_gradient(chain.origin + chain.metric.move(offset))
+            return value, chain.metric.round_slope(gradient)
 
-    def step(self, key: Any, index: Any, chain: Chain) -> tuple[Chain, dict[str, Any]]:
-        settings = self.settings
         point, info = self.kernel(
-            jax.random.fold_in(key, index),
-            chain.point,
-            self.log_density,
+            key,
+            self.state_type(chain.offset, chain.value, chain.slope),
+            with_gradient(in_offsets),
             chain.step_size,
-            self._safe_metric(chain.inverse_mass),
-            settings.max_tree_depth,
+            jnp.ones_like(chain.offset),
+            self.settings.max_tree_depth,
         )
         ends = info.trajectory_leftmost_state.logdensity + info.trajectory_rightmost_state.logdensity
         report = {
-            "position": point.position,
+            "position": chain.origin + chain.metric.move(point.position),
+            "slope": point.logdensity_grad,
             "lp": point.logdensity,
             "energy": info.energy,
             "diverging": info.is_divergent,
@@ -90,68 +94,30 @@ class _Sampler:
             "step_size": chain.step_size,
             "non_finite": ~jnp.isfinite(ends),
         }
-        adapt = functools.partial(self._adapted, index, info.acceptance_rate)
-        return lax.cond(
-            index < settings.num_warmup, adapt, lambda same: same, chain._replace(point=point)
-        ), report
-
-    def _adapted(self, index: Any, acceptance: Any, chain: Chain) -> Chain:
-        restart, update, average = self.averaging
-        in_window, window_ends = jnp.asarray(self.schedule)[index]
-        averaging = update(chain.averaging, acceptance)
-        settles = window_ends | (index == self.settings.num_warmup - 1)
-        step_size = jnp.where(settles, average(averaging), jnp.exp(averaging.log_step_size))
-        seen = chain.point.position, chain.point.logdensity_grad
-        moments = _where(in_window, tuple(map(self.welford[1], chain.moments, seen)), chain.moments)
-        fresh = (
-            restart(step_size),
-            self._metric(moments, chain.inverse_mass),
-            jax.tree.map(jnp.zeros_like, moments),
+        start, update, _ = self.averaging
+        averaging = _where(chain.averaging.step == 0, start(chain.step_size), chain.averaging)
+        averaging = update(averaging, info.acceptance_rate)
+        adapted = jax.tree.map(
+            lambda new, old: jnp.where(adapts, new, old).astype(old.dtype),
+            (jnp.exp(averaging.log_step_size), averaging),
+            (chain.step_size, chain.averaging),
         )
-        return Chain(
-            chain.point, step_size, *_where(window_ends, fresh, (averaging, chain.inverse_mass, moments))
-        )
+        return Chain(chain.origin, chain.metric, *point, *adapted), report
 
-    def _metric(self, moments: Any, previous: Any) -> Any:
-        """The inverse mass matrix that the warm-up's moments suggest.
-
-        It shrinks towards no fixed scale, since an underlying draw may be pinned very tightly.
-        """
-        (spread, count, _), (steepness, _, _) = map(self.welford[2], moments)
-        estimate, variances = spread, jnp.diag(spread) if self.settings.dense_mass else spread
-        if self.settings.dense_mass:
-            size = len(variances)
-            weight = jnp.clip((size / count) ** 2, jnp.finfo(spread.dtype).eps ** 0.5, 1)
-            estimate = (1 - weight) * spread + weight * jnp.diag(variances)
-            if self.settings.only_if_better:
-                # The mean variance of the whitened gradient: 1 for a Gaussian under its own covariance. Where
-                # the posterior bends it is far more, and the long steps of a dense metric would diverge.
-                misfit = (estimate * steepness).sum() / size
-                is_better = misfit < jnp.minimum(_MAX_MISFIT, (variances * jnp.diag(steepness)).mean())
-                estimate = jnp.where(is_better, estimate, jnp.diag(variances))
-        return jnp.where(((variances > 0) & jnp.isfinite(variances)).all(), estimate, previous)
-
-    def _safe_metric(self, inverse_mass: Any) -> Any:
-        """The metric, with a kinetic energy that is never negative.
-
-        A dense kinetic energy can overflow to -inf, and the kernel would then accept that step.
-        """
-        metric = self.metric_of(inverse_mass)
-        return metric._replace(kinetic_energy=lambda *args, **kw: jnp.abs(metric.kinetic_energy(*args, **kw)))
-
-    def advance(self, start: Any, length: Any, key: Any, chain: Chain) -> tuple[Chain, dict[str, Any]]:
+    def advance(self, start: Any, length: Any, adapts: Any, seed: Any, chain: Chain) -> tuple[Chain, Reports]:
         """Runs a chain for `length` steps.
 
         The length is traced, so one compilation serves every stretch. Reports past it are zeros.
         """
+        key = jax.random.wrap_key_data(seed, impl="threefry2x32")
 
         def body(offset: Any, state: Any) -> Any:
-            chain, report = self.step(key, start + offset, state[0])
+            chain, report = self.step(jax.random.fold_in(key, start + offset), adapts, state[0])
             return chain, jax.tree.map(lambda rows, row: rows.at[offset].set(row), state[1], report)
 
         scalars = dict.fromkeys(("lp", "energy", "acceptance_rate", "step_size"), chain.step_size)
         scalars |= {"diverging": False, "non_finite": False, "n_steps": 0, "tree_depth": 0}
-        row = scalars | {"position": chain.point.position}
+        row = scalars | {"position": chain.origin, "slope": chain.slope}
         blank = jax.tree.map(lambda x: jnp.zeros((_LONGEST_STRETCH, *jnp.shape(x)), jnp.result_type(x)), row)
         return lax.fori_loop(0, length, body, (chain, blank))
 
@@ -160,68 +126,128 @@ def _where(condition: Any, one: Any, other: Any) -> Any:
     return jax.tree.map(lambda a, b: jnp.where(condition, a, b), one, other)
 
 
-def _over_chains(advance: Callable[..., Any], count: int, method: str) -> Callable[..., Any]:
-    """Shares the chains evenly among as many devices as that allows."""
-    devices = jax.local_devices()
+def _stacked(trees: Any) -> Any:
+    return jax.tree.map(lambda *each: np.stack(each), *trees)
+
+
+def _over_chains(
+    advance: Callable[..., Any], seeds: Any, chains: list[Chain], method: str
+) -> Callable[..., list[tuple[Chain, Reports]]]:
+    """Compiles `advance`, as a function of a stretch and a list of chains."""
+    devices, count = jax.local_devices(), len(chains)
+    if method == "sequential" or (method == "auto" and devices[0].platform == "cpu"):
+        one = compiled(advance, 0, 0, True, seeds[0], chains[0])
+        each: Any = on_every_core if method == "auto" else lambda *args: jax.device_get(list(map(*args)))
+        return lambda stretch, chains: each(functools.partial(one, *stretch), seeds, chains)
     used = max(n for n in range(1, len(devices) + 1) if count % n == 0) if method == "auto" else 1
-    in_turn = method == "sequential" or count == used or (method == "auto" and devices[0].platform == "cpu")
+    mapped = jax.vmap(advance, (None, None, None, 0, 0))
+    if used > 1:
+        mesh, shared, own = jax.sharding.Mesh(devices[:used], "chains"), jax.P(), jax.P("chains")
+        specs = {"in_specs": (shared, shared, shared, own, own), "out_specs": own}
+        mapped = jax.shard_map(mapped, mesh=mesh, check_vma=False, **specs)  # type: ignore[call-overload]
+    together = compiled(mapped, 0, 0, True, seeds, _stacked(chains))
 
-    def on_one_device(start: Any, length: Any, *mapped: Any) -> Any:
-        one = functools.partial(advance, start, length)
-        return lax.map(lambda pair: one(*pair), mapped) if in_turn else jax.vmap(one)(*mapped)
+    def at_once(stretch: Any, chains: list[Chain]) -> list[tuple[Chain, Reports]]:
+        found = jax.device_get(together(*stretch, seeds, _stacked(chains)))
+        return [jax.tree.map(lambda array, i=i: array[i], found) for i in range(count)]
 
-    if used == 1:
-        return on_one_device
-    mesh, shared, each = jax.sharding.Mesh(devices[:used], "chains"), jax.P(), jax.P("chains")
-    specs = {"in_specs": (shared, shared, each, each), "out_specs": each}
-    return jax.shard_map(on_one_device, mesh=mesh, check_vma=False, **specs)  # type: ignore[call-overload]
+    return at_once
 
 
-def rescued(chains: Chain) -> tuple[Chain, np.ndarray]:
-    """Puts each chain that lies far below the best one in its place. Returns how far below those were.
+def _window_ends(num_warmup: int) -> list[int]:
+    """The steps before which the metric is estimated anew."""
+    ends, end = [], (1 - _LAST_SHARE) * num_warmup
+    while end >= _FIRST_WINDOW:
+        ends.append(int(end))
+        end = min(end / _GROWTH, end - _FIRST_WINDOW)
+    return ends[::-1]
+
+
+def _settled(chain: Chain) -> Chain:
+    """With the step size that its adaptation has averaged."""
+    return (
+        chain._replace(step_size=np.exp(chain.averaging.log_step_size_avg)) if chain.averaging.step else chain
+    )
+
+
+def _adapted(estimate: Estimator, chains: list[Chain], pasts: list[Reports]) -> list[Chain]:
+    """Chains share a metric, unless they are stranded. The first half of the past recalls the start."""
+    recent = [{name: rows[len(rows) // 2 :] for name, rows in past.items()} for past in pasts]
+    is_alone = _rescuers(chains)[0] != np.arange(len(chains))
+    metric_of = lambda some: estimate(*(np.stack([own[n] for own in some]) for n in ("position", "gradient")))
+    shared = metric_of([own for own, alone in zip(recent, is_alone) if not alone])
+    return [
+        _chain_at(
+            own["position"][-1],
+            chain.value,
+            own["gradient"][-1],
+            (metric_of([own]) if alone else shared) or chain.metric,
+            _settled(chain).step_size,
+        )
+        for chain, own, alone in zip(chains, recent, is_alone)
+    ]
+
+
+def _rescuers(chains: list[Chain]) -> tuple[np.ndarray, np.ndarray]:
+    """For each chain itself, or the best one if it lies far below that; and how far below those are.
 
     Within one mode, two chains' log densities differ by about the square root of the dimension.
     """
-    chains = jax.device_get(chains)
-    heights, size = chains.point.logdensity, chains.point.position.shape[1]
+    heights = np.array([chain.value for chain in chains])
     gaps = heights.max() - heights
-    is_stranded = gaps > 10 + 5 * size**0.5
-    sources = np.where(is_stranded, heights.argmax(), np.arange(len(heights)))
-    return jax.tree.map(lambda array: array[sources], chains), gaps[is_stranded]
+    is_stranded = gaps > 10 + 5 * chains[0].origin.size ** 0.5
+    return np.where(is_stranded, heights.argmax(), np.arange(len(heights))), gaps[is_stranded]
 
 
-def _stretches_around(pause: int, total: int) -> Iterator[tuple[int, int]]:
-    yield from stretches(pause, _LONGEST_STRETCH)
-    yield from ((pause + start, length) for start, length in stretches(total - pause, _LONGEST_STRETCH))
+def _stretches(pauses: list[int]) -> Iterator[tuple[int, int]]:
+    for first, last in itertools.pairwise(sorted({0, *pauses})):
+        yield from ((first + start, length) for start, length in stretches(last - first, _LONGEST_STRETCH))
+
+
+def _joined(parts: list[Reports]) -> Reports:
+    return jax.tree.map(lambda *each: np.concatenate(each), *parts)
 
 
 def sample_chains(
-    log_density: Callable[..., Any], key: Any, points: Any, settings: Settings, progress: bool
+    value_and_gradient: Callable[..., Any], key: Any, points: Any, settings: Settings, progress: bool
 ) -> tuple[dict[str, np.ndarray], np.ndarray]:
     """Each report of `step` by chain and draw, and the gaps of any chains that were rescued.
 
     `points` are the first positions, with their values and gradients.
     """
-    sampler, count = _Sampler(log_density, settings), len(points[0])
-    begin = lambda key, points: (jax.random.split(key, count), jax.vmap(sampler.start)(*points))
-    keys, chains = compiled_quickly(begin, key, points)(key, points)
-    chains, total = jax.device_get(chains), settings.num_warmup + settings.num_samples
-    kept, divergences, gaps = [], 0, np.zeros(0)
-    pause = settings.num_warmup // 4 if settings.rescues and settings.num_warmup >= 200 else 0
+    (count, size), warmup = points[0].shape, settings.num_warmup
+    estimate, ends = Estimator(size, settings.dense_mass), _window_ends(warmup)
+    seeds, unit = seeded(key).integers(2**32, size=(count, 2), dtype=np.uint32), points[1].dtype.type(1)
+    chains = [
+        _chain_at(x, value, slope, estimate.diagonal(np.maximum(np.abs(slope), 1) ** -0.5), unit / 4)
+        for x, value, slope in zip(*points)
+    ]
+    pasts: list[list[Reports]] = [[] for _ in chains]
+    kept: list[list[Reports]] = [[] for _ in chains]
+    divergences, gaps, total = 0, np.zeros(0), warmup + settings.num_samples
+    rescue = ends[-3] if settings.rescues and warmup >= 200 else None
     with progress_bar(total, progress) as bar:
         bar.set_description("compiling")
-        mapped = _over_chains(sampler.advance, count, settings.chain_method)
-        advance = jax.jit(mapped).lower(0, 0, keys, chains).compile()
-        for start, length in _stretches_around(pause, total):
-            if pause and start == pause:
-                chains, gaps = rescued(chains)
-            chains, reports = advance(start, length, keys, chains)
-            window = slice(min(max(settings.num_warmup - start, 0), length), length)
-            kept.append({name: np.array(np.asarray(rows)[:, window]) for name, rows in reports.items()})
-            divergences += int(kept[-1]["diverging"].sum())
-            bar.set_description(
-                "warmup" if start + length <= settings.num_warmup else "sampling", refresh=False
-            )
+        sampler = _Sampler(value_and_gradient, settings)
+        advance = _over_chains(sampler.advance, seeds, chains, settings.chain_method)
+        for start, length in _stretches([*ends, warmup, total]):
+            if start == rescue:
+                sources, gaps = _rescuers(chains)
+                chains, pasts = [chains[i] for i in sources], [list(pasts[i]) for i in sources]
+            if start in ends:
+                chains = _adapted(estimate, chains, list(map(_joined, pasts)))
+            chains = list(map(_settled, chains)) if start == warmup else chains
+            for i, (chain, reports) in enumerate(advance((start, length, start < warmup), chains)):
+                chains[i], slopes = chain, reports.pop("slope")[:length]
+                reports = {name: np.array(rows[:length]) for name, rows in reports.items()}
+                if start < warmup:
+                    pasts[i].append(
+                        {"position": reports["position"], "gradient": chain.metric.gradient(slopes)}
+                    )
+                else:
+                    kept[i].append(reports)
+                    divergences += int(reports["diverging"].sum())
+            bar.set_description("warmup" if start < warmup else "sampling", refresh=False)
             bar.set_postfix(chains=count, divergences=divergences, refresh=False)
             bar.update(length)
-    return {name: np.concatenate([part[name] for part in kept], 1) for name in kept[0]}, gaps
+    return _stacked(map(_joined, kept)), gaps

@@ -4,13 +4,16 @@ from __future__ import annotations
 
 import collections
 import hashlib
+import math
 from collections.abc import Callable, Hashable
 from typing import Any, Generic, TypeVar
 
 import jax
 
+from ppl._src.ir.compat import quicker_code_generator
 from ppl._src.ir.flatten import flatten
 from ppl._src.ir.program import trace
+from ppl._src.ir.work import work_of
 
 T = TypeVar("T")
 
@@ -28,11 +31,12 @@ class Recent(Generic[T]):
         return found
 
 
-_executables = Recent[Any](32)
+_executables = Recent[Any](64)
+_LITTLE_WORK = 5e7  # additions; without optimisation they take a few tenths of a second
 
 
-def compiled(function: Callable[..., Any], *examples: Any, quickly: bool = False) -> Callable[..., Any]:
-    """For arguments like the examples. Compile `quickly` what runs too seldom to repay optimisation.
+def compiled(function: Callable[..., Any], *examples: Any, calls: float = math.inf) -> Callable[..., Any]:
+    """For arguments like the examples. It is optimised only if that many `calls` would repay it.
 
     The arrays that it closes over become arguments, since XLA can take minutes to fold a large constant.
     """
@@ -42,9 +46,9 @@ def compiled(function: Callable[..., Any], *examples: Any, quickly: bool = False
     data = jax.device_put([program.constants[var] for var in arrays], may_alias=False)
     run = lambda data, *leaves: program.given(dict(zip(arrays, data)))(*leaves)
     lowered = jax.jit(run).lower(data, *jax.tree.leaves(examples))
-    options: dict[str, Any] = (
-        {"xla_backend_optimization_level": 0} if quickly and jax.default_backend() == "cpu" else {}
-    )
+    quickly = calls * work_of(program.equations) < _LITTLE_WORK
+    options = quicker_code_generator() | ({"xla_backend_optimization_level": 0} if quickly else {})
+    options = options if jax.default_backend() == "cpu" else {}
     text, make = lowered.as_text(), lambda: lowered.compile(options)
     # The text does not say which Python function a callback calls.
     key = hashlib.blake2b(text.encode()).digest(), quickly, jax.config.values["jax_default_device"]
@@ -53,4 +57,4 @@ def compiled(function: Callable[..., Any], *examples: Any, quickly: bool = False
 
 
 def compiled_quickly(function: Callable[..., Any], *examples: Any) -> Callable[..., Any]:
-    return compiled(function, *examples, quickly=True)
+    return compiled(function, *examples, calls=0)

@@ -24,6 +24,7 @@ from ppl._src.errors import Cause, Refusal
 from ppl._src.inference.locality import own_draws
 from ppl._src.ir.markers import Mark, draw_p
 from ppl._src.ir.primitives import COMPARISONS
+from ppl._src.ir.rewriting import History
 from ppl._src.ir.stage import numpy_promotion
 from ppl._src.laws.law import WEIGHT
 from ppl._src.model.joint import factor_draw
@@ -76,6 +77,7 @@ class Conditioning:
         weigh: bool = True,
         kept: Sequence[Draw] = (),
         tilt: Callable[[Run], Sequence[Any]] = lambda _: (),
+        history: History | None = None,
     ) -> Density | Marginal | Integral:
         """The density of the given names; then, if `weigh`, of a term for each fed draw and each factor.
 
@@ -113,7 +115,8 @@ class Conditioning:
             if self.method:
                 return density_by(self.method, program, sample)
             # A gap in a series is sampled, not integrated out, so that the posterior has its draws.
-            return density_of(program, sample, integrates=all(mask.all() for mask in self.given.values()))
+            integrates = bool(self.integrated) or all(mask.all() for mask in self.given.values())
+            return density_of(program, sample, integrates, history)
 
     def recovered(self, density: Density | Marginal | Integral, key: Any) -> dict[Draw, tuple[Any, Any]]:
         """The value of each draw that the given values reveal, and a mask of the revealed elements.

@@ -10,6 +10,7 @@ import numpy as np
 
 from ppl._src.inference.chains import Settings
 from ppl._src.inference.extra import optional
+from ppl._src.inference.metric import MAX_DENSE
 from ppl._src.inference.starting import FLOAT64_ADVICE
 from ppl._src.ir.data import element
 
@@ -41,10 +42,11 @@ def _worst(posterior: Any) -> tuple[tuple[float, str], tuple[float, str]]:
 
 
 def complaints(
-    posterior: Any, stats: Mapping[str, np.ndarray], settings: Settings, gaps: np.ndarray
+    posterior: Any, stats: Mapping[str, np.ndarray], settings: Settings, size: int, gaps: np.ndarray
 ) -> list[str]:
     messages, (chains, draws) = [], stats["lp"].shape
-    dense = "" if settings.dense_mass else " `dense_mass=True`,"
+    is_dense = size <= MAX_DENSE if settings.dense_mass is None else settings.dense_mass
+    dense = "" if is_dense else " `dense_mass=True`,"
     if gaps.size:
         messages.append(
             f"In warmup, {gaps.size} of {chains} chains lay at least {gaps.min():.0f} below the best in log"

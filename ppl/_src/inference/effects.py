@@ -21,7 +21,7 @@ from ppl._src.density.integrate.numerical.laplace import Laplace
 from ppl._src.density.noise import guess_noise
 from ppl._src.density.simulator import Draw, Placer, Run
 from ppl._src.errors import NoDensityError, refusing_with
-from ppl._src.inference.compiling import compiled
+from ppl._src.inference.compiling import compiled, compiled_quickly
 from ppl._src.inference.conditioning import Conditioning
 from ppl._src.ir.primitives import is_float
 from ppl._src.ir.stage import numpy_promotion
@@ -108,7 +108,7 @@ class Effects:
             return by_linear[0], by_square[1]
 
         zeros = np.zeros(edges[-1], jnp.result_type(float))
-        at = compiled(slopes, zeros, zeros, quickly=True)
+        at = compiled_quickly(slopes, zeros, zeros)
         modes = np.asarray(at(zeros, zeros)[0])
         return Moments(
             modes,

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import contextlib
 from collections.abc import Callable, Iterable, Mapping
 from typing import Any, NamedTuple
 
@@ -11,19 +12,20 @@ import jax.numpy as jnp
 from ppl._src.density.integrate.numerical.integral import EXACT, Method
 from ppl._src.density.simulator import Simulator
 from ppl._src.inference.chains import CHAIN_METHODS, Settings, sample_chains
+from ppl._src.inference.collapsing import Collapse, collapse_of
+from ppl._src.inference.compiling import compiled
 from ppl._src.inference.covariates import Applied, applied
 from ppl._src.inference.diagnostics import complaints
 from ppl._src.inference.extra import optional
 from ppl._src.inference.failures import naming_failures
+from ppl._src.inference.looped import Looped
 from ppl._src.inference.results import Axes, as_result, posterior_groups
-from ppl._src.inference.running import as_key, require_count, warn
-from ppl._src.inference.starting import starting_points
+from ppl._src.inference.running import as_key, for_each_draw, require_count, warn
+from ppl._src.inference.starting import CANDIDATES, starting_points
 from ppl._src.inference.target import Target, simulator_of, target_of
 from ppl._src.model.names import as_names
 
 Function = Callable[..., Any]
-
-MAX_DENSE = 30  # dimensions; beyond this, warmup has too few draws to estimate every correlation well
 
 
 def nuts(
@@ -32,11 +34,12 @@ def nuts(
     *args: Any,
     observed: Any = None,
     num_chains: int = 4,
-    num_warmup: int = 1000,
+    num_warmup: int = 400,
     num_samples: int = 1000,
     centre: str | Iterable[str] = (),
     integrate: str | None = None,
     effects: str | Iterable[str] = (),
+    collapse: bool | None = None,
     init: Any = None,
     target_accept: float = 0.8,
     max_tree_depth: int = 10,
@@ -61,14 +64,16 @@ def nuts(
       integrate: "quadrature" or "laplace", for hidden draws that have no closed form: the `effects`, counts
         with no upper limit, and gaps.
       effects: names whose draws are integrated out, and so are left out of the result.
+      collapse: whether to integrate out Gaussian effects, latent series or a conjugate draw, and to draw them
+        afterwards from their exact conditionals. By default it does so where that should be quicker.
       init: starting values for some names, optionally with a leading axis of chains; or positions in the
         space of `log_density`. By default each chain takes the best of 20 random points.
       target_accept: the acceptance rate to adapt to. A higher one gives smaller steps.
       max_tree_depth: a transition takes at most `2 ** max_tree_depth` steps.
-      dense_mass: whether to adapt to correlations as well as scales. By default it does so in up to 30
-        dimensions, where that fits better.
-      chain_method: "auto" shares the chains among the devices, and on each runs them in turn (a CPU) or
-        vectorised (an accelerator). "vectorised" and "sequential" use one device.
+      dense_mass: whether to adapt to all correlations, or to scales alone. By default it adapts to all in up
+        to 64 dimensions, and beyond that to the 8 strongest directions.
+      chain_method: "auto" shares the chains among a CPU's cores, or among accelerators, on each of which they
+        are vectorised. "vectorised" and "sequential" use one device.
       dims: names for the axes of each variable.
       coords: labels for the entries of each axis.
       log_likelihood: whether to store a term for each observation and draw, as `az.loo` needs.
@@ -94,19 +99,41 @@ def nuts(
         Axes(simulator, dims, coords),
         _target(given, simulator, observed, centre, integrate, effects),
     )
-    mass = (target.size <= MAX_DENSE, True) if dense_mass is None else (dense_mass, False)
     settings = Settings(
-        num_warmup, num_samples, target_accept, max_tree_depth, *mass, chain_method, init is None
+        num_warmup, num_samples, target_accept, max_tree_depth, dense_mass, chain_method, init is None
     )
-    starting, sampling, recording = jax.random.split(key, 3)
+    starting, sampling, completing, recording = jax.random.split(key, 4)
     with naming_failures(simulator.program):
-        points = starting_points(target, starting, num_chains, init)
-        stats, gaps = sample_chains(target.log_density, sampling, points, settings, progress)
-        groups = posterior_groups(target, recording, stats.pop("position"), axes, log_likelihood, args)
+        looped = Looped(target)
+        plan = None if collapse is False else collapse_of(looped, bool(collapse))
+        plan, points = _started(looped, plan, starting, num_chains, init)
+        sampled = (plan.looped if plan else looped).value_and_gradient
+        stats, gaps = sample_chains(sampled, sampling, points, settings, progress)
+        positions = stats.pop("position")
+        if plan:
+            positions = for_each_draw(plan.completed, completing, positions.shape[:2], positions)
+        groups = posterior_groups(target, recording, positions, axes, log_likelihood, args)
     stats["reached_max_treedepth"] = stats["tree_depth"] >= max_tree_depth
-    warn(complaints(groups["posterior"], stats, settings, gaps))
+    warn(complaints(groups["posterior"], stats, settings, points[0].shape[1], gaps))
     groups["posterior"].attrs |= {} if target.method == EXACT else {"ppl_integrate": target.method}
+    groups["posterior"].attrs |= {"ppl_collapsed": ", ".join(plan.labels)} if plan else {}
     return as_result(groups | {"sample_stats": Axes(simulator, None, None).dataset(stats)})
+
+
+def _started(
+    looped: Looped, plan: Collapse | None, key: Any, count: int, init: Any
+) -> tuple[Collapse | None, Any]:
+    """The plan if it has a start, and the first points. Without a plan, a failure is explained best."""
+
+    def points_of(looped: Looped, init: Any) -> Any:
+        evaluate = compiled(looped.value_and_gradient, looped.target.position_type, calls=count * CANDIDATES)
+        return starting_points(looped.target, key, count, init, evaluate)
+
+    if plan:
+        first = None if init is None else plan.restricted(points_of(looped, init)[0])
+        with contextlib.suppress(ValueError):
+            return plan, points_of(plan.looped, first)
+    return None, points_of(looped, init)
 
 
 def _target(

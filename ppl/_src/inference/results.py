@@ -108,12 +108,17 @@ def groups_of(result: Any) -> dict[str, Any]:
 
 
 def posterior_groups(
-    target: Target, key: Any, positions: np.ndarray, axes: Axes, log_likelihood: bool, args: Sequence[Any]
+    target: Target,
+    key: Any,
+    positions: np.ndarray,
+    axes: Axes,
+    log_likelihood: bool,
+    args: Sequence[Any],
 ) -> dict[str, Any]:
     """The groups that positions, by chain and draw, stand for."""
+    with_terms = log_likelihood and target.observed
     describe = lambda key, position: (
-        target.record(position, key),
-        target.log_likelihood(position) if log_likelihood and target.observed else {},
+        target.record_and_log_likelihood(position, key) if with_terms else (target.record(position, key), {})
     )
     record, pointwise = for_each_draw(describe, key, positions.shape[:2], positions)
     if filled := target.filled:

@@ -4,17 +4,21 @@ from __future__ import annotations
 
 import contextlib
 import numbers
+import os
 import time
 import warnings
-from collections.abc import Callable, Iterator
-from typing import Any
+from collections.abc import Callable, Iterable, Iterator
+from concurrent.futures import ThreadPoolExecutor
+from typing import Any, TypeVar
 
 import jax
 import numpy as np
 
-from ppl._src.inference.compiling import compiled_quickly
+from ppl._src.inference.compiling import compiled
 from ppl._src.inference.extra import optional
 from ppl._src.ir.primitives import is_key
+
+T = TypeVar("T")
 
 SECONDS_PER_CALL = 0.2
 _MAPPED_NUMBERS = 2**20  # results that one call of a mapped function makes, at most
@@ -61,6 +65,18 @@ def stretches(total: int, longest: int) -> Iterator[tuple[int, int]]:
         length = max(1, int(length * min(4.0, SECONDS_PER_CALL / (time.perf_counter() - began + 1e-9))))
 
 
+def on_every_core(function: Callable[..., T], *columns: Iterable[Any]) -> list[T]:
+    """`map`, for a function that spends its time in compiled code."""
+    is_wide = jax.config.jax_enable_x64
+
+    def in_thread(*args: Any) -> T:
+        with jax.enable_x64(is_wide):  # each thread has its own setting
+            return jax.device_get(function(*args))
+
+    with ThreadPoolExecutor(os.cpu_count()) as pool:
+        return list(pool.map(in_thread, *columns))
+
+
 def for_each_draw(function: Callable[..., Any], key: Any, shape: tuple[int, ...], arrays: Any) -> Any:
     """`function(key, arrays)` at each index of the arrays' leading axes, `shape`, with a key for each."""
     count = int(np.prod(shape))
@@ -72,12 +88,14 @@ def for_each_draw(function: Callable[..., Any], key: Any, shape: tuple[int, ...]
     )
     # A loop and not `vmap`: a solver upstream may need a matrix for each draw.
     many = lambda key, indices, rows: jax.lax.map(lambda pair: one(key, *pair), (indices, rows))
-    results, compiled = [], None
-    for start in range(0, count, batch):
+    starts = range(0, count, batch)
+
+    def operands(start: int) -> tuple[Any, ...]:
         indices = np.arange(start, start + batch, dtype=np.uint32).clip(max=count - 1)
-        operands = key, indices, jax.tree.map(lambda array, indices=indices: array[indices], rows)
-        compiled = compiled or compiled_quickly(many, *operands)
-        results.append(jax.device_get(compiled(*operands)))
+        return key, indices, jax.tree.map(lambda array: array[indices], rows)
+
+    run = compiled(many, *operands(0), calls=len(starts))
+    results = on_every_core(lambda start: run(*operands(start)), starts)
     return jax.tree.map(lambda *xs: np.concatenate(xs)[:count].reshape(*shape, *xs[0].shape[1:]), *results)
 
 

@@ -6,7 +6,7 @@ import dataclasses
 import functools
 import itertools
 import math
-from collections.abc import Callable, Mapping, Sequence
+from collections.abc import Callable, Collection, Mapping, Sequence
 from typing import Any, NamedTuple
 
 import jax
@@ -91,7 +91,7 @@ class Target:
         edges = list(itertools.accumulate(map(math.prod, self.shapes.values()), initial=0))
         self.windows = dict(zip(self.shapes, map(slice, edges, edges[1:])))
         self.size, self.dtype = edges[-1], jnp.result_type(float)
-        self.method = EXACT  # until the density has been derived
+        self.method, self.shows_noise = EXACT, False  # until the density has been derived
         self._scored = jax.jit(simplified(self._score))
         _, mixed = self._scored.eval_shape(self.position_type)  # any refusal comes now, and the trace is kept
         if mixed.locations:
@@ -116,7 +116,7 @@ class Target:
 
         positions = np.random.default_rng(0).uniform(-1, 1, (2, self.size)).astype(self.dtype)
         with jax.core.eval_context():
-            found = jax.tree.map(np.asarray, jax.jit(jax.vmap(atoms))(positions))
+            found = jax.tree.map(np.asarray, compiled_quickly(jax.vmap(atoms), positions)(positions))
         if any(
             (present.all(0) & ((place[0] < place[1]) | (place[0] > place[1]))).any()
             for place, _, present in found
@@ -169,9 +169,20 @@ class Target:
         part = next(part for part, window in self.windows.items() if window.start <= index < window.stop)
         return part if isinstance(part, str) else self.simulator.owners[part]
 
+    def without(self, draws: Collection[Draw]) -> Target:
+        """The posterior with these latent draws integrated out exactly."""
+        conditioning = dataclasses.replace(self.conditioning, integrated=frozenset(draws))
+        return Target(conditioning, self.observed, self._weights, False)
+
+    def split(self, position: Any) -> dict[Draw | str, Any]:
+        return {part: position[window].reshape(self.shapes[part]) for part, window in self.windows.items()}
+
+    def joined(self, parts: Mapping[Any, Any]) -> jax.Array:
+        return jnp.concatenate([jnp.ravel(parts[part]).astype(self.dtype) for part in self.windows])
+
     def _parts(self, position: Any) -> tuple[dict[Draw, Any], dict[str, Any], Any]:
         """The latent draws' unconstrained arrays, the given values, and the log-Jacobian of those."""
-        parts = {part: position[window].reshape(self.shapes[part]) for part, window in self.windows.items()}
+        parts = self.split(position)
         values: dict[str, Any] = {
             name: np.where(missing(x), 0, x).astype(x.dtype) for name, x in self.observed.items()
         }
@@ -188,7 +199,7 @@ class Target:
                 values[name] = filled.reshape(values[name].shape)
         return {draw: parts[draw] for draw in self.latent}, values, log_jacobian
 
-    def _place(self, draw: Draw, operands: Sequence[Any], u: Any) -> tuple[Any, Any]:
+    def place(self, draw: Draw, operands: Sequence[Any], u: Any) -> tuple[Any, Any]:
         x, prior, jacobian = supports.constrained(draw, operands[1:], u)
         terms = [term for term, counts in zip((prior, jacobian), self._weights) if counts]
         return x, sum(terms[1:], terms[0]) if terms else jnp.zeros_like(prior)
@@ -196,30 +207,42 @@ class Target:
     def assumed(self, position: Any) -> tuple[dict[Draw, Any], Placer, dict[str, Any]]:
         """The arguments of `Conditioning.density` at a position."""
         feeds, values, _ = (self.filled or self)._parts(position)
-        return feeds, self._place, values
+        return feeds, self.place, values
 
     def _density(self, position: Any) -> tuple[Density | Marginal | Integral, Any]:
         feeds, values, log_jacobian = self._parts(position)
-        return self.conditioning.density(feeds, self._place, values), log_jacobian
+        return self.conditioning.density(feeds, self.place, values), log_jacobian
 
     def _score(self, position: Any) -> tuple[jax.Array, _MixedDraws]:
         with numpy_promotion():
             density, log_jacobian = self._density(position)
             self.method = method_of(density)
+            noise = frozenset().union(*self.conditioning.noise.values())
+            self.shows_noise = (
+                isinstance(density, Density) and noise <= self.conditioning.recovered(density, None).keys()
+            )
             mixed = _MixedDraws(tuple(map(location_of, density.mixed_draws)))
             total = density.total() + (log_jacobian if self._weights.jacobian else 0.0)
             return jnp.where(jnp.isfinite(total), total, -jnp.inf).astype(self.dtype), mixed
 
     def terms(self, position: Any) -> tuple[dict[str, Any], dict[int, Any], dict[str, Any]]:
         """A log term for each known element of the given names, latent draw (by number) and factor."""
+        return self._terms(self._density(position)[0])
+
+    def _terms(self, density: Any) -> tuple[dict[str, Any], dict[int, Any], dict[str, Any]]:
         with numpy_promotion():
-            terms = iter(self._density(position)[0].per_element())
+            terms = iter(density.per_element())
         groups = self.conditioning.given, [draw.number for draw in self.latent], self.simulator.factors
         return tuple({key: next(terms) for key in group} for group in groups)  # type: ignore[return-value]
 
-    def log_likelihood(self, position: Any) -> dict[str, Any]:
+    def record_and_log_likelihood(self, position: Any, key: Any) -> tuple[Record, dict[str, Any]]:
+        """Both from one derivation."""
+        density = self._density(position)[0]
+        return self.record(position, key, density), self._log_likelihood(density)
+
+    def _log_likelihood(self, density: Any) -> dict[str, Any]:
         """A term for each observation that is present: an element, or a vector that is drawn as one."""
-        terms, pointwise = self.terms(position)[0], {}
+        terms, pointwise = self._terms(density)[0], {}
         for name, value in self.observed.items():
             present, known = ~missing(value), self.conditioning.given[name]
             first, *others = self.conditioning.noise[name]
@@ -236,18 +259,18 @@ class Target:
                 pointwise[name] = flat.reshape(value.shape).sum(range(-rank, 0))[events]
         return pointwise
 
-    def record(self, position: Any, key: Any) -> Record:
+    def record(self, position: Any, key: Any, density: Any = None) -> Record:
         """What a position stands for. The key makes the draws that lie downstream of the data."""
         simulator, conditioning = self.simulator, self.conditioning
         latent, given, _ = self._parts(position)
         summed = conditioning.summed
-        density = conditioning.density(latent, self._place, given, weigh=bool(summed))
+        density = density or conditioning.density(latent, self.place, given, weigh=bool(summed))
         has_labels = bool(summed) or isinstance(density, Marginal)
         key, for_labels = jax.random.split(key) if has_labels else (key, None)
         noise = conditioning.recovered(density, for_labels)
         if not noise.keys() >= set(summed):  # a prediction needs the labels that the data share
             noise = conditioning.recovered(
-                conditioning.density(latent, self._place, given, kept=summed), for_labels
+                conditioning.density(latent, self.place, given, kept=summed), for_labels
             )
 
         def place(draw: Draw, operands: Sequence[Any], feed: Any) -> tuple[Any, Any]:

@@ -99,3 +99,8 @@ def while_operands(equation: JaxprEqn, operands: Sequence[Any]) -> tuple[list[An
 def without_dead_code(jaxpr: Any, used_outputs: Sequence[bool]) -> tuple[Any, Sequence[bool]]:
     """A jaxpr that has no constants, cut down at every depth to some outputs; and which inputs it keeps."""
     return partial_eval.dce_jaxpr(opened(jaxpr)[0], list(used_outputs))
+
+
+def quicker_code_generator() -> dict[str, Any]:
+    """Options for `compile`. JAX 0.10 still has an older generator for CPUs, which takes half as long."""
+    return {"xla_cpu_use_fusion_emitters": False} if jax.__version_info__ < (0, 11) else {}

@@ -59,10 +59,13 @@ class Blocks:
         return count * self._side * (height * width + self._side**2) if fits(side=self._side) else np.inf
 
     @property
+    def is_padded(self) -> bool:
+        return self._shape[0] * self._shape[1] > self._system.size
+
+    @property
     def handicap(self) -> int:
         """How much more the blocks may cost than a joint law, since equal blocks keep a term for each."""
-        count, height, _ = self._shape
-        return 8 if count > 1 and count * height == self._system.size else 1
+        return 8 if self._shape[0] > 1 and not self.is_padded else 1
 
     def plan(self) -> NormalLaw:
         system, (count, height, width) = self._system, self._shape

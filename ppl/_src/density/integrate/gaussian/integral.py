@@ -38,7 +38,7 @@ from ppl._src.laws.derived import emit_draw
 from ppl._src.laws.law import Law
 from ppl._src.special.logarithms import LOG_ROOT_2_PI
 
-_CHEAP = 2**20  # operations; up to here blocks are kept for the sake of their separate terms
+_CHEAP = 2**20  # operations; up to here equal blocks are kept for the sake of their separate terms
 
 
 def integrated(derivation: Derivation) -> Model | None:
@@ -185,7 +185,9 @@ def _plan(system: System, region: AffineRegion) -> NormalLaw | None:
     blocks = Blocks(system)
     if blocks.is_singular:
         return None
-    if system.has_any(system.noise).all() and (blocks.cost > _CHEAP or system.has_lookups):
+    if system.has_any(system.noise).all() and (
+        blocks.cost > _CHEAP or system.has_lookups or blocks.is_padded
+    ):
         effects = Effects(system)
         if effects.cost < blocks.cost / blocks.handicap:
             return effects.plan()
