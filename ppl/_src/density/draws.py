@@ -153,10 +153,10 @@ def confine(derivation: Derivation, draw: JaxprEqn, inputs: Cells, outputs: Cell
 
 
 def _has_infinity(array: Any) -> list[Any]:
-    """For a large array by its extremes, which XLA takes in place: `isinf` costs an array of flags."""
-    if array.size <= 32:  # one kernel in place of two
+    """For a large array by a sum, which XLA takes in place: `isinf` costs an array of flags."""
+    if array.size <= 32 or array.dtype.itemsize < 4:
         return [jnp.isinf(array).any()]
-    return [(array.max(initial=0) == jnp.inf) | (array.min(initial=0) == -jnp.inf)]
+    return [jnp.square(array * jnp.finfo(array.dtype).tiny).sum() == jnp.inf]
 
 
 HAS_INFINITY = Mark("has_infinity", _has_infinity, None)

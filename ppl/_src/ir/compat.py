@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from collections.abc import Iterable, Sequence
+from collections.abc import Callable, Iterable, Sequence
 from typing import Any
 
 import jax
@@ -104,3 +104,12 @@ def without_dead_code(jaxpr: Any, used_outputs: Sequence[bool]) -> tuple[Any, Se
 def quicker_code_generator() -> dict[str, Any]:
     """Options for `compile`. JAX 0.10 still has an older generator for CPUs, which takes half as long."""
     return {"xla_cpu_use_fusion_emitters": False} if jax.__version_info__ < (0, 11) else {}
+
+
+def as_one_kernel(function: Callable[..., Any]) -> Callable[..., Any]:
+    """Has a CPU compile the function whole, as XLA does for the smallest loops. Only JAX 0.10 can."""
+    if jax.__version_info__ >= (0, 11):
+        return function
+    from jax.experimental.scheduling_groups import xla_metadata_call
+
+    return xla_metadata_call(function, xla_cpu_small_call="true", inlineable="false")

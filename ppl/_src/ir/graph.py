@@ -109,6 +109,11 @@ _IN_NUMPY: dict[str, Callable[..., Any]] = {
     "sub": lambda x, y, **_: x - y,
     "mul": lambda x, y, **_: x * y,
     "neg": lambda x, **_: -x,
+    "copy": lambda x, **_: x,
+    "iota": lambda *, shape, dimension, **_: (
+        np.indices(shape, sparse=True)[dimension] + np.zeros(shape, bool)
+    ),
+    "ge": lambda x, y, **_: x >= y,
     "lt": lambda x, y, **_: x < y,
     "select_n": lambda which, *cases, **_: np.select(
         [which == i for i in range(len(cases))], cases, cases[0]

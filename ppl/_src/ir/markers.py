@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import dataclasses
+import functools
 from collections.abc import Callable, Sequence
 from typing import Any
 
@@ -10,7 +11,7 @@ import jax
 from jax.extend.core import Primitive
 from jax.interpreters import ad, batching, mlir
 
-from ppl._src.ir.compat import hold_weakly, opened
+from ppl._src.ir.compat import as_one_kernel, hold_weakly, opened
 from ppl._src.ir.program import trace
 
 # The `in_axes` of each `vmap` around a call, outermost first. Outputs are mapped over their leading axes.
@@ -115,7 +116,17 @@ custom_inverse_p = _marker("custom_inverse")
 lookup_p = _marker("lookup")  # a library function that reads a table; its meaning is its static arguments
 
 late_p = _marker("late")  # a function that picks its steps by the size of its operands, once it is compiled
+kernel_p = _marker("kernel")  # a loop of elementwise steps on a few numbers, which should have no overhead
 POSITIVE = "ppl.positive"  # names a parameter that its sampler requires to be positive
+
+
+def _run_as_kernel(*operands: Any, mark: Mark, in_axes: Batching) -> list[Any]:
+    run = functools.partial(_run, mark=mark, in_axes=in_axes)
+    is_alone = not in_axes and not jax.sharding.get_abstract_mesh().manual_axes
+    return (as_one_kernel(run) if is_alone else run)(*operands)
+
+
+mlir.register_lowering(kernel_p, mlir.lower_fun(_run_as_kernel, multiple_results=True), "cpu")
 
 
 class LibraryPrimitive(Primitive):

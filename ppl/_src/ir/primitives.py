@@ -63,9 +63,9 @@ _NONLINEAR = """abs acos acosh acospi and asin asinh asinpi atan atan2 atan2pi a
     bessel_i1e cbrt ceil clamp clz cos cosh cospi digamma eq erf
     erf_inv erfc exp exp2 exp2m1 expm1 floor fma fmuladd ge gt igamma igammac integer_pow is_finite le
     lgamma log log1p log2 log2p1 logistic lt max min ne nextafter not one_minus_square or polygamma
-    polynomial population_count pow reduce_precision regularized_incomplete_beta rem round rsqrt
-    shift_left shift_right_arithmetic shift_right_logical sign sin sinh sinpi sqrt square tan
-    tanh tanpi xor zeta"""
+    polynomial population_count pow quick_log quick_log1p reduce_precision regularized_incomplete_beta
+    rem round rsqrt shift_left shift_right_arithmetic shift_right_logical sign sin sinh sinpi
+    sqrt square tan tanh tanpi xor zeta"""
 _IDENTITIES = """copy device_put stop_gradient sharding_constraint reshard layout_constraint mesh_cast
     optimization_barrier name stage pvary random_clone sow"""
 
@@ -86,7 +86,7 @@ TRAITS: dict[str, Traits] = {
     **_rows(Kind.REDUCING, "reduce_prod reduce_max reduce_min reduce_and reduce_or argmax argmin"),
     **_rows(Kind.CUMULATIVE, "cumsum", [0]),
     **_rows(Kind.CUMULATIVE, "cumprod cumlogsumexp cummax cummin"),
-    **_rows(Kind.MIXING, "dot_general conv_general_dilated", [0], [1]),
+    **_rows(Kind.MIXING, "dot_general conv_general_dilated thin_product", [0], [1]),
     **_rows(Kind.MIXING, "fft reduce_window_sum", [0]),
     **_rows(Kind.MIXING, "triangular_solve", [1]),
     **_rows(Kind.MIXING, "scatter-add scatter-sub", [0, 2]),

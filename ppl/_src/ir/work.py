@@ -8,11 +8,13 @@ from collections.abc import Iterable
 from jax.extend.core import JaxprEqn, jaxprs_in_params
 
 from ppl._src.ir.compat import opened
+from ppl._src.ir.markers import batched
 from ppl._src.ir.primitives import IDENTITIES, REARRANGING
+from ppl._src.ir.program import trace
 
 _FOR_EACH_ELEMENT = {
     **dict.fromkeys(IDENTITIES | REARRANGING, 0),
-    **dict.fromkeys(("exp", "expm1", "logistic", "tanh", "gather"), 5),
+    **dict.fromkeys(("exp", "expm1", "logistic", "tanh", "gather", "quick_log", "quick_log1p"), 5),
     **dict.fromkeys(("log", "log1p", "pow", "erf", "erfc", "scatter", "scatter-add"), 15),
     **dict.fromkeys(("lgamma", "digamma"), 50),
 }
@@ -27,6 +29,10 @@ def work_of(equations: Iterable[JaxprEqn]) -> float:
 
 def _work(equation: JaxprEqn) -> float:
     name, operands = equation.primitive.name, [atom.aval for atom in equation.invars]
+    if name == "kernel":
+        return work_of(
+            trace(batched(equation.params["mark"].function, equation.params["in_axes"]), *operands)[0].eqns
+        )
     if bodies := [work_of(opened(body)[0].eqns) for body in jaxprs_in_params(equation.params)]:
         if name == "cond":
             return max(bodies)

@@ -19,6 +19,7 @@ from ppl._src.laws.cdfs.steps import LogOdds, at_label, from_logs, from_probabil
 from ppl._src.laws.law import Law, Link, Support, Via, counts, nearest_integer, safe_log, weighted
 from ppl._src.special import saddle
 from ppl._src.special.logarithms import Pair
+from ppl._src.special.smooth import smooth
 
 FEW_TRIALS = 64
 
@@ -100,17 +101,17 @@ def negative_binomial(odds: LogOdds, name: str = "negative binomial", **more: An
             (x == 0) | (failures == 0) | (jnp.minimum(success, failure) == -jnp.inf),
         )
         logs = (jnp.where(is_edge, -1, log) for log in (success, failure))
-        inside = saddle.log_beta_kernel(
-            *jnp.broadcast_arrays(*logs, count, jnp.where(is_edge, 1, failures))
-        ) - jnp.log(count)
+        inside = saddle.log_waiting_mass(count, jnp.where(failures == 0, 1, failures), *logs)
         return jnp.where(x == 0, weighted(failures, failure), jnp.where(is_edge, -jnp.inf, inside))
 
     return Law(name, log_mass, counts(0), log_tails=steps.negative_binomial(odds), **more)
 
 
+@smooth
 def _from_odds(c: Any) -> Pair:
-    share = jnp.where(c > 1, -jnp.log1p(1 / jnp.where(c > 1, c, 1)), safe_log(c) - jnp.log1p(c))
-    return share, -jnp.log1p(c)
+    is_large = c > 1
+    log_odds, rest = safe_log(c), jnp.log1p(jnp.where(is_large, 1 / jnp.where(is_large, c, 1), c))
+    return jnp.where(is_large, 0, log_odds) - rest, jnp.where(is_large, -log_odds, 0) - rest
 
 
 def _poisson(deviance: Callable[..., Any], **more: Any) -> Law:

@@ -1,4 +1,6 @@
-"""The simplifying pass. It merges repeats, drops dead code, and takes a shortcut's test to the top."""
+"""The simplifying pass. It merges repeats, drops dead code, takes a shortcut's test to the top, and
+does algebra where arrays are large.
+"""
 
 from __future__ import annotations
 
@@ -10,9 +12,12 @@ import jax
 from jax.extend.core import DropVar, Literal, Var
 
 from ppl._src.ir import compat
+from ppl._src.ir.flatten import flatten
 from ppl._src.ir.program import Program, bind, trace
 from ppl._src.ir.repeats import Repeats, signature_of
+from ppl._src.simplify.algebra import with_algebra
 from ppl._src.simplify.shortcuts import with_test_first
+from ppl._src.special.quick import LARGE
 
 Function = Callable[..., Any]
 
@@ -34,10 +39,20 @@ def _bind_simplified(equation: Any, operands: list[Any]) -> list[Any]:
         return bind(equation, operands)
     program, literals = _merged(equation.params["jaxpr"])
     program = program.pruned()
-    if shortened := with_test_first(program):
+    is_large = any(
+        getattr(var.aval, "size", 0) >= LARGE for step in program.equations for var in step.outvars
+    )
+    finish = _with_algebra if is_large and not jax.sharding.get_abstract_mesh().manual_axes else None
+    if shortened := with_test_first(program, finish):
         return shortened(*operands)
     jaxpr = _as_jaxpr(equation.params["jaxpr"], program, literals)
+    if finish:
+        return with_algebra(flatten(jaxpr).pruned())(*operands)
     return bind(equation.replace(params=equation.params | {"jaxpr": jaxpr}), operands)
+
+
+def _with_algebra(function: Function, *args: Any) -> list[Any]:
+    return with_algebra(flatten(trace(function, *args)[0]).pruned())(*args)
 
 
 def _merged(closed: Any) -> tuple[Program, dict[Var, Literal]]:

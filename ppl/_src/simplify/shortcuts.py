@@ -22,8 +22,11 @@ from ppl._src.ir.primitives import is_float
 from ppl._src.ir.program import Program, bind
 
 
-def with_test_first(program: Program) -> Callable[..., list[Any]] | None:
-    """The same function; None unless the program has a shortcut, and one scalar output on one device."""
+def with_test_first(program: Program, finish: Callable[..., Any] | None) -> Callable[..., list[Any]] | None:
+    """The same function; None unless the program has a shortcut, and one scalar output on one device.
+
+    `finish(function, *inputs)` runs each case.
+    """
     conds = (e for e in program.equations if e.primitive.name == "cond" and is_shortcut(e))
     shortcut, result = next(conds, None), program.outputs[0].aval if len(program.outputs) == 1 else None
     if shortcut is None or result is None or result.shape or not is_float(result):
@@ -38,7 +41,8 @@ def with_test_first(program: Program) -> Callable[..., list[Any]] | None:
                 return jaxpr_as_fun(equation.params["branches"][index])(*operands[1:])
             return bind(equation, operands)
 
-        return program(*inputs, binder=binder)[0]
+        run = functools.partial(program, binder=binder)
+        return (finish(run, *inputs) if finish else run(*inputs))[0]
 
     cases = [functools.partial(case, index) for index in range(len(shortcut.params["branches"]))]
     return lambda *inputs: [_switch(cases)(*program.computing([test])(*inputs), *inputs)]

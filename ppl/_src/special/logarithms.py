@@ -10,6 +10,7 @@ import jax
 import jax.numpy as jnp
 from jax import lax
 
+from ppl._src.special import quick
 from ppl._src.special.smooth import smooth
 
 LOG_2 = math.log(2)
@@ -23,7 +24,7 @@ def log1p(x: Any) -> Any:
     if jnp.result_type(x) != jnp.float64:
         return jnp.log1p(x)
     doubled = x < -0.29
-    return jnp.log1p(jnp.where(doubled & (x > -0.5), 2 * x + 1, x)) - jnp.where(
+    return quick.log1p(jnp.where(doubled & (x > -0.5), 2 * x + 1, x)) - jnp.where(
         doubled & (x > -0.5), LOG_2, 0
     )
 

@@ -11,6 +11,7 @@ import numpy as np
 from jax import lax
 from jax.scipy import special
 
+from ppl._src.special import quick
 from ppl._src.special.elementary import polynomial
 from ppl._src.special.logarithms import LOG_ROOT_2_PI, log1p
 from ppl._src.special.nodes import with_forward_slopes
@@ -69,7 +70,7 @@ def log_normal_beyond(t: Any) -> Any:
     distance, near = jnp.where(far, t, FAR), jnp.where(far, 0, t)
     # One logarithm serves both forms.
     ratio = jnp.where(far, 1 / (distance + mean_excess(distance)), special.erfc(near / math.sqrt(2)) / 2)
-    return jnp.log(ratio) + jnp.where(far, log_normal(distance), 0)
+    return quick.log(ratio) + jnp.where(far, log_normal(distance), 0)
 
 
 def normal_distance(log_tail: Any) -> Any:

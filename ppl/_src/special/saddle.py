@@ -12,8 +12,8 @@ from typing import Any
 
 import jax
 import jax.numpy as jnp
-from jax.scipy.special import gammaln
 
+from ppl._src.special import quick
 from ppl._src.special.elementary import polynomial
 from ppl._src.special.logarithms import LOG_ROOT_2_PI, bounded_exp, log1p, times_log
 from ppl._src.special.smooth import smooth
@@ -27,15 +27,53 @@ def _stirling_remainder(x: Any) -> Any:
     return functools.reduce(lambda rest, c: c + rest * inverse * inverse, _STIRLING[::-1]) * inverse
 
 
-def _log_peak(a: Any) -> Any:
-    """a log a - a - gammaln(a), for a large a."""
-    return jnp.log(a) / 2 - LOG_ROOT_2_PI - _stirling_remainder(a)
+def _shift(a: Any) -> int:
+    """From here on, Stirling's series reaches the precision of a."""
+    return LARGE if a.dtype == jnp.float64 else 3
 
 
+@jax.custom_jvp
+@jax.jit
+@smooth
 def log_gamma_peak(a: Any) -> Any:
-    """`_log_peak` for any a > 0."""
-    small, large = jnp.where(a >= LARGE, 1, a), jnp.where(a >= LARGE, a, LARGE)
-    return jnp.where(a >= LARGE, _log_peak(large), small * (jnp.log(small) - 1) - gammaln(small))
+    """a log a - a - gammaln(a), for a > 0. A small a is first raised by gamma(a + 1) = a gamma(a)."""
+    shift, tiny = _shift(a), jnp.finfo(a.dtype).tiny
+    is_small = a < shift
+    raised, unit = jnp.where(is_small, a + shift, a), shift**shift / math.factorial(shift - 1)
+    inverse = 1 / raised
+    product = functools.reduce(lambda p, k: p * ((a + k) * inverse), range(1, shift), a * unit * inverse)
+    rest = a * quick.log(jnp.maximum(a * inverse, tiny)) + (shift - math.log(unit))
+    logs = quick.log(jnp.where(is_small, product, 1) * jnp.sqrt(raised))
+    return logs + jnp.where(is_small, rest, 0) - LOG_ROOT_2_PI - _stirling_remainder(raised)
+
+
+@jax.jit
+@smooth
+def peak_slope(a: Any) -> Any:
+    """log a - digamma(a)."""
+    shift, tiny = _shift(a), jnp.finfo(a.dtype).tiny
+    is_small = a < shift
+    inverse, small = 1 / jnp.where(is_small, a + shift, a), jnp.where(is_small, a, 1)
+    series = polynomial(inverse * inverse, [(2 * k + 1) * c for k, c in enumerate(_STIRLING)])
+    top, bottom = functools.reduce(
+        lambda f, k: (f[0] * (small + k) + f[1], f[1] * (small + k)), range(2, shift), (1, small + 1)
+    )
+    rest = quick.log(jnp.maximum(a * inverse, tiny)) + 1 / small + top / bottom
+    return inverse * (0.5 + inverse * series) + jnp.where(is_small, rest, 0)
+
+
+log_gamma_peak.defjvps(lambda change, _, a: change * peak_slope(a))
+
+
+def _peaks(a: Any, b: Any) -> Any:
+    return log_gamma_peak(a) + (log_gamma_peak(b) - log_gamma_peak(a + b))
+
+
+@smooth
+def _powers_of_means(a: Any, b: Any) -> Any:
+    """The log of (a / (a + b)) ** a (b / (a + b)) ** b."""
+    a, b = jnp.where(a < b, a, b), jnp.where(a < b, b, a)
+    return a * log_quotient(a, b, a - b) - (a + b) * quick.log1p(a / b)
 
 
 def log_beta(a: Any, b: Any) -> Any:
@@ -43,12 +81,7 @@ def log_beta(a: Any, b: Any) -> Any:
 
     JAX's `betaln` is accurate only to 1e-8, and the plain sum cancels once an argument is large.
     """
-    a, b = jnp.where(a < b, a, b), jnp.where(a < b, b, a)
-    is_large = b >= LARGE
-    small, large = jnp.where(is_large, 1, b), jnp.where(is_large, b, LARGE)
-    stirling = a - (large - 0.5) * jnp.log1p(a / large) - a * jnp.log(a + large)
-    stirling += _stirling_remainder(large) - _stirling_remainder(a + large)
-    return gammaln(a) + jnp.where(is_large, stirling, gammaln(small) - gammaln(a + small))
+    return _powers_of_means(a, b) - _peaks(a, b)
 
 
 def log_rising(b: Any, a: Any) -> Any:
@@ -64,15 +97,16 @@ def log_rising(b: Any, a: Any) -> Any:
 
 
 @jax.custom_jvp
-def _log_quotient(x: Any, m: Any, difference: Any) -> Any:
+@jax.jit
+def log_quotient(x: Any, m: Any, difference: Any) -> Any:
     """log(x / m), which does not underflow, and near 0 takes its digits from the `difference` x - m."""
     q = x / m
     underflows = q < jnp.finfo(q.dtype).tiny
     lost = jnp.where(jnp.abs(q - 1) < 0.5, (difference / m - (q - 1)) * (2 - q), 0)
-    return jnp.log(jnp.where(underflows, x, q)) + jnp.where(underflows, -jnp.log(m), lost)
+    return quick.log(jnp.where(underflows, x, q)) + jnp.where(underflows, -quick.log(m), lost)
 
 
-_log_quotient.defjvps(lambda dx, _, x, m, d: dx / x + 0 * m, lambda dm, _, x, m, d: 0 * x - dm / m, None)
+log_quotient.defjvps(lambda dx, _, x, m, d: dx / x + 0 * m, lambda dm, _, x, m, d: 0 * x - dm / m, None)
 
 
 @smooth
@@ -87,10 +121,11 @@ def exp_excess(u: Any) -> Any:
 
 def _log_over_centre(x: Any, a: Any) -> Any:
     x, centre = jnp.where(x == 0, 1, x), jnp.where(a >= LARGE, a, 1)
-    return _log_quotient(x, centre, x - centre)
+    return log_quotient(x, centre, x - centre)
 
 
 @jax.custom_jvp
+@jax.jit
 def _gamma_shape(x: Any, a: Any) -> Any:
     power = jnp.where(x == 0, times_log(a - 1, 0.0), (a - 1) * _log_over_centre(x, a))
     excess = jnp.where(x == 0, 1, x) - jnp.where(a >= LARGE, a, 1)  # as in the power; see `poisson_deviance`
@@ -106,9 +141,9 @@ _gamma_shape.defjvps(
 
 def log_gamma_density(x: Any, a: Any) -> tuple[Any, Any]:
     """The gamma log density as two addends, of which the second does not depend on x."""
-    is_large = a >= LARGE
-    centre = jnp.where(is_large, a, 1)
-    return _gamma_shape(x, a), jnp.where(is_large, _log_peak(centre) - jnp.log(centre), -gammaln(a))
+    return _gamma_shape(x, a), log_gamma_peak(a) - jnp.where(a >= LARGE, 1, a) * jnp.log(a) + jnp.where(
+        a >= LARGE, 0, a
+    )
 
 
 def log_gamma_kernel(log_x: Any, a: Any) -> tuple[Any, Any]:
@@ -118,7 +153,7 @@ def log_gamma_kernel(log_x: Any, a: Any) -> tuple[Any, Any]:
     excess = exp_excess(log_x - jnp.log(centre))
     deviance = jnp.where(excess == math.inf, math.inf, a * jnp.where(excess == math.inf, 0, excess))
     shape = jnp.where(is_large, -deviance, a * log_x - bounded_exp(log_x))
-    return shape, jnp.where(is_large, _log_peak(centre), -gammaln(a))
+    return shape, log_gamma_peak(a) - jnp.where(is_large, 0, a * (jnp.log(a) - 1))
 
 
 def _both_large(a: Any, b: Any) -> Any:
@@ -130,12 +165,13 @@ def _logs_over_centres(x: Any, a: Any, b: Any) -> tuple[Any, Any]:
     is_large = _both_large(a, b)
     p, q = (jnp.where(is_large, shape / (a + b), 1) for shape in (a, b))
     offset = jnp.where(p < q, x - p, q - (1 - x))
-    log_x = _log_quotient(jnp.where(x == 0, 1, x), p, jnp.where(is_large, offset, x - 1))
-    log_y = _log_quotient(jnp.where(x == 1, 1, 1 - x), q, jnp.where(is_large, -offset, -x))
+    log_x = log_quotient(jnp.where(x == 0, 1, x), p, jnp.where(is_large, offset, x - 1))
+    log_y = log_quotient(jnp.where(x == 1, 1, 1 - x), q, jnp.where(is_large, -offset, -x))
     return jnp.where(x == 0, 0, log_x), jnp.where(x == 1, 0, log_y)
 
 
 @jax.custom_jvp
+@jax.jit
 def _beta_shape(x: Any, a: Any, b: Any) -> Any:
     log_x, log_y = _logs_over_centres(x, a, b)
     at_an_end = jnp.where(x == 0, times_log(a - 1, 0.0), jnp.where(x == 1, times_log(b - 1, 0.0), 0))
@@ -161,26 +197,27 @@ def log_beta_density(x: Any, a: Any, b: Any) -> tuple[Any, Any]:
     """The beta log density, as addends like those of `log_gamma_density`."""
     is_large = _both_large(a, b)
     m, n = jnp.where(is_large, a, LARGE), jnp.where(is_large, b, LARGE)
-    peak = _log_peak(m) + _log_peak(n) - _log_peak(m + n) + jnp.log(m / n + n / m + 2)
-    return _beta_shape(x, a, b), jnp.where(is_large, peak, -log_beta(a, b))
+    return _beta_shape(x, a, b), _peaks(a, b) + jnp.where(
+        is_large, jnp.log(m / n + n / m + 2), -_powers_of_means(a, b)
+    )
 
 
 def _two_deviances(log_x: Any, log_y: Any, a: Any, b: Any) -> Any:
-    return a * exp_excess(log_x + jnp.log1p(b / a)) + b * exp_excess(log_y + jnp.log1p(a / b))
+    return a * exp_excess(log_x + quick.log1p(b / a)) + b * exp_excess(log_y + quick.log1p(a / b))
 
 
 def log_beta_kernel(log_x: Any, log_y: Any, a: Any, b: Any) -> Any:
     """log(x ** a y ** b / beta(a, b)), where x + y = 1 and neither is zero."""
     is_large = _both_large(a, b)
     m, n = jnp.where(is_large, a, LARGE), jnp.where(is_large, b, LARGE)
-    saddle = (_log_peak(m) + _log_peak(n) - _log_peak(m + n)) - _two_deviances(log_x, log_y, m, n)
-    return jnp.where(is_large, saddle, a * log_x + b * log_y - log_beta(a, b))
+    plain = a * log_x + b * log_y - _powers_of_means(a, b)
+    return _peaks(a, b) + jnp.where(is_large, -_two_deviances(log_x, log_y, m, n), plain)
 
 
 def log_poisson_peak(count: Any) -> Any:
     """The log mass of a count at a rate that equals it."""
     large = jnp.maximum(count, LARGE)
-    peak = -jnp.log(large) / 2 - LOG_ROOT_2_PI - _stirling_remainder(large)
+    peak = -quick.log(large) / 2 - LOG_ROOT_2_PI - _stirling_remainder(large)
     for k in range(LARGE):
         peak = jnp.where(count == k, math.log(k**k / math.factorial(k) / math.exp(k)), peak)
     return peak
@@ -192,7 +229,7 @@ def poisson_deviance(count: Any, rate: Any) -> Any:
     inner, centre = jnp.where(is_edge, 1, rate), jnp.maximum(count, 1)
     # Both terms read this one difference. The compiler may round a second one otherwise, by fusing a product.
     excess = inner - centre
-    deviance = excess - count * _log_quotient(inner, centre, excess)
+    deviance = excess - count * log_quotient(inner, centre, excess)
     return jnp.where(count == 0, rate, jnp.where(is_edge, math.inf, deviance))
 
 
@@ -208,9 +245,30 @@ def log_binomial_mass(successes: Any, failures: Any, log_p: Any, log_q: Any) -> 
     return peak - _two_deviances(log_p, log_q, successes, failures)
 
 
+@jax.custom_jvp
+@jax.jit
+def log_waiting_mass(successes: Any, failures: Any, log_p: Any, log_q: Any) -> Any:
+    """The negative binomial log mass of at least one success, before a positive number of failures."""
+    peak = log_poisson_peak(successes) + (log_gamma_peak(failures) - log_gamma_peak(successes + failures))
+    # Below this, the failures' deviance is all but that of none, and the ratio of counts could overflow.
+    failures = jnp.maximum(failures, successes * (4 * jnp.finfo(log_q.dtype).tiny))
+    return peak - _two_deviances(log_p, log_q, successes, failures)
+
+
+def _waiting_jvp(primals: Any, tangents: Any) -> tuple[Any, Any]:
+    """In closed form, since autodiff would store an array for each step. The two chances add up to 1."""
+    (successes, failures, log_p, log_q), (_, more, up, down) = primals, tangents
+    change = (successes * jnp.exp(log_q) - failures * jnp.exp(log_p)) * (up - down)
+    slope = peak_slope(failures) - peak_slope(successes + failures)
+    return log_waiting_mass(*primals), change + more * (slope + (log_q + quick.log1p(successes / failures)))
+
+
+log_waiting_mass.defjvp(_waiting_jvp)
+
+
 @smooth
 def deviance(observed: Any, expected: Any, excess: Any) -> Any:
     """o log(o / e) - (o - e) for positive o and e. Near 0 it takes its digits from the `excess` e - o."""
     is_near = jnp.abs(excess) < observed / 4
     near = observed * exp_excess(log1p(jnp.where(is_near, excess, 0) / observed))
-    return jnp.where(is_near, near, excess - observed * _log_quotient(expected, observed, excess))
+    return jnp.where(is_near, near, excess - observed * log_quotient(expected, observed, excess))

@@ -13,12 +13,12 @@ from __future__ import annotations
 import functools
 from typing import Any
 
+import jax
 import jax.numpy as jnp
 from jax.extend.core import JaxprEqn, Var
 
 from ppl._src.density.integrate.conjugate.editing import Edit, Member
 from ppl._src.density.integrate.conjugate.pooling import (
-    dirichlet_posterior,
     group_sums,
     of_groups,
     pooled_law,
@@ -35,17 +35,44 @@ from ppl._src.ir.rewriting import Offer
 from ppl._src.laws.continuous import BETA
 from ppl._src.laws.discrete import BERNOULLI, BINOMIAL, COINS, log_binomial
 from ppl._src.laws.law import Law, counts, law_of
+from ppl._src.special import quick
+from ppl._src.special.saddle import deviance, log_gamma_peak, log_quotient, peak_slope
 
 
 def _posterior(successes: Any, failures: Any, a: Any, b: Any) -> tuple[Any, Any, Any]:
-    pair = lambda *two: jnp.stack(jnp.broadcast_arrays(*two), -1)
-    logs, ratio = dirichlet_posterior(pair(a, b), pair(successes, failures))
-    return logs[..., 0], logs[..., 1], ratio
+    prior, count = a + b, successes + failures
+    total, parts = prior + count, (a + successes, b + failures)
+    excess = successes * (b / total) - failures * (a / total)
+    shares = (
+        log_gamma_peak(own) - log_gamma_peak(part) - deviance(own, prior * (part / total), sign * excess)
+        for own, part, sign in zip((a, b), parts, (1, -1))
+    )
+    ratio = sum(shares) + (log_gamma_peak(total) - log_gamma_peak(prior))
+    return -quick.log1p(parts[1] / parts[0]), -quick.log1p(parts[0] / parts[1]), ratio
 
 
+@jax.custom_jvp
+@jax.jit
 def _log_mass(successes: Any, failures: Any, a: Any, b: Any) -> Any:
     *logs, ratio = _posterior(successes, failures, a, b)
     return log_binomial(successes, failures, *logs) + ratio
+
+
+@_log_mass.defjvp
+def _log_mass_jvp(primals: Any, tangents: Any) -> tuple[Any, Any]:
+    """In closed form, since autodiff would store an array for each step."""
+    successes, failures, a, b = primals
+    total = a + b + successes + failures
+    common, excess = peak_slope(total) - peak_slope(a + b), successes * (b / total) - failures * (a / total)
+    slope = lambda own, count, excess: (
+        peak_slope(own)
+        - peak_slope(own + count)
+        + common
+        + log_quotient((a + b) * ((own + count) / total), own, excess)
+    )
+    return _log_mass(*primals), slope(a, successes, excess) * tangents[2] + slope(
+        b, failures, -excess
+    ) * tangents[3]
 
 
 def _shared(y: Any, a: Any, b: Any, groups: Any, n: Any, is_flipped: Any) -> Any:

@@ -15,6 +15,7 @@ from typing import Any
 
 import jax.numpy as jnp
 import numpy as np
+from jax import lax
 
 from ppl._src.density.integrate.gaussian.factors import (
     applied,
@@ -86,7 +87,7 @@ def by_covariance(x: Any, loadings: Any, variances: Any) -> Any:
 def noise_scales(variances: Any, count: int) -> tuple[Any, Any]:
     """One over each standard deviation, and the log of the normal constant for `count` rows."""
     variances = jnp.where(variances > 0, variances, jnp.nan)
-    return variances**-0.5, -count * (0.5 * jnp.log(variances).mean(-1) + LOG_ROOT_2_PI)
+    return lax.rsqrt(variances), -count * (0.5 * jnp.log(variances).mean(-1) + LOG_ROOT_2_PI)
 
 
 def _by_loadings(x: Any, loadings: Any, variances: Any) -> Any:

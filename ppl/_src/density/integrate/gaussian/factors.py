@@ -11,12 +11,12 @@ import numpy as np
 from jax import lax
 from jax.lax import linalg
 
-_UNROLLED = 4  # a product over this many terms is written out, so that it fuses with its neighbours
+UNROLLED = 8  # a product over this many terms is written out, so that it fuses with its neighbours
 
 
 def times(a: Any, b: Any) -> Any:
     """The matrix product."""
-    if 0 < a.shape[-1] <= _UNROLLED:
+    if 0 < a.shape[-1] <= UNROLLED:
         return functools.reduce(
             jnp.add, (a[..., i : i + 1] * b[..., i : i + 1, :] for i in range(a.shape[-1]))
         )
@@ -24,7 +24,7 @@ def times(a: Any, b: Any) -> Any:
 
 
 def applied(matrices: Any, vectors: Any) -> Any:
-    if len(matrices) == 1 and max(vectors.shape) > _UNROLLED:
+    if len(matrices) == 1 and max(vectors.shape) > UNROLLED:
         return jnp.matmul(vectors, matrices[0].T, precision=lax.Precision.HIGHEST)
     return times(matrices, vectors[..., None])[..., 0]
 

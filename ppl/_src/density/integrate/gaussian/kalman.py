@@ -25,9 +25,11 @@ from jax import lax
 
 from ppl._src.density.integrate.gaussian import factors
 from ppl._src.density.integrate.gaussian.factors import applied, diagonal, times
-from ppl._src.ir.compat import vary_like
+from ppl._src.ir.compat import vary_like, varying_axes
+from ppl._src.ir.kernels import summed_in_one_kernel
 from ppl._src.special.logarithms import LOG_ROOT_2_PI
 
+_LONG = 64  # steps, from which on a small filter is compiled as one kernel
 _ONE_BY_ONE = 8  # observations in a step; more are conditioned on together
 
 
@@ -122,12 +124,33 @@ def _in_matrices(mean: Any, covariance: Any, spread: Any, y: Any, steps: Coeffic
         error = _joined([error, steps.gaps[..., None] * jnp.eye(width, dtype=y.dtype)], -1)
     shock = jnp.pad(steps.shock, [(0, 0)] * 3 + [(0, error.shape[-1] - steps.shock.shape[-1])])
     inputs = y, _joined([steps.reading, steps.transition], -2), _joined([error, shock], -2), steps.drift
-    squares, pivots, sizes = _scan(_advance, (mean, covariance, spread), inputs)
-    logs = jnp.log(pivots.ravel()).reshape(pivots.shape)  # XLA vectorises along the last axis only
+    state, sides = (
+        (mean, covariance, spread),
+        (*inputs[2].shape[2:], 0 if spread is None else spread.shape[-1]),
+    )
+    is_tiny = (
+        len(mean) == 1
+        and max(sides) <= factors.UNROLLED
+        and not varying_axes(map(jax.typeof, jax.tree.leaves((state, inputs))))
+    )
+    if is_tiny and len(y) >= _LONG:
+        total, (pivots, sizes) = summed_in_one_kernel(_terms, state, inputs)
+    else:
+        squares, pivots, sizes = _scan(_advance, state, inputs)
+        logs = jnp.log(pivots.ravel()).reshape(pivots.shape)  # XLA vectorises along the last axis only
+        total = squares.sum(0) + logs.sum((0, 2))
     is_lost = _is_singular(
         *lax.stop_gradient((pivots, sizes, error)), steps.gaps is not None and steps.gaps > 0
     )
-    return jnp.where(is_lost, jnp.nan, squares.sum(0) + logs.sum((0, 2)))
+    return jnp.where(is_lost, jnp.nan, total)
+
+
+def _terms(state: Any, inputs: Any) -> tuple[Any, Any]:
+    def advance(*now: Any) -> Any:
+        following, (squares, pivots, sizes) = _advance(*now)
+        return following, (squares + jnp.log(pivots).sum(-1), (pivots, sizes))
+
+    return _scan(advance, state, inputs)
 
 
 def _joined(arrays: Sequence[Any], axis: int) -> Any:

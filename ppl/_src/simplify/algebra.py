@@ -1,0 +1,181 @@
+"""Algebra on derived code that works on large arrays. Each rewrite is as accurate as its operands are."""
+
+from __future__ import annotations
+
+import functools
+from collections.abc import Callable
+from typing import Any
+
+import jax.numpy as jnp
+import numpy as np
+from jax import lax
+from jax.extend.core import JaxprEqn, Var
+
+from ppl._src.ir import compat
+from ppl._src.ir.editor import Editor
+from ppl._src.ir.graph import Graph
+from ppl._src.ir.matching import vocabulary
+from ppl._src.ir.primitives import COMPARISONS, is_float, may_change_values
+from ppl._src.ir.program import Program, bind, reachable
+from ppl._src.ir.rewriting import History, Offer, Phase, Rewrite, sweep
+from ppl._src.special import quick
+from ppl._src.special.smooth import SMOOTH
+
+_NEVER_NEGATIVE = ("exp", "abs", "square", "sqrt", "logistic")
+_ROUNDING = {
+    "floor",
+    "ceil",
+    "round",
+    "trunc",
+    "sign",
+    "rem",
+    "mod",
+    "floor_divide",
+    "lookup",
+    "argmax",
+    "argmin",
+}
+_FEW = 4  # terms of a reduction that is written out, since XLA vectorises no short axis
+_FEW_COLUMNS = 8
+_REDUCERS = {"reduce_sum": lax.add, "reduce_or": lax.bitwise_or, "reduce_and": lax.bitwise_and}
+
+_same: Callable[[Any], Any] = lambda x: x
+
+
+def _number(graph: Graph, var: Var) -> Any:
+    """The value of a constant that has the same one throughout; else None."""
+    var = graph.origin(var, ("copy", "broadcast_in_dim", "convert_element_type"))
+    return (
+        graph.static(var).item()
+        if graph.is_static(var) and var not in graph.producer and var.aval.size == 1
+        else None
+    )
+
+
+def _as(editor: Editor, step: JaxprEqn, function: Callable[..., Any], *operands: Var) -> Offer:
+    (result,) = step.outvars
+    made = lambda *xs: jnp.broadcast_to(function(*xs), result.aval.shape).astype(result.aval.dtype)
+    return editor.rewrite(step, made, operands)
+
+
+def _idle(editor: Editor, step: JaxprEqn) -> Offer:
+    """`x | False`, `x & True` and `x * 1`; and a choice that is always the same."""
+    name, numbers = step.primitive.name, [_number(editor.graph, var) for var in step.invars]
+    if name == "select_n":
+        return None if numbers[0] is None else _as(editor, step, _same, step.invars[1 + int(numbers[0])])
+    for number, other in zip(numbers, step.invars[::-1]):
+        if number is not None and (name == "mul" or other.aval.dtype.kind == "b"):
+            if number == (name != "or"):
+                return _as(editor, step, _same, other)
+            if name != "mul":
+                return _as(editor, step, functools.partial(bool, number))
+    return None
+
+
+def _needless_check(editor: Editor, step: JaxprEqn) -> Offer:
+    """`x < 0` and `abs(x)`, for an x that cannot be negative."""
+    if not is_float(step.invars[0].aval) or not editor.graph.maker(step.invars[0], _NEVER_NEGATIVE):
+        return None
+    if step.primitive.name == "abs":
+        return _as(editor, step, _same, *step.invars)
+    return _as(editor, step, bool) if _number(editor.graph, step.invars[1]) == 0 else None
+
+
+def _log_of_step(editor: Editor, step: JaxprEqn) -> Offer:
+    """A log passes through `exp`, a root, and a product with an exponential. None then overflows."""
+    graph, (x,) = editor.graph, step.invars
+    made_by = lambda var, *names: graph.maker(var, names, ["copy"])
+    if power := made_by(x, "exp"):
+        return _as(editor, step, _same, *power.invars)
+    if root := made_by(x, "sqrt"):
+        return _as(editor, step, lambda v: jnp.log(v) / 2, *root.invars)
+    for factor, other in (product.invars, product.invars[::-1]) if (product := made_by(x, "mul")) else ():
+        if power := made_by(factor, "exp"):
+            return _as(editor, step, lambda a, b: jnp.log(a) + b, other, *power.invars)
+    return None
+
+
+def _short_reduction(editor: Editor, step: JaxprEqn) -> Offer:
+    (x,), axes = step.invars, step.params["axes"]
+    if x.aval.size < quick.LARGE or not 0 < np.prod([x.aval.shape[axis] for axis in axes]) <= _FEW:
+        return None
+
+    def written_out(x: Any) -> Any:
+        for axis in sorted(axes, reverse=True):
+            parts = (lax.index_in_dim(x, i, int(axis), False) for i in range(x.shape[axis]))
+            x = functools.reduce(_REDUCERS[step.primitive.name], parts)
+        return x
+
+    return _as(editor, step, written_out, x)
+
+
+def _total(editor: Editor, step: JaxprEqn) -> Offer:
+    """A sum of repeated terms is a product."""
+    (x,), graph = step.invars, editor.graph
+    repeating = graph.maker(x, ["broadcast_in_dim"], ["copy"])
+    if not repeating or step.outvars[0].aval.shape or not is_float(x.aval) or not x.aval.size:
+        return None
+    return _as(editor, step, lambda few: few.sum() * (x.aval.size // few.size), repeating.invars[0])
+
+
+def _thin_product(editor: Editor, step: JaxprEqn) -> Offer:
+    matrix, vector, result = (var.aval for var in (*step.invars, *step.outvars))
+    is_plain = (matrix.ndim, vector.ndim, result.ndim) == (2, 1, 1) and step.params["dimension_numbers"][
+        0
+    ] == ((1,), (0,))
+    if not is_plain or {matrix.dtype.name, vector.dtype.name, result.dtype.name} not in (
+        {"float32"},
+        {"float64"},
+    ):
+        return None
+    is_thin = 0 < vector.size <= _FEW_COLUMNS and result.size >= quick.LARGE
+    return _as(editor, step, quick.thin_product, *step.invars) if is_thin else None
+
+
+ALGEBRA = Phase[Editor](
+    "simplify: algebra",
+    [
+        Rewrite(["and", "or", "mul", "select_n"], _idle),
+        Rewrite(["lt", "abs"], _needless_check),
+        Rewrite(["log"], _log_of_step),
+        Rewrite(_REDUCERS, _short_reduction),
+        Rewrite(["reduce_sum"], _total),
+        Rewrite(["dot_general"], _thin_product),
+    ],
+    everywhere=True,
+)
+
+
+def _jumps(graph: Graph, step: JaxprEqn) -> bool:
+    """Whether a rounding in its operands could change its result by much more."""
+    if SMOOTH in compat.name_stack_of(step)[0] or not any(is_float(var.aval) for var in step.invars):
+        return False
+    if step.primitive.name in (*COMPARISONS, "eq", "ne"):
+        ends = (_number(graph, var) in (np.inf, -np.inf) for var in step.invars)
+        return step.invars[0] is not step.invars[1] and not any(ends)
+    return may_change_values(step) or not _ROUNDING.isdisjoint(vocabulary([step]))
+
+
+def _before_jumps(program: Program) -> dict[Var, None]:
+    graph = Graph(program)
+    read = (var for step in program.equations if _jumps(graph, step) for var in step.invars)
+    return reachable(read, lambda var: graph.producer[var].invars if var in graph.producer else ())
+
+
+def with_algebra(program: Program) -> Callable[..., list[Any]]:
+    """The same function. Values that are later compared or rounded keep JAX's own logarithm."""
+    editor = Editor(program)
+    sweep(editor, ALGEBRA, History())
+    program = editor.program
+    exposed, quicker = _before_jumps(program), {"log": quick.log, "log1p": quick.log1p}
+
+    def binder(step: JaxprEqn, operands: list[Any]) -> list[Any]:
+        if (
+            step.primitive.name in quicker
+            and step.outvars[0] not in exposed
+            and is_float(step.outvars[0].aval)
+        ):
+            return [quicker[step.primitive.name](*operands)]
+        return bind(step, operands)
+
+    return functools.partial(program, binder=binder)

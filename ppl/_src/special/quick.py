@@ -1,0 +1,82 @@
+"""Steps that a CPU takes sooner in another form.
+
+For a float64 logarithm, JAX 0.10 calls the C library once for each element, which also keeps the steps around that call
+import functools
+from vectorising. These forms are within two roundings of it. Small arrays and other devices keep JAX's own.
+"""
+
+from __future__ import annotations
+
+from collections.abc import Callable
+from typing import Any
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+from jax.extend.core import Primitive
+from jax.interpreters import ad, batching, mlir
+
+from ppl._src.special.elementary import log_near_one
+
+LARGE = 1024  # elements, from which on an array's speed counts for more than its time to compile
+
+
+def _from_arithmetic(x: Any, x_minus_one: Any) -> Any:
+    # The division gives the ends and NaN. It also makes XLA store the result, as it would a logarithm.
+    is_plain = (x >= np.finfo(x.dtype).tiny) & (x < np.inf)
+    return log_near_one(jnp.abs(x), x_minus_one) / jnp.where(is_plain, 1, jnp.where(x >= 0, 0, np.nan))
+
+
+def _primitive(plain: Callable[[Any], Any], shift: int) -> Primitive:
+    """For the function `log(x + shift)`."""
+    primitive = Primitive(f"quick_{plain.__name__}")
+
+    def on_cpu(x: Any) -> Any:
+        if x.dtype != np.float64 or x.size < LARGE or jax.__version_info__ >= (0, 11):
+            return plain(x)
+        return _from_arithmetic(x + 1, x) if shift else _from_arithmetic(x, x - 1)
+
+    primitive.def_impl(plain)
+    primitive.def_abstract_eval(lambda x: x)
+    mlir.register_lowering(primitive, mlir.lower_fun(plain, multiple_results=False))
+    mlir.register_lowering(primitive, mlir.lower_fun(on_cpu, multiple_results=False), "cpu")
+    ad.defjvp(primitive, lambda change, x: change / (x + 1 if shift else x))
+    batching.defvectorized(primitive)
+    return primitive
+
+
+_LOG, _LOG1P = _primitive(jnp.log, 0), _primitive(jnp.log1p, 1)
+
+
+def log(x: Any) -> Any:
+    return _LOG.bind(x) if np.size(x) >= LARGE else jnp.log(x)
+
+
+def log1p(x: Any) -> Any:
+    return _LOG1P.bind(x) if np.size(x) >= LARGE else jnp.log1p(x)
+
+
+def _times(matrix: Any, vector: Any) -> Any:
+    return jnp.matmul(matrix, vector, precision="highest")
+
+
+def _by_columns(matrix: Any, vector: Any) -> Any:
+    return functools.reduce(jnp.add, (matrix[:, i] * vector[i] for i in range(len(vector))))
+
+
+_THIN = Primitive("thin_product")
+_THIN.def_impl(_times)
+_THIN.def_abstract_eval(lambda matrix, _: matrix.update(shape=matrix.shape[:1]))
+mlir.register_lowering(_THIN, mlir.lower_fun(_times, multiple_results=False))
+mlir.register_lowering(_THIN, mlir.lower_fun(_by_columns, multiple_results=False), "cpu")
+ad.defjvp(
+    _THIN, lambda change, _, vector: _times(change, vector), lambda change, matrix, _: _times(matrix, change)
+)
+batching.fancy_primitive_batchers[_THIN] = lambda _, operands, axes: (
+    (_times(*operands), None) if set(axes) == {None} else (jax.vmap(_times, tuple(axes))(*operands), 0)
+)
+
+
+def thin_product(matrix: Any, vector: Any) -> Any:
+    """For a few columns of the vector's dtype. It fuses with the steps that read it."""
+    return _THIN.bind(matrix, vector)
