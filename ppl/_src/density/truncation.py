@@ -5,6 +5,7 @@ from __future__ import annotations
 import dataclasses
 import functools
 import math
+import numbers
 from collections.abc import Callable, Sequence
 from typing import Any
 
@@ -17,6 +18,7 @@ from jax.extend.core import Var
 from ppl._src.analysis.ranges import Interval
 from ppl._src.density.log_prob import as_sampler, staged_sampler
 from ppl._src.density.measures.measure import Measure, Values
+from ppl._src.density.measures.pushforward import Pushforward
 from ppl._src.density.output_laws import Arranged, output_laws
 from ppl._src.errors import NoDensityError, Refusal, refusing_with
 from ppl._src.ir.arguments import arguments_of, as_arguments
@@ -27,13 +29,14 @@ from ppl._src.ir.source import location_of_definition
 from ppl._src.ir.stage import numpy_promotion
 from ppl._src.laws.law import Atom
 from ppl._src.laws.logspace import Pair, certain, either, log_add, log_between
-from ppl._src.special.logarithms import from_smaller
+from ppl._src.special.logarithms import from_one_tail, from_smaller
 
 
 @dataclasses.dataclass(frozen=True, eq=False)
 class Truncated(Measure):
     low: Var
     high: Var
+    known: tuple[float | None, float | None] = (None, None)  # each limit, if it is one number known by now
 
     @property
     def own_parameters(self) -> Sequence[Var]:
@@ -45,8 +48,29 @@ class Truncated(Measure):
     def _window(self, at: Values) -> tuple[Pair, Pair, Any]:
         """The tails at each limit, and the log of the mass between, which is NaN if there is none."""
         (part,), (low, high) = self.parts, self._limits(at)
-        start, stop = part.log_tails(low, at, True), part.log_tails(high, at)
-        mass = part.mass_between(low, high, start, stop, at)
+        sure = functools.partial(certain, dtype=self.real)
+        is_open = self.known[0] == -math.inf, self.known[1] == math.inf
+        if is_open[0]:
+            start = sure(np.False_)
+        elif (
+            part.bounds.is_integer
+            and self.known[0] is not None
+            and math.ceil(self.known[0]) == part.bounds.low + 1
+        ):
+            # To cut off the least count takes only its mass, and no incomplete integral.
+            start = from_one_tail(
+                part.scored(jnp.full(self.aval.shape, part.bounds.low, self.aval.dtype), at), True
+            )
+        else:
+            start = part.log_tails(low, at, True)
+        stop = sure(np.True_) if is_open[1] else part.log_tails(high, at)
+        mass = (
+            start[1]
+            if is_open[1]
+            else stop[0]
+            if is_open[0]
+            else part.mass_between(low, high, start, stop, at)
+        )
         return start, stop, jnp.where(mass == -jnp.inf, jnp.nan, mass)
 
     def ends(self, at: Values) -> Pair:
@@ -63,6 +87,9 @@ class Truncated(Measure):
         return list(map(inside, super().atoms(y, at)))
 
     def support_point(self, at: Values) -> Any:
+        (part,), (low, high) = self.parts, self._limits(at)
+        if self.bounds.is_integer and isinstance(part, Pushforward) and part.map.is_identity:
+            return jnp.clip(part.support_point(at), jnp.ceil(low), jnp.floor(high)).astype(self.aval.dtype)
         half = jnp.full(self.aval.shape, -math.log(2), self.real)
         return self.quantile((half, half), at).astype(self.aval.dtype)
 
@@ -103,6 +130,11 @@ def _limit(value: Any, default: float, shape: tuple[int, ...]) -> tuple[Any, flo
     return jnp.asarray(array), float(array.min() if default < 0 else array.max())
 
 
+def _number(limit: Any, outermost: float) -> float | None:
+    is_number = limit is None or (isinstance(limit, numbers.Real) and math.isfinite(limit))
+    return outermost if is_number else None
+
+
 def truncate(f: Any, low: Any = None, high: Any = None) -> Callable[..., Any]:
     """Returns the sampler of `f(key, *args, **kwargs)` given that each element lies in `[low, high]`.
 
@@ -137,15 +169,16 @@ def truncate(f: Any, low: Any = None, high: Any = None) -> Callable[..., Any]:
                 and (output.has_labels or isinstance(output.parts[0], Arranged))
             ):
                 raise Refusal("a mixture that has atoms is truncated", remedy="Truncate each component.")
+            known = _number(low, least), _number(high, most)
             limits = [Var(jax.typeof(limit)) for limit in (lows, highs)]
-            measure = Truncated(f"truncated {output.name}", output.aval, bounds, [output], *limits)
+            measure = Truncated(f"truncated {output.name}", output.aval, bounds, [output], *limits, known)
             values = at | dict(zip(limits, (lows, highs)))
             key = key if is_key(key) else jax.random.wrap_key_data(key)
             # Traced constants are among the operands.
             shown = program.given(
                 {v: None for v, x in program.constants.items() if isinstance(x, jax.core.Tracer)}
             )
-            sources = [shown.as_jaxpr(), bounds]
+            sources = [shown.as_jaxpr(), bounds, known]
             mark = Mark(measure.name, measure.by_inverse_cdf, measure.law(measure.parameters), sources)
             return draw_p.bind(key, *(values[var] for var in measure.parameters), mark=mark, in_axes=())[0]
 

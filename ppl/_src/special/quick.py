@@ -1,12 +1,13 @@
 """Steps that a CPU takes sooner in another form.
 
-For a float64 logarithm, JAX 0.10 calls the C library once for each element, which also keeps the steps around that call
-import functools
-from vectorising. These forms are within two roundings of it. Small arrays and other devices keep JAX's own.
+For a float64 logarithm, JAX 0.10 calls the C library once for each element, which also keeps the steps around
+that call from vectorising. The forms here are within two roundings of it. Small arrays, and other devices,
+keep JAX's own.
 """
 
 from __future__ import annotations
 
+import functools
 from collections.abc import Callable
 from typing import Any
 

@@ -24,7 +24,7 @@ from ppl._src.density.draws import (
     support_point_of_draw,
 )
 from ppl._src.density.inverted import Density
-from ppl._src.density.measures.maps import Map
+from ppl._src.density.measures.maps import Map, Preimage
 from ppl._src.density.measures.measure import Measure, Size, Values
 from ppl._src.density.model import Model
 from ppl._src.density.refusals import no_cdf
@@ -38,6 +38,11 @@ from ppl._src.laws.logspace import Pair, certain, either
 from ppl._src.laws.quantiles import searched
 
 _RESOLVED = 1000  # roundings of the draw, in a step that keeps three digits
+
+
+def with_jacobian(log_density: Any, back: Preimage) -> Any:
+    is_impossible = (back.outside | (log_density == -jnp.inf)) & ~jnp.isnan(log_density)
+    return jnp.where(is_impossible, -jnp.inf, log_density + back.ildj)
 
 
 @dataclasses.dataclass(frozen=True, eq=False)
@@ -124,11 +129,24 @@ class Pushforward(Measure):
         y = jnp.broadcast_to(y, self.aval.shape)
         if self.base.atoms:
             return self._scored_among_atoms(y, at)
+        if self.is_nested and not signs:
+            return self._scored_once(y, at)
         if self.has_atoms and any(Size(var) in at for var in self.placing):
             y = at_atom(y, self.atoms(y, at))[1].astype(y.dtype)
         constants = {**self.map.constants, **{var: at[var] for var in self.parameters}}
         program = Program((self.draw.invars[0],), (self.draw, *self.map.steps), (self.map.result,), constants)
         return Density(Model.of_sampler(program), [y], signs).per_element()[0].astype(self.real)
+
+    @property
+    def is_nested(self) -> bool:
+        """Whether it maps a continuous law that was itself derived from a derived one."""
+        return self.base.depth > 1 and self.base.support.is_implicit and not self.has_atoms
+
+    def _scored_once(self, y: Any, at: Values) -> Any:
+        """The engine would score the draw twice, once to find its support, and so at every depth."""
+        back = self.map.inverse(y, self.only_own(at))
+        own = self._for_each_call(self.base.log_density, back.x.astype(self.map.source.aval.dtype), at)
+        return with_jacobian(own, back).astype(self.real)
 
     def _scored_among_atoms(self, y: Any, at: Values) -> Any:
         score = lambda x: self._for_each_call(self.base.log_density, x.astype(self.map.source.aval.dtype), at)

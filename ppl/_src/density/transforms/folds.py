@@ -10,6 +10,7 @@ from __future__ import annotations
 import dataclasses
 from typing import Any
 
+import jax
 import jax.numpy as jnp
 from jax import lax
 from jax.extend.core import JaxprEqn
@@ -21,7 +22,7 @@ from ppl._src.density.measures.finding import (
 )
 from ppl._src.density.measures.maps import Map
 from ppl._src.density.measures.measure import Measure, Values
-from ppl._src.density.measures.pushforward import Pushforward
+from ppl._src.density.measures.pushforward import Pushforward, with_jacobian
 from ppl._src.density.model import Model
 from ppl._src.inversion.rules.elementwise import branch_of, formulas_for
 from ppl._src.inversion.rules.formula import Formula
@@ -60,12 +61,27 @@ class Folded(Measure):
         (part,), fixed = self.parts, dict(zip(at, lax.stop_gradient(list(at.values()))))
         vertex, elsewhere = (self.fold(x, self.only_own(fixed)) for x in (0.0, ODD_FRACTION))
         is_pole = (y == vertex) & ~at_atom(y, self.atoms(y, fixed))[0]
+        if self._is_nested(at):
+            terms = self._scored_together(jnp.where(is_pole, elsewhere, y), at, is_pole)
+            return jnp.where(is_pole & (terms > -jnp.inf), jnp.inf, terms)
         height = part.scored(jnp.zeros(self.aval.shape, self.real), fixed)
         pole = jnp.where(height == -jnp.inf, height, height + jnp.inf)
         return jnp.where(is_pole, pole, self._scored(jnp.where(is_pole, elsewhere, y), at))
 
+    def _is_nested(self, at: Values) -> bool:
+        return self.whole.is_nested and self._mirrors(at) is True
+
+    def _scored_together(self, y: Any, at: Values, at_vertex: Any = False) -> Any:
+        """One copy of the operand's code serves both preimages, so code grows only with the depth."""
+        back = self.fold.inverse(y, self.only_own(at), positive=True)
+        x = jnp.where(at_vertex, 0, back.x)
+        both = jax.vmap(lambda x: self.parts[0].scored(x, at))(jnp.stack([x, -x]))
+        return with_jacobian(log_add(*both), back)
+
     def _scored(self, y: Any, at: Values) -> Any:
         (part,) = self.parts
+        if self._is_nested(at):
+            return self._scored_together(y, at)
         if not part.has_atoms:
             return log_add(*(self.whole.scored(y, at, {self.fold.result: sign}) for sign in (1, -1)))
         # The fold's slope may be infinite at an atom, which takes no Jacobian.
@@ -104,7 +120,13 @@ class Folded(Measure):
         rises, mirrors = near < far, self._mirrors(at)
 
         def within(is_strict: bool) -> Pair:
-            start, stop = part.log_tails(-back.x, at, not is_strict), part.log_tails(back.x, at, is_strict)
+            if self.whole.is_nested:
+                start, stop = zip(*jax.vmap(lambda x: part.log_tails(x, at))(jnp.stack([-back.x, back.x])))
+            else:
+                start, stop = (
+                    part.log_tails(-back.x, at, not is_strict),
+                    part.log_tails(back.x, at, is_strict),
+                )
             return from_smaller(log_between(start, stop), log_add(start[0], stop[1]))
 
         inner = within(strict)

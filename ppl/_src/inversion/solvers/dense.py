@@ -7,6 +7,7 @@ them one matrix serves all indices. This is the last resort, with a size limit.
 
 from __future__ import annotations
 
+import collections
 import dataclasses
 import functools
 import itertools
@@ -30,7 +31,7 @@ from ppl._src.inversion.solvers.regions import Region, growing, offered
 from ppl._src.inversion.terms import any_of, collapsed
 from ppl._src.ir.compat import vary_like
 from ppl._src.ir.primitives import is_float
-from ppl._src.ir.program import Program
+from ppl._src.ir.program import Program, reachable
 
 MAX_ENTRIES = 2**26  # in all the matrices together
 
@@ -136,10 +137,10 @@ def _sides(region: Region, unknown: Sequence[Mask], given: Sequence[Mask]) -> tu
 
 
 def _square(derivation: Derivation, ends: Sequence[JaxprEqn]) -> Region | None:
-    count = sum(map(derivation.unconsumed, ends))
+    count, cells = sum(map(derivation.unconsumed, ends)), derivation.cells
+    missing = functools.cache(lambda var: var.aval.size - masks.count(cells[var].known, var.aval.shape))
     for region in growing(derivation, ends, functools.partial(is_linear, derivation), single=False):
-        cells = [derivation.cells[var] for var in region.inputs]
-        unknown = sum(cell.aval.size - masks.count(cell.known, cell.aval.shape) for cell in cells)
+        unknown = sum(map(missing, region.inputs))
         fits = unknown == count or (unknown < count and derivation.mode.has_surplus)
         if fits and all(is_float(v.aval) for v in (*region.inputs, *region.outputs)):
             return region
@@ -148,16 +149,23 @@ def _square(derivation: Derivation, ends: Sequence[JaxprEqn]) -> Region | None:
 
 def _companions(derivation: Derivation, equation: JaxprEqn) -> list[JaxprEqn]:
     """The stalled linear equations that share unknowns with this one, directly or through each other."""
-    linear = functools.partial(is_linear, derivation)
-    behind = {
-        end: {var for region in growing(derivation, [end], linear, single=False) for var in region.inputs}
-        for end in filter(linear, derivation.stalled)
-    }
-    group, unknowns = [equation], set(behind.pop(equation, ()))
-    while joining := [end for end, variables in behind.items() if not unknowns.isdisjoint(variables)]:
-        group += joining
-        unknowns.update(*map(behind.pop, joining))
-    return group
+    graph, cells = derivation.graph, derivation.cells
+    neighbours: dict[Var, list[Var]] = collections.defaultdict(list)
+
+    def parents(var: Var) -> list[Var]:
+        maker = graph.producer.get(var)
+        found = (
+            [v for v in maker.invars if not cells[v].top()] if maker and is_linear(derivation, maker) else []
+        )
+        for parent in found:
+            neighbours[parent].append(var)
+        neighbours[var] += found
+        return found
+
+    ends = [end for end in derivation.stalled if end is not equation and is_linear(derivation, end)]
+    reachable([end.outvars[0] for end in (equation, *ends)], parents)
+    joined = reachable(equation.outvars, neighbours.__getitem__)
+    return [equation, *(end for end in ends if end.outvars[0] in joined)]
 
 
 def _unsigned(program: Program) -> Program:

@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import functools
 import itertools
+import operator
 from collections.abc import Callable, Sequence
 from typing import Any
 
@@ -18,6 +19,7 @@ from ppl._src.analysis.plates import Plates
 from ppl._src.density.integrate.gaussian.blocks import Blocks
 from ppl._src.density.integrate.gaussian.effects import Effects
 from ppl._src.density.integrate.gaussian.indexing import numbered, taken
+from ppl._src.density.integrate.gaussian.limits import fits
 from ppl._src.density.integrate.gaussian.propagation import Propagation
 from ppl._src.density.integrate.gaussian.regions import AffineRegion, Survey
 from ppl._src.density.integrate.gaussian.series import Series
@@ -38,6 +40,7 @@ from ppl._src.laws.derived import emit_draw
 from ppl._src.laws.law import Law
 from ppl._src.special.logarithms import LOG_ROOT_2_PI
 
+_SMALL_DRAW, _MANY_TERMS = 4, 4  # elements; and terms in a form, on average
 _CHEAP = 2**20  # operations; up to here equal blocks are kept for the sake of their separate terms
 
 
@@ -151,13 +154,27 @@ def _part_of(places: np.ndarray, dtype: Any, draw: Any) -> Any:
     return (draw if is_all else taken(draw.ravel(), places)).astype(dtype)
 
 
+def _is_unrolled(region: AffineRegion) -> bool:
+    """Whether many small draws pile up, as in a Python loop. A term for each would take quadratic time."""
+    sizes, coefficients = [var.aval.size for var in region.sources], set(region.coefficients)
+    if region.recurrences or max(sizes) > _SMALL_DRAW or not fits(side=sum(sizes)):
+        return False
+    behind = {var: 1 << place for place, var in enumerate(region.sources)}
+    for equation in region.equations:
+        read = (behind[var] for var in equation.invars if var not in coefficients)
+        behind[equation.outvars[0]] = functools.reduce(operator.or_, read, 0)
+    is_shared = sum(behind[var].bit_count() * var.aval.size for var in region.observed) > sum(sizes)
+    return is_shared and sum(bits.bit_count() for bits in behind.values()) > _MANY_TERMS * len(behind)
+
+
 def _system(graph: Graph, region: AffineRegion, known: dict[Var, Any], dtype: Any) -> System:
     propagation = Propagation(graph, region.sources, known, dtype)
+    sources = [propagation.join(region.sources)] if _is_unrolled(region) else region.sources
     for equation in region.equations:
         propagation.run(equation)
     forms = [(var, propagation.forms[var]) for var in region.observed]
     forms += [(var, propagation.read(var)) for var in region.links]
-    return System(forms, sum(var.aval.size for var in region.observed), region.sources, dtype)
+    return System(forms, sum(var.aval.size for var in region.observed), sources, dtype)
 
 
 def _deviations(system: System) -> list[Any] | None:

@@ -40,6 +40,20 @@ class Propagation:
             ones = jnp.ones((1,) * (var.aval.ndim + 1), dtype)
             self.forms[var] = Form(None, [Term.of(var, numbered((*var.aval.shape, 1)), ones)])
 
+    def join(self, sources: Sequence[Var]) -> Var:
+        """Makes one source of these. Every form then has a single term, with a weight for each draw."""
+        sizes = [var.aval.size for var in sources]
+        joined, units = (
+            Var(sources[0].aval.update(shape=(sum(sizes),))),
+            np.eye(sum(sizes), dtype=self._dtype),
+        )
+        for var, own in zip(sources, np.split(units, np.cumsum(sizes)[:-1])):
+            index = numbered((*(1,) * var.aval.ndim, sum(sizes)))
+            self.forms[var] = Form(
+                None, [Term.of(joined, index, jnp.asarray(own.reshape(*var.aval.shape, -1)))]
+            )
+        return joined
+
     def read(self, var: Var) -> Form:
         return Form(self._known[var], ()) if var in self._known else self.forms[var]
 
