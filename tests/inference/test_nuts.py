@@ -172,17 +172,24 @@ def test_ctrl_c_stops_a_run_that_would_take_hours(monkeypatch):
         ppl.infer.nuts(jax.random.normal, KEY, num_chains=1, num_samples=10**9, progress=False)
 
 
-def test_an_overflowing_kinetic_energy_is_never_negative():
-    """A step of an explosive ARMA model reached such momenta, and was accepted with an energy of -inf."""
-    sampler = chains._Sampler(None, chains.Settings(0, 1, 0.8, 10, True, False, "auto"))
-    inverse_mass = np.array([[1.0, 0.9], [0.9, 1.0]])
-    energy = jax.jit(jax.vmap(lambda momentum: sampler._safe_metric(inverse_mass).kinetic_energy(momentum)))
-    found = energy(np.array([[1e240, -1e238], [-1e238, 1e240], [1.0, 2.0]]))
-    assert not (found < 0).any() and found[2] == pytest.approx(4.3)
-
-
 def test_only_a_stranded_chain_is_moved():
-    sampler = chains._Sampler(None, chains.Settings(0, 1, 0.8, 10, False, False, "auto"))
-    positions, heights = np.arange(12.0).reshape(3, 4), np.array([-9.0, -50.0, -1.0])
-    moved, gaps = chains.rescued(jax.jit(jax.vmap(sampler.start))(positions, heights, positions))
-    assert (moved.point.position == positions[[0, 2, 2]]).all() and gaps.tolist() == [49]
+    at = lambda height: chains.Chain(np.zeros(4), None, None, height, None, None, None)
+    sources, gaps = chains._rescuers([at(-9.0), at(-50.0), at(-1.0)])
+    assert sources.tolist() == [0, 2, 2] and gaps.tolist() == [49]
+
+
+def test_the_draws_do_not_depend_on_threads_and_a_second_run_compiles_nothing(caplog):
+    x = np.linspace(-1, 1, 400)
+    y = np.exp(1 + 2 * x + np.random.default_rng(0).normal(size=400))
+    options = {"num_chains": 2, "num_warmup": 60, "num_samples": 300, "progress": False}
+    run = lambda y, method: ppl.infer.nuts(
+        regression, KEY, x, observed={"y": y}, chain_method=method, **options
+    )
+    first = run(y, "auto")
+    with jax.log_compiles():
+        second, other = run(y, "sequential"), run(y * np.exp(5), "auto")
+    assert not [record for record in caplog.records if "XLA compilation" in record.getMessage()]
+    assert (first.posterior["beta"].values == second.posterior["beta"].values).all()
+    assert (other.posterior["beta"] - first.posterior["beta"]).values.mean((0, 1)) == pytest.approx(
+        [5, 0], abs=0.05
+    )

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import functools
 from collections.abc import Collection, Container
 
 import jax.numpy as jnp
@@ -9,6 +10,8 @@ from jax.extend.core import JaxprEqn, Var
 
 from ppl._src.analysis.layout import moved_operands
 from ppl._src.ir.primitives import Kind, traits_of
+
+_is_inexact = functools.cache(lambda dtype: jnp.issubdtype(dtype, jnp.inexact))
 
 
 def narrows(equation: JaxprEqn) -> bool:
@@ -23,7 +26,7 @@ def is_affine_at(equation: JaxprEqn, positions: Collection[int]) -> bool:
     """Whether the result is affine in the operands at these positions, whatever values the others have."""
     kind, linear = traits_of(equation)
     arrays = [*equation.outvars, *(equation.invars[i] for i in positions)]
-    if len(equation.outvars) != 1 or not all(jnp.issubdtype(v.aval.dtype, jnp.inexact) for v in arrays):
+    if len(equation.outvars) != 1 or not all(_is_inexact(v.aval.dtype) for v in arrays):
         return False
     if equation.primitive.name == "custom_linear_solve":
         return all(i >= sum(equation.params["const_lengths"]) for i in positions)

@@ -121,6 +121,9 @@ class OutputLaw(Measure):
         return density.per_element()[0]
 
     def support_point(self, at: Values) -> Any:
+        if self.bounds.is_integer and not self.has_labels:  # a count's median takes a search
+            point = self.parts[0].support_point(self._inner(at))
+            return jnp.broadcast_to(point, self.aval.shape).astype(self.aval.dtype)
         half = jnp.full(self.aval.shape, -0.7, self.real)
         return self.quantile((half, jnp.log1p(-jnp.exp(half))), at).astype(self.aval.dtype)
 

@@ -88,7 +88,8 @@ class Truncated(Measure):
 
     def support_point(self, at: Values) -> Any:
         (part,), (low, high) = self.parts, self._limits(at)
-        if self.bounds.is_integer and isinstance(part, Pushforward) and part.map.is_identity:
+        plain = part.parts[0]
+        if self.bounds.is_integer and isinstance(plain, Pushforward) and plain.map.is_identity:
             return jnp.clip(part.support_point(at), jnp.ceil(low), jnp.floor(high)).astype(self.aval.dtype)
         half = jnp.full(self.aval.shape, -math.log(2), self.real)
         return self.quantile((half, half), at).astype(self.aval.dtype)

@@ -8,7 +8,7 @@ from typing import Any
 import jax
 import jax.numpy as jnp
 import numpy as np
-from jax.extend.core import JaxprEqn, Var
+from jax.extend.core import JaxprEqn
 
 from ppl._src.inference.compiling import compiled_quickly
 from ppl._src.ir.flatten import flatten
@@ -37,7 +37,9 @@ def hoisted(program: Program) -> Program:
     once = Program((), program.equations, tuple(found), program.constants).pruned()
     values = dict(zip(found, jax.device_get(compiled_quickly(once)())))
     rest = Program(program.inputs, tuple(reversed(kept)), program.outputs, program.constants)
-    run = lambda *inputs: rest.given(_as_arguments(values))(*inputs, binder=_bind_settling)
+    run = lambda *inputs: rest.given({var: as_argument(x) for var, x in values.items()})(
+        *inputs, binder=_bind_settling
+    )
     return flat(run, *(var.aval for var in program.inputs))
 
 
@@ -49,13 +51,10 @@ def _is_free(equation: JaxprEqn) -> bool:
     )
 
 
-def _as_arguments(values: dict[Var, Any]) -> dict[Var, Any]:
-    """Reads each single number from an array, so that other data need no other compilation."""
-    is_number = lambda var: var.aval.size == 1 and var.aval.dtype != bool
-    return {
-        var: jnp.asarray(np.stack([value, value]))[0] if is_number(var) else value
-        for var, value in values.items()
-    }
+def as_argument(value: Any) -> Any:
+    """Reads a single number from an array, so that other data need no other compilation."""
+    is_number = np.size(value) == 1 and np.result_type(value).kind != "b"
+    return jnp.asarray(np.stack([value, value]))[0] if is_number else value
 
 
 def _uniform(value: Any) -> bool | None:

@@ -11,30 +11,28 @@ import jax.numpy as jnp
 from ppl._src.inference.hoisting import flat, hoisted
 from ppl._src.inference.reducing import reduced
 from ppl._src.inference.target import Target
-from ppl._src.ir.program import Program
 from ppl._src.ir.work import work_of
 
 
 class Looped:
-    """`value_and_gradient` is the target's, in one flat program."""
+    """`program` gives the target's value and gradient."""
 
     def __init__(self, target: Target) -> None:
         self.target = target
-        value = reduced(hoisted(flat(target.log_density, target.position_type)))
-        # The rules for derivatives hide more work on the data, which shows once they have been applied.
+        value = reduced(flat(target.log_density, target.position_type))
+        # Some work on the data shows only once the rules for derivatives have been applied.
         both = jax.value_and_grad(lambda position: value(position)[0])
-        self.value_and_gradient = hoisted(flat(both, target.position_type, open_custom_calls=True))
+        self.program = hoisted(flat(both, target.position_type, open_custom_calls=True))
+
+    def value_and_gradient(self, position: Any) -> list[Any]:
+        return self.program(position)
 
     @property
     def work(self) -> float:
-        return work_of(self.value_and_gradient.equations)
-
-    @property
-    def log_density(self) -> Callable[[Any], Any]:
-        return with_gradient(self.value_and_gradient)
+        return work_of(self.program.equations)
 
 
-def with_gradient(value_and_gradient: Program | Callable[[Any], Any]) -> Callable[[Any], Any]:
+def with_gradient(value_and_gradient: Callable[[Any], Any]) -> Callable[[Any], Any]:
     """A function of one vector that can be differentiated once."""
 
     def derivative(primals: Any, tangents: Any) -> tuple[Any, Any]:

@@ -18,6 +18,7 @@ from ppl._src.inference.extra import optional
 MAX_DENSE = 64  # dimensions; beyond this, only `LOW_RANK` directions are adapted to
 LOW_RANK = 8
 _MAX_MISFIT = 3.0  # beyond it, the long steps that correlations allow would diverge
+_CUTOFF = 1.2  # a direction whose variance is off by a smaller factor is left as it is
 _MAX_DRAWS = 512  # in one estimate, unless the rank needs more
 
 
@@ -60,7 +61,7 @@ class Estimator:
     def _estimate(self) -> Any:
         estimate = optional("blackjax.adaptation.metric_estimators").fisher_score_low_rank
         rows = jax.ShapeDtypeStruct((self._capacity, self._size), float)
-        return compiled_quickly(functools.partial(estimate, max_rank=self.rank), rows, rows)
+        return compiled_quickly(functools.partial(estimate, max_rank=self.rank, cutoff=_CUTOFF), rows, rows)
 
     def __call__(self, draws: np.ndarray, gradients: np.ndarray) -> Metric | None:
         """From arrays by chain and step. None if the draws are too much alike to tell."""

@@ -16,7 +16,9 @@ import numpy as np
 
 from ppl._src.inference.compiling import compiled
 from ppl._src.inference.extra import optional
+from ppl._src.ir.flatten import flatten
 from ppl._src.ir.primitives import is_key
+from ppl._src.ir.program import trace
 
 T = TypeVar("T")
 
@@ -81,8 +83,10 @@ def for_each_draw(function: Callable[..., Any], key: Any, shape: tuple[int, ...]
     """`function(key, arrays)` at each index of the arrays' leading axes, `shape`, with a key for each."""
     count = int(np.prod(shape))
     rows = jax.tree.map(lambda array: np.reshape(array, (count, *np.shape(array)[len(shape) :])), arrays)
-    one = jax.jit(lambda key, index, row: function(jax.random.fold_in(key, index), row))
-    types = one.eval_shape(key, np.uint32(0), jax.tree.map(lambda array: array[0], rows))
+    first = key, np.uint32(0), jax.tree.map(lambda array: array[0], rows)
+    closed, types = trace(lambda key, index, row: function(jax.random.fold_in(key, index), row), *first)
+    program = flatten(closed).pruned()  # with no call inside, which would keep the data as constants
+    one = lambda *args: jax.tree.structure(types).unflatten(program(*jax.tree.leaves(args)))
     batch = int(
         np.clip(_MAPPED_NUMBERS // (1 + sum(x.size for x in jax.tree.leaves(types))), 1, min(count, 100))
     )

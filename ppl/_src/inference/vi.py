@@ -14,6 +14,7 @@ from ppl._src.density.simulator import Simulator
 from ppl._src.inference.covariates import Applied, applied
 from ppl._src.inference.extra import optional
 from ppl._src.inference.failures import naming_failures
+from ppl._src.inference.looped import Looped, with_gradient
 from ppl._src.inference.naming import named_values
 from ppl._src.inference.observations import require_name
 from ppl._src.inference.optimise import as_parameters, decaying_adam, descend, lbfgs, skipped_steps
@@ -68,25 +69,27 @@ def _gaussian(target: Target, key: Any, full_rank: bool, init: Any) -> _Family:
 
     def loss_and_gradient(params: Any, key: Any) -> Any:
         z = noise(key)
-        value, slope = jax.value_and_grad(target.log_density)(params["mean"] + times(params["scale"], z))
+        value, slope = looped.value_and_gradient(params["mean"] + times(params["scale"], z))
         # With the guide's own slope, z, the estimate has no variance where the guide is exact.
         pull = -times(slope, params["scale"]) - z
         gradient = {"mean": pull, "scale": jnp.tril(jnp.outer(pull, z)) if full_rank else pull * z}
         return -value - entropy(params["scale"]) - (z @ z - size) / 2, gradient
 
-    mean, scale = _first_fit(target, key, init)
+    looped = Looped(target)
+    mean, scale = _first_fit(looped, key, init)
     start = {"mean": mean, "scale": np.diag(scale) if full_rank else scale}
     return _Family(
         target, start, lambda key, p: p["mean"] + times(p["scale"], noise(key)), loss_and_gradient, apply
     )
 
 
-def _first_fit(target: Target, key: Any, init: Any) -> tuple[np.ndarray, np.ndarray]:
+def _first_fit(looped: Looped, key: Any, init: Any) -> tuple[np.ndarray, np.ndarray]:
     """Mean-field on fixed draws, by L-BFGS: it crosses long distances, and unlike a mode avoids funnels."""
+    target, log_density = looped.target, with_gradient(looped.value_and_gradient)
     (mean,), _, _ = starting_points(target, key, 1, init)
     half = seeded(key).standard_normal((_FIXED_PAIRS, target.size))
     fixed = (np.concatenate([half, -half]) / np.sqrt(np.mean(half**2, 0))).astype(target.dtype)
-    loss = lambda x: -jax.vmap(target.log_density)(x[0] + jnp.exp(x[1]) * fixed).mean() - x[1].sum()
+    loss = lambda x: -jax.vmap(log_density)(x[0] + jnp.exp(x[1]) * fixed).mean() - x[1].sum()
     mean, log_scale = lbfgs(
         loss, np.stack([mean, np.full_like(mean, np.log(_FIRST_SCALE))]), _FIRST_STEPS
     ).params

@@ -1,7 +1,7 @@
 """Steps that a CPU takes sooner in another form.
 
 For a float64 logarithm, JAX 0.10 calls the C library once for each element, which also keeps the steps around
-that call from vectorising. The forms here are within two roundings of it. Small arrays, and other devices,
+that call from vectorising. The forms here are within three roundings of it. Small arrays, and other devices,
 keep JAX's own.
 """
 

@@ -1,0 +1,81 @@
+"""Derived code grows in proportion to the program, where a naive derivation would multiply it."""
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+import pytest
+from jax import random
+from scipy import stats
+
+import ppl
+from ppl._src.ir.flatten import flatten
+from ppl._src.ir.matching import vocabulary
+
+
+def size_of(function, *args):
+    return len(flatten(jax.make_jaxpr(function)(*args)).pruned().equations)
+
+
+def folded(fold, depth):
+    def sampler(key, shift):
+        x = random.normal(key)
+        for level in range(depth):
+            x = fold(x - shift * 0.7**level)
+        return x
+
+    return sampler
+
+
+@pytest.mark.parametrize(("fold", "root"), [(jnp.abs, lambda y: y), (jnp.square, jnp.sqrt)])
+def test_nested_folds(fold, root):
+    def by_recursion(y, shift, level=4):
+        if level < 0:
+            return jax.scipy.stats.norm.pdf(y)
+        size, slope = jax.value_and_grad(root)(jnp.where(y > 0, y, 1.0))
+        sides = sum(by_recursion(side * size + shift * 0.7**level, shift, level - 1) for side in (1, -1))
+        return jnp.where(y > 0, slope * sides, 0)
+
+    density = ppl.log_prob(folded(fold, 5))
+    ours, theirs = (
+        jax.jit(jax.vmap(jax.value_and_grad(f, (0, 1)), (0, None)))(np.array([0.01, 0.1, 0.9]), 1.0)
+        for f in (density, lambda y, shift: jnp.log(by_recursion(y, shift)))
+    )
+    np.testing.assert_allclose(jax.tree.leaves(ours), jax.tree.leaves(theirs), rtol=1e-9)
+    assert jax.jit(jax.value_and_grad(density, 1))(-0.1, 1.0) == (-np.inf, 0)
+    assert size_of(density, 0.1, 1.0) < 2.5 * size_of(ppl.log_prob(folded(fold, 3)), 0.1, 1.0)
+
+
+def test_the_distribution_function_of_nested_folds():
+    sampler = folded(jnp.abs, 4)
+    draws = jax.vmap(sampler, (0, None))(random.split(random.key(0), 200_000), 1.0)
+    assert np.exp(ppl.log_cdf(sampler)(0.2, 1.0)) == pytest.approx(float((draws <= 0.2).mean()), abs=0.005)
+
+
+def test_a_python_loop_of_hidden_normals():
+    def density(steps):
+        def sampler(key, phi):
+            state, seen = 1.0, []
+            for own in random.split(key, steps):
+                first, second = random.split(own)
+                state = phi * state + random.normal(first)
+                seen.append(state + 0.5 * random.normal(second))
+            return jnp.stack(seen)
+
+        return lambda phi: ppl.log_prob(sampler)(np.sin(np.arange(steps)), phi)
+
+    times = np.arange(24)
+    loadings = np.tri(24) * 0.9 ** np.subtract.outer(times, times)
+    law = stats.multivariate_normal(0.9 ** (times + 1), loadings @ loadings.T + 0.25 * np.eye(24))
+    assert density(24)(0.9) == pytest.approx(law.logpdf(np.sin(times)), rel=1e-12)
+    assert size_of(density(24), 0.9) < 2.2 * size_of(density(12), 0.9)
+
+
+def test_to_cut_off_zero_takes_no_incomplete_integral():
+    def counts(key, shape):
+        first, second = random.split(key)
+        return random.poisson(first, 1e-3 * random.gamma(second, shape, (3,)))
+
+    density, y = ppl.log_prob(ppl.truncate(counts, low=1), reduce=False), np.array([0, 1, 4])
+    law = stats.nbinom(2.5, 1 / 1.001)
+    assert density(y, 2.5) == pytest.approx(np.where(y > 0, law.logpmf(y) - law.logsf(0), -np.inf), rel=1e-10)
+    assert not {"scan", "while"} & vocabulary(jax.make_jaxpr(density)(y, 2.5).eqns)

@@ -1,0 +1,109 @@
+"""Large arrays take other code than small ones. Both must give SciPy's and NumPy's numbers."""
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+import pytest
+from jax import lax, random
+from scipy import stats
+
+import ppl
+from benchmarks.catalogue import censored, elementwise, kalman, mixed, regression, series
+from benchmarks.catalogue.halves import FAMILIES
+from benchmarks.rows import derived, simulated
+from ppl._src.ir.matching import vocabulary
+from ppl._src.simplify.passes import simplified
+from ppl._src.special import quick
+
+ROWS = 2 * quick.LARGE
+X = np.random.default_rng(0).normal(size=(ROWS, 3))
+
+
+@pytest.mark.parametrize(("name", "ends"), [("log", [0, -0.0, 1]), ("log1p", [-1, 0, -0.0])])
+def test_the_vector_logarithms_are_within_three_roundings(name, ends, optimised):
+    rng, most = np.random.default_rng(0), np.finfo(float).max
+    sizes = np.concatenate([np.exp(rng.uniform(-700, 709, 50_000)), rng.uniform(0, 3, 50_000)])
+    near = np.exp(rng.uniform(-40, 0, 50_000)) * rng.choice([-1, 1], 50_000) + (name == "log")
+    x = np.concatenate([sizes, near, ends, [most, np.inf, -np.inf, np.nan, -2.0]])
+    with np.errstate(all="ignore"):
+        expected = getattr(np, name)(x.astype(np.longdouble)).astype(float)
+    np.testing.assert_allclose(jax.jit(getattr(quick, name))(x), expected, rtol=3 * np.finfo(float).eps)
+
+
+@pytest.mark.parametrize(
+    ("function", "gone"),
+    [
+        (lambda x: jnp.log(jnp.exp(x)), "exp"),
+        (lambda x: jnp.log(3 * jnp.exp(x)), "exp"),
+        (lambda x: jnp.log(jnp.sqrt(x)), "sqrt"),
+        (lambda x: jnp.where(jnp.exp(x) < 0, jnp.sin(x), x), "sin"),
+        (lambda x: x.sum(1), "reduce_sum"),
+        (lambda x: x @ x[0], "dot_general"),
+    ],
+)
+def test_a_rewrite_keeps_the_value_and_the_slope(function, gone):
+    assert gone not in vocabulary(jax.make_jaxpr(simplified(function))(X).eqns)
+    both = lambda f: jax.jit(lambda x: jax.jvp(f, [x], [x[::-1]]))(np.abs(X))
+    np.testing.assert_allclose(both(simplified(function)), both(function), rtol=1e-12, atol=1e-14)
+
+
+def test_a_sum_of_repeated_terms_is_a_product():
+    function = simplified(lambda x: jnp.broadcast_to(x, (10**6, 10**6, 3)).sum())
+    assert function(X[0]) == pytest.approx(1e12 * X[0].sum())
+
+
+def test_a_logarithm_that_is_rounded_or_compared_stays_jaxs_own():
+    has_own = lambda f: "quick_log" in vocabulary(jax.make_jaxpr(simplified(f))(X).eqns)
+    assert has_own(lambda x: jnp.log(x).sum())
+    assert not has_own(lambda x: jnp.floor(jnp.log(x) / np.log(2)))
+    assert not has_own(lambda x: jnp.log(x) > np.log(10))
+
+
+def test_a_large_density_composes_with_vmap_and_second_derivatives():
+    sampler = lambda key, b: jnp.exp(X @ b + random.normal(key, (ROWS,)))
+    y, b = np.exp(X[:, 0] + X[::-1, 1]), np.array([[0.5, 0.1, -0.2], [0.0, 1, 2]])
+    density = lambda b, y=y: ppl.log_prob(sampler)(y, b)
+    assert jax.vmap(density)(b) == pytest.approx(stats.lognorm.logpdf(y, 1, scale=np.exp(b @ X.T)).sum(1))
+    assert jax.jit(jax.hessian(density))(b[0]) == pytest.approx(-X.T @ X)
+    for bad, expected in ((np.inf, -np.inf), (-1.0, -np.inf), (np.nan, np.nan)):
+        np.testing.assert_equal(float(density(b[0], np.r_[bad, y[1:]])), expected)
+
+
+@pytest.mark.parametrize(
+    "entry", [f for family in FAMILIES for f in family.ENTRIES], ids=lambda f: f.__name__
+)
+def test_the_catalogue_agrees_with_its_hand_written_densities(entry, monkeypatch):
+    for family in (censored, elementwise, kalman, mixed, regression, series):
+        for name, value in {"ROWS": ROWS, "STEPS": ROWS, "covariates": lambda: np.c_[X, X[::-1, :2]]}.items():
+            monkeypatch.setattr(family, name, value, raising=False)
+    _, sampler, by_hand, parameters, data = entry()
+    arguments = simulated(sampler, parameters, *data)
+    ours, theirs = (jax.jit(jax.value_and_grad(f))(*arguments) for f in (derived(sampler), by_hand))
+    for got, expected in zip(*map(jax.tree.leaves, (ours, theirs))):
+        assert np.linalg.norm(np.ravel(got - expected)) < 1e-8 * np.linalg.norm(np.ravel(expected))
+
+
+def test_a_filter_in_one_kernel_composes_with_vmap_and_second_derivatives(optimised):
+    def trend(key, scales):
+        def step(state, key):
+            noise = scales * random.normal(key, (3,))
+            state = jnp.array([state[0] + state[1], state[1]]) + noise[:2]
+            return state, state[0] + noise[2]
+
+        return lax.scan(step, jnp.zeros(2), random.split(key, 70))[1]
+
+    def dense(scales):
+        walk = np.tri(70)
+        parts = (walk, walk @ np.tri(70, k=-1), np.eye(70))
+        covariance = sum(scale**2 * part @ part.T for scale, part in zip(scales, parts))
+        return jax.scipy.stats.multivariate_normal.logpdf(y, np.zeros(70), covariance)
+
+    y, scales = X[:70, 0].cumsum(), np.array([[0.3, 0.1, 0.5], [1.0, 0.02, 0.1]])
+    density = lambda scales: ppl.log_prob(trend)(y, scales)
+    for transform, at in (
+        (jax.value_and_grad, scales[0]),
+        (lambda f: jax.vmap(jax.grad(f)), scales),
+        (jax.hessian, scales[0]),
+    ):
+        ours, theirs = (jax.tree.leaves(jax.jit(transform(f))(at)) for f in (density, dense))
+        np.testing.assert_allclose(np.hstack(ours), np.hstack(theirs), rtol=1e-7)
