@@ -1,6 +1,8 @@
 # Each target sets up what it needs, in $(VENV). Pass PYTHON= and VENV= to use another interpreter.
 PYTHON ?= python3
 VENV ?= .venv
+# `make test` runs one in this many of the cases of a sweep.
+EVERY ?= 4
 BIN := $(VENV)/bin
 # Packages are installed uncompiled, which is quicker, so Python must be free to cache what it imports.
 unexport PYTHONDONTWRITEBYTECODE
@@ -11,10 +13,10 @@ demo: $(VENV)/installed
 	$(BIN)/python examples/demo.py
 
 test: $(VENV)/installed
-	$(BIN)/python -m pytest -q -n auto --maxprocesses 4 -m "not sweep"
+	$(BIN)/python -m pytest -q -n auto --maxprocesses 4 -m "not sweep" --every $(EVERY)
 
 test-all: test
-	$(BIN)/python -m pytest -q -n auto --maxprocesses 4 -m sweep
+	$(BIN)/python -m pytest -q -n auto --maxprocesses 4 -m sweep --every $(EVERY)
 
 # ARGS="--data FOLDER" adds the posteriors; ARGS=flows runs one group and keeps the other figures.
 bench: $(VENV)/installed

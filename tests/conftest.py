@@ -23,15 +23,19 @@ jax.config.update("jax_num_cpu_devices", 4)
 compile_quickly(True)
 
 
+def pytest_addoption(parser):
+    parser.addoption("--every", type=int, default=4, help="of a sweep's cases, those not marked `sweep`")
+
+
 @pytest.hookimpl(tryfirst=True)
-def pytest_collection_modifyitems(items):
-    """A test of over ten cases is a sweep: `make test` runs every fourth, and `make test-all` the rest."""
+def pytest_collection_modifyitems(config, items):
+    """A test of over three cases is a sweep: `make test` runs every fourth, and `make test-all` the rest."""
     cases = collections.defaultdict(list)
     for item in items:
         cases[item.nodeid.partition("[")[0]].append(item)
     for group in cases.values():
         for index, item in enumerate(group):
-            if len(group) > 10 and index % 4:
+            if len(group) > 3 and index % config.getoption("every"):
                 item.add_marker(pytest.mark.sweep)
 
 

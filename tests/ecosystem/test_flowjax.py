@@ -44,6 +44,7 @@ def trained(flow, x, steps):
 
 
 @pytest.mark.parametrize("invert", [True, pytest.param(False, marks=pytest.mark.sweep)])
+@pytest.mark.sweep
 def test_a_masked_autoregressive_spline_flow_trains_as_by_its_own_density(invert, float32):
     spline, base = RationalQuadraticSpline(knots=4, interval=3), StandardNormal((3,))
     flow = masked_autoregressive_flow(

@@ -137,6 +137,7 @@ def walk(key, length, noise):
         lambda key, n: random.normal(key, (n,)) * 6 / n,
     ],
 )
+@pytest.mark.sweep
 def test_a_forecast_that_would_change_the_past_is_refused(noise):
     observed = {"y": np.array([1.0, 3, 2, 4, 6, 5])}
     result = sampled(walk, 6, noise, observed=observed, num_samples=50)

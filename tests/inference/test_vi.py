@@ -46,6 +46,7 @@ def counts(key):
 DATA = {"n": [3, 5, 4], "labels": [0, 0, 0, 0, 1, 1]}
 
 
+@pytest.mark.sweep
 def test_gamma_and_dirichlet_guides_find_the_conjugate_posterior():
     def guide(key, logs):
         first, second = random.split(key)

@@ -86,6 +86,7 @@ def test_a_fit_of_an_exponentially_modified_normal():
     np.testing.assert_allclose(found.values, [scale, ratio * scale], rtol=1e-3)
 
 
+@pytest.mark.sweep
 def test_hidden_states_are_drawn_given_their_count():
     def model(key):
         first, second = random.split(key)
