@@ -1,5 +1,7 @@
 import collections
 
+import pytest
+
 from tests.inversion.solvers.programs import verdict
 
 
