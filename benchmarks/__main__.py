@@ -1,7 +1,6 @@
 """Times ppl beside its peers, and writes the tables and the chart of docs/performance.md.
 
-python -m benchmarks                      everything but the posteriors
-python -m benchmarks --data FOLDER        everything
+python -m benchmarks                      all but the groups that need --data or --pymc
 python -m benchmarks flows tuned/garch    a group and a case; the other rows keep their figures
 """
 
@@ -16,6 +15,7 @@ def main() -> bool:
     parser = argparse.ArgumentParser(description=__doc__, formatter_class=argparse.RawTextHelpFormatter)
     parser.add_argument("names", nargs="*", metavar="group[/case]", help=", ".join(running.GROUPS))
     parser.add_argument("--data", type=Path, help="the folder that examples/posteriors.py reads")
+    parser.add_argument("--pymc", metavar="PYTHON", help="an interpreter that has pymc and nutpie")
     parser.add_argument("--dry", action="store_true", help="print the figures, and write nothing")
     parser.add_argument("--redraw", action="store_true", help="run nothing; write the stored figures")
     options = parser.parse_args()
@@ -33,9 +33,10 @@ def main() -> bool:
             not options.names or {group, f"{group}/{case}"} & {*options.names}
         )
         cases = list(filter(is_chosen, running.cases_of(f"benchmarks.{group}")))
-        arguments = [options.data] if group == "posteriors" else []
+        needed = {"posteriors": "data", "samplers": "pymc"}.get(group)
+        arguments = [getattr(options, needed)] if needed else []
         if cases and None in arguments:
-            print(f"{group}: skipped, for want of --data")
+            print(f"{group}: skipped, for want of --{needed}")
             continue
         for case, outcome in running.outcomes(f"benchmarks.{group}", cases, *arguments):
             name = f"{group}/{case}"

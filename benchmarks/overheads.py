@@ -2,6 +2,8 @@
 
 import functools
 import gc
+import subprocess
+import sys
 
 import jax
 import jax.numpy as jnp
@@ -12,7 +14,7 @@ import ppl
 from benchmarks.catalogue.series import garch_sampler
 from benchmarks.loops import STEPS, ar_sampler
 from benchmarks.rows import Row, require_agreement
-from benchmarks.timing import compare, in_new_process, interleaved, time_once
+from benchmarks.timing import ROOT, compare, in_new_process, interleaved, time_once
 
 TITLE = "Deriving, compiling and calling"
 
@@ -91,4 +93,19 @@ def importing():
     return [Row("importing `ppl.log_prob`, after JAX", "importing JAX", seconds["ppl"], seconds["jax"])]
 
 
-CASES = {case.__name__: case for case in (deriving, compiling, repeated_call, importing)}
+def first_fit():
+    heights = {}
+
+    def measure(side):
+        code = f"from benchmarks import first_fit; first_fit.print_figures({side!r})"
+        seconds, heights[side] = map(
+            float, subprocess.check_output([sys.executable, "-E", "-c", code], cwd=ROOT).split()
+        )
+        return seconds
+
+    seconds = interleaved({side: functools.partial(measure, side) for side in ("ppl", "hand")}, 0, 3)
+    require_agreement(np.float64(heights["ppl"]), np.float64(heights["hand"]))
+    return [Row("a first `fit` of 180 rows, in a new process", "hand-written, with SciPy", *seconds.values())]
+
+
+CASES = {case.__name__: case for case in (deriving, compiling, repeated_call, importing, first_fit)}

@@ -1,8 +1,8 @@
 """Seconds for 1,000 effective samples of seven posteriors, against NumPyro with hand-written likelihoods.
 
-Both libraries run their default NUTS: 4 chains of 1000 + 1000 steps on one device. The clock runs from the
-call to the draws as NumPy arrays, with JAX's caches cleared, so it includes tracing and compilation; ppl's
-also includes its pointwise log likelihood and diagnostics. The ESS is the least bulk ESS of any parameter.
+Both libraries run their default NUTS, with 4 chains of 1000 draws. The clock runs from the call to the draws
+as NumPy arrays, with JAX's caches cleared, so it includes tracing and compilation; ppl's also includes its
+pointwise log likelihood and diagnostics. The ESS is the least bulk ESS of any parameter.
 """
 
 import functools

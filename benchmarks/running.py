@@ -29,6 +29,7 @@ GROUPS = (
     "overheads",
     "gamma",
     "posteriors",
+    "samplers",
 )
 RESULTS = Path(__file__).parent / "results.json"
 TIME_LIMIT = 900  # seconds for one case

@@ -40,6 +40,7 @@ def ranks(key):
     truth = jax.device_get(jax.jit(studies)(simulating))
     options = {"num_chains": 1, "num_samples": DRAWS * THINNING, "target_accept": 0.9, "progress": False}
     posterior = ppl.infer.nuts(studies, sampling, observed={"y": truth.pop("y")}, **options).posterior
+    print(f"integrated out: {posterior.attrs.get('ppl_collapsed', 'nothing')}", flush=True)
     return {name: (posterior[name].values[0, ::THINNING] < value).sum(0) for name, value in truth.items()}
 
 

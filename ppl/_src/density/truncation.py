@@ -172,7 +172,9 @@ def truncate(f: Any, low: Any = None, high: Any = None) -> Callable[..., Any]:
                 raise Refusal("a mixture that has atoms is truncated", remedy="Truncate each component.")
             known = _number(low, least), _number(high, most)
             limits = [Var(jax.typeof(limit)) for limit in (lows, highs)]
-            measure = Truncated(f"truncated {output.name}", output.aval, bounds, [output], *limits, known)
+            measure = Truncated(
+                f"truncated {output.name}", output.aval, bounds, [output], limits[0], limits[1], known
+            )
             values = at | dict(zip(limits, (lows, highs)))
             key = key if is_key(key) else jax.random.wrap_key_data(key)
             # Traced constants are among the operands.

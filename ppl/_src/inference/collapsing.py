@@ -155,9 +155,8 @@ def _is_conjugate(conditional: Conjugate) -> bool:
     jax.eval_shape(derive, rest.position_type)
     if all(change.phase != phases.CONJUGATE.name for change in history.changes):
         return False
-    position, *places = (
-        rng.uniform(-1, 1, shape).astype(rest.dtype) for shape in (rest.size, *[conditional.draw.shape] * 2)
-    )
+    position = rng.uniform(-1, 1, rest.size).astype(rest.dtype)
+    places = rng.uniform(-1, 1, (2, *conditional.draw.shape)).astype(rest.dtype)
     read = compiled_quickly(conditional.parameters, position, places[0])
     first, second = (np.array(read(position, u)) for u in places)
     slack = np.finfo(rest.dtype).eps ** 0.5 * np.abs(first).sum(0)

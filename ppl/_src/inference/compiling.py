@@ -10,7 +10,7 @@ from typing import Any, Generic, TypeVar
 
 import jax
 
-from ppl._src.ir.compat import quicker_code_generator
+from ppl._src.ir.compat import cached_until_cleared, quicker_code_generator
 from ppl._src.ir.flatten import flatten
 from ppl._src.ir.program import trace
 from ppl._src.ir.work import work_of
@@ -31,7 +31,7 @@ class Recent(Generic[T]):
         return found
 
 
-_executables = Recent[Any](64)
+_executables = cached_until_cleared(lambda: Recent[Any](64))
 _LITTLE_WORK = 5e7  # additions; without optimisation they take a few tenths of a second
 
 
@@ -47,12 +47,12 @@ def compiled(function: Callable[..., Any], *examples: Any, calls: float = math.i
     run = lambda data, *leaves: program.given(dict(zip(arrays, data)))(*leaves)
     lowered = jax.jit(run).lower(data, *jax.tree.leaves(examples))
     quickly = calls * work_of(program.equations) < _LITTLE_WORK
-    options = quicker_code_generator() | ({"xla_backend_optimization_level": 0} if quickly else {})
+    options: Any = quicker_code_generator() | ({"xla_backend_optimization_level": 0} if quickly else {})
     options = options if jax.default_backend() == "cpu" else {}
     text, make = lowered.as_text(), lambda: lowered.compile(options)
     # The text does not say which Python function a callback calls.
     key = hashlib.blake2b(text.encode()).digest(), quickly, jax.config.values["jax_default_device"]
-    executable = make() if "callback" in text else _executables.get(key, make)
+    executable = make() if "callback" in text else _executables().get(key, make)
     return lambda *args: jax.tree.unflatten(structure, executable(data, *jax.tree.leaves(args)))
 
 

@@ -75,7 +75,7 @@ def _tabulated(form: Form, is_squared: bool) -> np.ndarray:
     table = np.asarray(columns, float).reshape(size, -1)
     if not np.isfinite(table).all():
         raise FloatingPointError
-    return (np.linalg.qr(table.T, "r").T if is_squared else table).astype(dtype)
+    return (np.transpose(np.linalg.qr(table.T, "r")) if is_squared else table).astype(dtype)
 
 
 class _Reduction:

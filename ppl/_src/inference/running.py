@@ -69,7 +69,7 @@ def stretches(total: int, longest: int) -> Iterator[tuple[int, int]]:
 
 def on_every_core(function: Callable[..., T], *columns: Iterable[Any]) -> list[T]:
     """`map`, for a function that spends its time in compiled code."""
-    is_wide = jax.config.jax_enable_x64
+    is_wide = jax.config.values["jax_enable_x64"]
 
     def in_thread(*args: Any) -> T:
         with jax.enable_x64(is_wide):  # each thread has its own setting
@@ -86,7 +86,7 @@ def for_each_draw(function: Callable[..., Any], key: Any, shape: tuple[int, ...]
     first = key, np.uint32(0), jax.tree.map(lambda array: array[0], rows)
     closed, types = trace(lambda key, index, row: function(jax.random.fold_in(key, index), row), *first)
     program = flatten(closed).pruned()  # with no call inside, which would keep the data as constants
-    one = lambda *args: jax.tree.structure(types).unflatten(program(*jax.tree.leaves(args)))
+    one = lambda *args: jax.tree.unflatten(jax.tree.structure(types), program(*jax.tree.leaves(args)))
     batch = int(
         np.clip(_MAPPED_NUMBERS // (1 + sum(x.size for x in jax.tree.leaves(types))), 1, min(count, 100))
     )

@@ -113,3 +113,8 @@ def as_one_kernel(function: Callable[..., Any]) -> Callable[..., Any]:
     from jax.experimental.scheduling_groups import xla_metadata_call
 
     return xla_metadata_call(function, xla_cpu_small_call="true", inlineable="false")
+
+
+def cached_until_cleared(function: Callable[..., Any]) -> Callable[..., Any]:
+    """A cache that `jax.clear_caches` empties."""
+    return util.cache(trace_context_in_key=False)(function)

@@ -18,9 +18,9 @@ from ppl._src.ir.markers import Mark, kernel_p
 def _in_one_kernel(function: Callable[..., Any], *args: Any) -> Any:
     leaves, structure = jax.tree.flatten(args)
     jitted = jax.jit(function)  # so that it is traced only once
-    mark = Mark("kernel", lambda *flat: jax.tree.leaves(jitted(*structure.unflatten(flat))), None)
+    mark = Mark("kernel", lambda *flat: jax.tree.leaves(jitted(*jax.tree.unflatten(structure, flat))), None)
     results = kernel_p.bind(*leaves, mark=mark, in_axes=())
-    return jax.tree.structure(jitted.eval_shape(*args)).unflatten(results)
+    return jax.tree.unflatten(jax.tree.structure(jitted.eval_shape(*args)), results)
 
 
 def summed_in_one_kernel(function: Callable[..., tuple[Any, Any]], *args: Any) -> tuple[Any, Any]:
@@ -29,7 +29,7 @@ def summed_in_one_kernel(function: Callable[..., tuple[Any, Any]], *args: Any) -
     It may hold only a `scan` of small elementwise steps and reductions, and close over no traced value.
     """
     leaves, structure = jax.tree.flatten(args)
-    on_leaves = jax.jit(lambda *flat: function(*structure.unflatten(flat)))
+    on_leaves = jax.jit(lambda *flat: function(*jax.tree.unflatten(structure, flat)))
 
     @jax.custom_jvp
     def summed(*flat: Any) -> tuple[Any, Any]:

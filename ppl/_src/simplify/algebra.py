@@ -97,7 +97,7 @@ def _log_of_step(editor: Editor, step: JaxprEqn) -> Offer:
 
 def _short_reduction(editor: Editor, step: JaxprEqn) -> Offer:
     (x,), axes = step.invars, step.params["axes"]
-    if x.aval.size < quick.LARGE or not 0 < np.prod([x.aval.shape[axis] for axis in axes]) <= _FEW:
+    if not quick.is_large(x.aval) or not 0 < np.prod([x.aval.shape[axis] for axis in axes]) <= _FEW:
         return None
 
     def written_out(x: Any) -> Any:
@@ -128,7 +128,7 @@ def _thin_product(editor: Editor, step: JaxprEqn) -> Offer:
         {"float64"},
     ):
         return None
-    is_thin = 0 < vector.size <= _FEW_COLUMNS and result.size >= quick.LARGE
+    is_thin = quick.is_large(result) and quick.is_large(matrix) and vector.size <= _FEW_COLUMNS
     return _as(editor, step, quick.thin_product, *step.invars) if is_thin else None
 
 

@@ -22,6 +22,11 @@ from ppl._src.special.elementary import log_near_one
 LARGE = 1024  # elements, from which on an array's speed counts for more than its time to compile
 
 
+def is_large(array: Any) -> bool:
+    """For an array or its type. One whose size is symbolic is not."""
+    return isinstance(size := getattr(array, "size", 0), int) and size >= LARGE
+
+
 def _from_arithmetic(x: Any, x_minus_one: Any) -> Any:
     # The division gives the ends and NaN. It also makes XLA store the result, as it would a logarithm.
     is_plain = (x >= np.finfo(x.dtype).tiny) & (x < np.inf)
@@ -33,7 +38,7 @@ def _primitive(plain: Callable[[Any], Any], shift: int) -> Primitive:
     primitive = Primitive(f"quick_{plain.__name__}")
 
     def on_cpu(x: Any) -> Any:
-        if x.dtype != np.float64 or x.size < LARGE or jax.__version_info__ >= (0, 11):
+        if x.dtype != np.float64 or jax.__version_info__ >= (0, 11):
             return plain(x)
         return _from_arithmetic(x + 1, x) if shift else _from_arithmetic(x, x - 1)
 
@@ -50,11 +55,11 @@ _LOG, _LOG1P = _primitive(jnp.log, 0), _primitive(jnp.log1p, 1)
 
 
 def log(x: Any) -> Any:
-    return _LOG.bind(x) if np.size(x) >= LARGE else jnp.log(x)
+    return _LOG.bind(x) if is_large(x) else jnp.log(x)
 
 
 def log1p(x: Any) -> Any:
-    return _LOG1P.bind(x) if np.size(x) >= LARGE else jnp.log1p(x)
+    return _LOG1P.bind(x) if is_large(x) else jnp.log1p(x)
 
 
 def _times(matrix: Any, vector: Any) -> Any:

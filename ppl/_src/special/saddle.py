@@ -55,9 +55,9 @@ def peak_slope(a: Any) -> Any:
     is_small = a < shift
     inverse, small = 1 / jnp.where(is_small, a + shift, a), jnp.where(is_small, a, 1)
     series = polynomial(inverse * inverse, [(2 * k + 1) * c for k, c in enumerate(_STIRLING)])
-    top, bottom = functools.reduce(
-        lambda f, k: (f[0] * (small + k) + f[1], f[1] * (small + k)), range(2, shift), (1, small + 1)
-    )
+    top, bottom = jnp.ones_like(a), small + 1  # of the sum of 1 / (a + k)
+    for k in range(2, shift):
+        top, bottom = top * (small + k) + bottom, bottom * (small + k)
     rest = quick.log(jnp.maximum(a * inverse, tiny)) + 1 / small + top / bottom
     return inverse * (0.5 + inverse * series) + jnp.where(is_small, rest, 0)
 
