@@ -70,6 +70,21 @@ def test_a_python_loop_of_hidden_normals():
     assert size_of(density(24), 0.9) < 2.2 * size_of(density(12), 0.9)
 
 
+def test_a_python_loop_with_a_diffuse_start_in_float32(float32):
+    def sampler(key, drift):
+        keys = iter(random.split(key, 49))
+        state, seen = 1000 * random.normal(next(keys)), []
+        for _ in range(24):
+            state += drift * random.normal(next(keys))
+            seen.append(state + 0.125 * random.normal(next(keys)))
+        return jnp.stack(seen)
+
+    y, times = 2000 + np.arange(24) % 3.0, np.arange(1, 25)
+    covariance = 1e6 + np.minimum.outer(times, times) + np.eye(24) / 64
+    expected = -0.5 * (np.linalg.slogdet(2 * np.pi * covariance)[1] + y @ np.linalg.solve(covariance, y))
+    assert ppl.log_prob(sampler)(y, 1.0) == pytest.approx(expected, rel=1e-4)
+
+
 def test_to_cut_off_zero_takes_no_incomplete_integral():
     def counts(key, shape):
         first, second = random.split(key)

@@ -193,3 +193,20 @@ def test_the_draws_do_not_depend_on_threads_and_a_second_run_compiles_nothing(ca
     assert (other.posterior["beta"] - first.posterior["beta"]).values.mean((0, 1)) == pytest.approx(
         [5, 0], abs=0.05
     )
+
+
+def test_chains_are_shared_among_accelerators(monkeypatch):
+    monkeypatch.setattr(jax, "default_backend", lambda: "gpu")  # the four CPU devices stand in for them
+    result = ppl.infer.nuts(
+        regression, KEY, X, observed={"y": Y}, num_warmup=150, num_samples=400, progress=False
+    )
+    assert_moments(result.posterior["beta"], MEAN, np.sqrt(np.diag(COVARIANCE)))
+
+
+def test_the_warmup_is_short_only_if_the_chains_have_settled():
+    noise = np.random.default_rng(0).chisquare(4, (2, 320)) / -2
+    settled = lambda heights: chains._have_settled(
+        [{"lp": lp, "position": np.zeros((320, 4))} for lp in heights]
+    )
+    assert settled(noise) and settled(noise - 1e4 * (np.arange(320) < 100))
+    assert not settled(noise + np.arange(320) / 10) and not settled(noise - [[0], [20]])

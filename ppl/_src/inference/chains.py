@@ -8,8 +8,7 @@ from __future__ import annotations
 
 import dataclasses
 import functools
-import itertools
-from collections.abc import Callable, Iterator
+from collections.abc import Callable
 from typing import Any, NamedTuple
 
 import jax
@@ -26,6 +25,7 @@ from ppl._src.inference.running import on_every_core, progress_bar, seeded, stre
 CHAIN_METHODS = ("auto", "vectorised", "sequential")
 _LONGEST_STRETCH = 250
 _FIRST_WINDOW, _GROWTH = 10, 1.4
+_SHORT_WARMUP, _LONG_WARMUP = 400, 1000
 _LAST_SHARE = 0.2  # of the warmup, in which only the step size adapts
 
 Reports = dict[str, Any]
@@ -33,13 +33,13 @@ Reports = dict[str, Any]
 
 @dataclasses.dataclass(frozen=True)
 class Settings:
-    num_warmup: int
+    num_warmup: int | None
     num_samples: int
     target_accept: float
     max_tree_depth: int
     dense_mass: bool | None
     chain_method: str
-    rescues: bool = False  # chains that are stranded half way through warmup
+    rescues: bool = False  # chains that are stranded two fifths of the way through warmup
 
 
 class Chain(NamedTuple):
@@ -68,7 +68,9 @@ class _Sampler:
         self.state_type, self.kernel = blackjax.mcmc.hmc.HMCState, blackjax.nuts.build_kernel()
         self.averaging = blackjax.adaptation.step_size.dual_averaging_adaptation(settings.target_accept)
 
-    def step(self, key: Any, adapts: Any, chain: Chain) -> tuple[Chain, Reports]:
+    def step(self, key: Any, roundings: Any, chain: Chain) -> tuple[Chain, Reports]:
+        """The step size adapts unless `roundings` is zero. It is not blamed for so many of the density."""
+
         def in_offsets(offset: Any) -> tuple[Any, Any]:
             value, gradient = self.value_and_gradient(chain.origin + chain.metric.move(offset))
             return value, chain.metric.round_slope(gradient)
@@ -84,7 +86,7 @@ class _Sampler:
         ends = info.trajectory_leftmost_state.logdensity + info.trajectory_rightmost_state.logdensity
         report = {
             "position": chain.origin + chain.metric.move(point.position),
-            "slope": point.logdensity_grad,
+            "gradient": chain.metric.gradient(point.logdensity_grad),
             "lp": point.logdensity,
             "energy": info.energy,
             "diverging": info.is_divergent,
@@ -96,15 +98,19 @@ class _Sampler:
         }
         start, update, _ = self.averaging
         averaging = _where(chain.averaging.step == 0, start(chain.step_size), chain.averaging)
-        averaging = update(averaging, info.acceptance_rate)
+        # Far from the mode in float32, rounding alone would bring the step size down to zero.
+        noise = roundings * jnp.finfo(chain.value.dtype).eps * jnp.abs(chain.value)
+        averaging = update(averaging, jnp.minimum(info.acceptance_rate * jnp.exp(jnp.minimum(noise, 30)), 1))
         adapted = jax.tree.map(
-            lambda new, old: jnp.where(adapts, new, old).astype(old.dtype),
+            lambda new, old: jnp.where(roundings > 0, new, old).astype(old.dtype),
             (jnp.exp(averaging.log_step_size), averaging),
             (chain.step_size, chain.averaging),
         )
         return Chain(chain.origin, chain.metric, *point, *adapted), report
 
-    def advance(self, start: Any, length: Any, adapts: Any, seed: Any, chain: Chain) -> tuple[Chain, Reports]:
+    def advance(
+        self, start: Any, length: Any, roundings: Any, seed: Any, chain: Chain
+    ) -> tuple[Chain, Reports]:
         """Runs a chain for `length` steps.
 
         The length is traced, so one compilation serves every stretch. Reports past it are zeros.
@@ -112,12 +118,12 @@ class _Sampler:
         key = jax.random.wrap_key_data(seed, impl="threefry2x32")
 
         def body(offset: Any, state: Any) -> Any:
-            chain, report = self.step(jax.random.fold_in(key, start + offset), adapts, state[0])
+            chain, report = self.step(jax.random.fold_in(key, start + offset), roundings, state[0])
             return chain, jax.tree.map(lambda rows, row: rows.at[offset].set(row), state[1], report)
 
         scalars = dict.fromkeys(("lp", "energy", "acceptance_rate", "step_size"), chain.step_size)
         scalars |= {"diverging": False, "non_finite": False, "n_steps": 0, "tree_depth": 0}
-        row = scalars | {"position": chain.origin, "slope": chain.slope}
+        row = scalars | {"position": chain.origin, "gradient": chain.slope}
         blank = jax.tree.map(lambda x: jnp.zeros((_LONGEST_STRETCH, *jnp.shape(x)), jnp.result_type(x)), row)
         return lax.fori_loop(0, length, body, (chain, blank))
 
@@ -135,8 +141,8 @@ def _over_chains(
 ) -> Callable[..., list[tuple[Chain, Reports]]]:
     """Compiles `advance`, as a function of a stretch and a list of chains."""
     devices, count = jax.local_devices(), len(chains)
-    if method == "sequential" or (method == "auto" and devices[0].platform == "cpu"):
-        one = compiled(advance, 0, 0, True, seeds[0], chains[0])
+    if method == "sequential" or (method == "auto" and jax.default_backend() == "cpu"):
+        one = compiled(advance, 0, 0, 0, seeds[0], chains[0])
         each: Any = on_every_core if method == "auto" else lambda *args: jax.device_get(list(map(*args)))
         return lambda stretch, chains: each(functools.partial(one, *stretch), seeds, chains)
     used = max(n for n in range(1, len(devices) + 1) if count % n == 0) if method == "auto" else 1
@@ -145,7 +151,7 @@ def _over_chains(
         mesh, shared, own = jax.sharding.Mesh(devices[:used], "chains"), jax.P(), jax.P("chains")
         specs = {"in_specs": (shared, shared, shared, own, own), "out_specs": own}
         mapped = jax.shard_map(mapped, mesh=mesh, check_vma=False, **specs)  # type: ignore[call-overload]
-    together = compiled(mapped, 0, 0, True, seeds, _stacked(chains))
+    together = compiled(mapped, 0, 0, 0, seeds, _stacked(chains))
 
     def at_once(stretch: Any, chains: list[Chain]) -> list[tuple[Chain, Reports]]:
         found = jax.device_get(together(*stretch, seeds, _stacked(chains)))
@@ -199,13 +205,53 @@ def _rescuers(chains: list[Chain]) -> tuple[np.ndarray, np.ndarray]:
     return np.where(is_stranded, heights.argmax(), np.arange(len(heights))), gaps[is_stranded]
 
 
-def _stretches(pauses: list[int]) -> Iterator[tuple[int, int]]:
-    for first, last in itertools.pairwise(sorted({0, *pauses})):
-        yield from ((first + start, length) for start, length in stretches(last - first, _LONGEST_STRETCH))
+def _have_settled(pasts: list[Reports]) -> bool:
+    """Whether the log density is alike in every chain, and has been for the later half of the past."""
+    heights = np.stack([past["lp"][len(past["lp"]) // 2 :] for past in pasts])
+    means = [part.mean(1, float) for part in np.array_split(heights, 4, 1)]
+    return bool(np.ptp(means) < 3 + 2 * pasts[0]["position"].shape[1] ** 0.5)
 
 
 def _joined(parts: list[Reports]) -> Reports:
     return jax.tree.map(lambda *each: np.concatenate(each), *parts)
+
+
+class _Run:
+    """Chains under way. `parts` holds each one's reports."""
+
+    def __init__(self, advance: Callable[..., Any], chains: list[Chain], bar: Any) -> None:
+        self._advance, self._bar, self.chains, self.steps = advance, bar, chains, 0
+        self.parts: list[list[Reports]] = [[] for _ in chains]
+
+    @property
+    def pasts(self) -> list[Reports]:
+        return list(map(_joined, self.parts))
+
+    def until(self, stop: int, roundings: int) -> None:
+        for _, length in stretches(stop - self.steps, _LONGEST_STRETCH):
+            found = self._advance((self.steps, length, roundings), self.chains)
+            self.chains, self.steps = [chain for chain, _ in found], self.steps + length
+            for parts, (_, reports) in zip(self.parts, found):
+                names = reports.keys() if roundings else reports.keys() - {"gradient"}
+                parts.append({name: np.array(reports[name][:length]) for name in names})
+            if not roundings:
+                count = sum(int(part["diverging"].sum()) for parts in self.parts for part in parts)
+                self._bar.set_postfix(chains=len(found), divergences=count, refresh=False)
+            self._bar.update(length)
+
+    def warm_up(self, estimate: Estimator, length: int, may_rescue: bool) -> np.ndarray:
+        """Goes on to the last estimate of the metric. Returns the gaps of the chains that were rescued."""
+        ends, gaps = _window_ends(length), np.zeros(0)
+        for end in (end for end in ends if end > self.steps):
+            self.until(end, 4)
+            if may_rescue and length >= 200 and end == ends[-3]:
+                sources, gaps = _rescuers(self.chains)
+                self.chains, self.parts = (
+                    [self.chains[i] for i in sources],
+                    [[*self.parts[i]] for i in sources],
+                )
+            self.chains = _adapted(estimate, self.chains, self.pasts)
+        return gaps
 
 
 def sample_chains(
@@ -215,39 +261,25 @@ def sample_chains(
 
     `points` are the first positions, with their values and gradients.
     """
-    (count, size), warmup = points[0].shape, settings.num_warmup
-    estimate, ends = Estimator(size, settings.dense_mass), _window_ends(warmup)
-    seeds, unit = seeded(key).integers(2**32, size=(count, 2), dtype=np.uint32), points[1].dtype.type(1)
+    (count, size), is_open = points[0].shape, settings.num_warmup is None
+    warmup = _SHORT_WARMUP if settings.num_warmup is None else settings.num_warmup
+    estimate, unit = Estimator(size, settings.dense_mass), points[1].dtype.type(1)
+    seeds = seeded(key).integers(2**32, size=(count, 2), dtype=np.uint32)
     chains = [
         _chain_at(x, value, slope, estimate.diagonal(np.maximum(np.abs(slope), 1) ** -0.5), unit / 4)
         for x, value, slope in zip(*points)
     ]
-    pasts: list[list[Reports]] = [[] for _ in chains]
-    kept: list[list[Reports]] = [[] for _ in chains]
-    divergences, gaps, total = 0, np.zeros(0), warmup + settings.num_samples
-    rescue = ends[-3] if settings.rescues and warmup >= 200 else None
-    with progress_bar(total, progress) as bar:
+    with progress_bar(warmup + settings.num_samples, progress) as bar:
         bar.set_description("compiling")
-        sampler = _Sampler(value_and_gradient, settings)
-        advance = _over_chains(sampler.advance, seeds, chains, settings.chain_method)
-        for start, length in _stretches([*ends, warmup, total]):
-            if start == rescue:
-                sources, gaps = _rescuers(chains)
-                chains, pasts = [chains[i] for i in sources], [list(pasts[i]) for i in sources]
-            if start in ends:
-                chains = _adapted(estimate, chains, list(map(_joined, pasts)))
-            chains = list(map(_settled, chains)) if start == warmup else chains
-            for i, (chain, reports) in enumerate(advance((start, length, start < warmup), chains)):
-                chains[i], slopes = chain, reports.pop("slope")[:length]
-                reports = {name: np.array(rows[:length]) for name, rows in reports.items()}
-                if start < warmup:
-                    pasts[i].append(
-                        {"position": reports["position"], "gradient": chain.metric.gradient(slopes)}
-                    )
-                else:
-                    kept[i].append(reports)
-                    divergences += int(reports["diverging"].sum())
-            bar.set_description("warmup" if start < warmup else "sampling", refresh=False)
-            bar.set_postfix(chains=count, divergences=divergences, refresh=False)
-            bar.update(length)
-    return _stacked(map(_joined, kept)), gaps
+        advance = _Sampler(value_and_gradient, settings).advance
+        run = _Run(_over_chains(advance, seeds, chains, settings.chain_method), chains, bar)
+        bar.set_description("warmup", refresh=False)
+        gaps = run.warm_up(estimate, warmup, settings.rescues and not is_open)
+        if is_open and not _have_settled(run.pasts):
+            warmup, bar.total = _LONG_WARMUP, _LONG_WARMUP + settings.num_samples
+            gaps = run.warm_up(estimate, warmup, settings.rescues)
+        run.until(warmup, 1)
+        run.chains, run.parts = list(map(_settled, run.chains)), [[] for _ in chains]
+        bar.set_description("sampling", refresh=False)
+        run.until(warmup + settings.num_samples, 0)
+    return _stacked(run.pasts), gaps

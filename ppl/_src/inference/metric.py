@@ -1,7 +1,7 @@
 """The sampler's metric, as a linear change of coordinates that makes the posterior nearly round.
 
 It is BlackJAX's estimate from draws and their gradients, which is exact for a Gaussian posterior as soon as
-the draws span it (Seyboldt, Carlson and Carpenter, 2026).
+the draws span it.
 """
 
 from __future__ import annotations
@@ -15,8 +15,8 @@ import numpy as np
 from ppl._src.inference.compiling import compiled_quickly
 from ppl._src.inference.extra import optional
 
-MAX_DENSE = 64  # dimensions; beyond this, only `LOW_RANK` directions are adapted to
-LOW_RANK = 8
+MAX_DENSE = 64  # dimensions; beyond this, only a few directions are adapted to
+_LOW_RANK, _MAX_LOW_RANK = 8, 2000  # directions; and dimensions, beyond which they take too long to find
 _MAX_MISFIT = 3.0  # beyond it, the long steps that correlations allow would diverge
 _CUTOFF = 1.2  # a direction whose variance is off by a smaller factor is left as it is
 _MAX_DRAWS = 512  # in one estimate, unless the rank needs more
@@ -47,8 +47,8 @@ class Metric(NamedTuple):
 
 class Estimator:
     def __init__(self, size: int, dense_mass: bool | None) -> None:
-        is_dense = size <= MAX_DENSE if dense_mass is None else dense_mass
-        self._size, self.rank = size, size if is_dense else LOW_RANK if dense_mass is None else 0
+        usual = size if size <= MAX_DENSE else _LOW_RANK if size <= _MAX_LOW_RANK else 0
+        self._size, self.rank = size, usual if dense_mass is None else size * dense_mass
         self._worst_misfit = np.inf if dense_mass else _MAX_MISFIT
         self._capacity = max(_MAX_DRAWS, 2 * self.rank)
 
@@ -76,11 +76,11 @@ class Estimator:
         # A gradient may be constant, as in the tail of an exponential.
         gradients = gradients * spread
         gradients = np.where(steepness * spread < 0.01, draws / spread, gradients)
-        # The estimator has absolute floors, and rows of zeros change nothing.
-        pair = [np.pad(x, [(0, self._capacity - len(rows)), (0, 0)]) for x in (draws / spread, gradients)]
         diagonal = self.diagonal((spread / np.sqrt(gradients.std(0))).astype(dtype))
         if not self.rank:
             return diagonal
+        # The estimator has absolute floors, so it gets standard units. Rows of zeros change nothing.
+        pair = [np.pad(x, [(0, self._capacity - len(rows)), (0, 0)]) for x in (draws / spread, gradients)]
         with jax.enable_x64(True):
             scales, directions, variances = jax.device_get(self._estimate(*pair))
         found = Metric(scales, directions.T, np.sqrt(variances))

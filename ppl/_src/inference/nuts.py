@@ -34,7 +34,7 @@ def nuts(
     *args: Any,
     observed: Any = None,
     num_chains: int = 4,
-    num_warmup: int = 400,
+    num_warmup: int | None = None,
     num_samples: int = 1000,
     centre: str | Iterable[str] = (),
     integrate: str | None = None,
@@ -58,7 +58,8 @@ def nuts(
       *args: the model's other arguments.
       observed: data by name. NaN or a mask marks missing elements.
       num_chains: how many chains to run.
-      num_warmup: each chain's steps of adaptation, which are discarded.
+      num_warmup: each chain's steps of adaptation, which are discarded. By default 400, or 1000 if the chains
+        have not settled by then.
       num_samples: each chain's draws.
       centre: names to sample directly, in place of the draws that they are made from.
       integrate: "quadrature" or "laplace", for hidden draws that have no closed form: the `effects`, counts
@@ -71,7 +72,7 @@ def nuts(
       target_accept: the acceptance rate to adapt to. A higher one gives smaller steps.
       max_tree_depth: a transition takes at most `2 ** max_tree_depth` steps.
       dense_mass: whether to adapt to all correlations, or to scales alone. By default it adapts to all in up
-        to 64 dimensions, and beyond that to the 8 strongest directions.
+        to 64 dimensions, and in up to 2,000 to the 8 strongest directions.
       chain_method: "auto" shares the chains among a CPU's cores, or among accelerators, on each of which they
         are vectorised. "vectorised" and "sequential" use one device.
       dims: names for the axes of each variable.
@@ -85,7 +86,8 @@ def nuts(
     key = as_key(key, "nuts")
     for name, count in {"num_chains": num_chains, "num_samples": num_samples}.items():
         require_count(name, count)
-    require_count("num_warmup", num_warmup, 0)
+    if num_warmup is not None:
+        require_count("num_warmup", num_warmup, 0)
     require_count("max_tree_depth", max_tree_depth)
     if not 0 < target_accept < 1:
         raise ValueError(f"Expected target_accept to lie between 0 and 1, but got {target_accept!r}.")

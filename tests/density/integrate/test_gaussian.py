@@ -442,3 +442,21 @@ def test_merged_leaves_one_plain_draw_for_each_sum():
 def test_merged_spares_draws_that_are_shared(f):
     program = staged_sampler(lambda key: f(*normals(random, key, (3,), (3,))), (), {})[0]
     assert merged(program) is program
+
+
+@pytest.mark.parametrize("is_traced", [False, True])
+def test_a_vague_intercept_on_data_far_from_zero_in_float32(float32, is_traced):
+    rng = np.random.default_rng(0)
+    group = rng.integers(30, size=600)
+    y = np.float32(2000 + 3 * rng.normal(size=30)[group] + rng.normal(size=600)).astype(float)
+
+    def sampler(key, traced):
+        keys = random.split(key, 3)
+        effects = (
+            1000 * random.normal(keys[0]) + 3 * random.normal(keys[1], (30,))[traced if is_traced else group]
+        )
+        return effects + 1.01 * random.normal(keys[2], (600,))
+
+    covariance = 1e6 + 9 * np.equal.outer(group, group) + 1.01**2 * np.eye(600)
+    expected = -0.5 * (np.linalg.slogdet(2 * np.pi * covariance)[1] + y @ np.linalg.solve(covariance, y))
+    assert ppl.log_prob(sampler)(y, group) == pytest.approx(expected, abs=0.02)

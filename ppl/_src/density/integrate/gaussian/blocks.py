@@ -21,6 +21,7 @@ from ppl._src.density.integrate.gaussian.factors import (
     applied,
     factorised,
     plus_diagonal,
+    refined,
     residual,
     solved,
     times,
@@ -94,6 +95,12 @@ def _by_loadings(x: Any, loadings: Any, variances: Any) -> Any:
     scales, constant = noise_scales(variances, x.shape[-1])
     x, loadings = x * scales, loadings * scales[..., None]
     lower, half_log_determinant = factorised(plus_diagonal(times(loadings.mT, loadings), 1))
-    mode = solved(lower, solved(lower, applied(loadings.mT, x)), transposed=True)
+
+    def step(start: Any) -> Any:
+        rest = x if start is None else residual(x, applied(loadings, start))
+        pull = applied(loadings.mT, rest) - (0 if start is None else start)
+        return solved(lower, solved(lower, pull), transposed=True) + (0 if start is None else start)
+
+    mode = refined(step, x.dtype)
     squares = jnp.square(residual(x, applied(loadings, mode))).sum(-1) + jnp.square(mode).sum(-1)
     return constant - 0.5 * squares - half_log_determinant

@@ -26,6 +26,7 @@ from ppl._src.density.integrate.gaussian.factors import (
     eliminated,
     factorised,
     plus_diagonal,
+    refined,
     residual,
     solved,
     times,
@@ -226,6 +227,14 @@ class _Rest(NamedTuple):
         return (self.weights * (u if self.columns is None else u[self.columns])).sum(-1)
 
 
+class _Modes(NamedTuple):
+    """Of the groups' own draws, and of the others; with the log-determinant that solving for those gives."""
+
+    own: Any = 0.0
+    others: Any = 0.0
+    half_log_determinant: Any = 0.0
+
+
 def _log_density(count: int, side: int, x: Any, variances: Any, grouped: Any, rest: Any, pairs: Any) -> Any:
     scales, total = noise_scales(variances, x.shape[-1])
     x = x[0] * scales
@@ -234,27 +243,43 @@ def _log_density(count: int, side: int, x: Any, variances: Any, grouped: Any, re
         width = weights.shape[1]
         gram = segment_sum(weights[:, :, None] * weights[:, None, :], group, count)
         lower, half_log_determinants = factorised(plus_diagonal(gram, 1))
-        pull = solved(lower, segment_sum(weights * x[:, None], group, count))
         total -= half_log_determinants.sum()
     if rest:
         rest = _Rest(rest[0] * scales[:, None], rest[1], side)
-        matrix, target = plus_diagonal(rest.gram(), 1), rest.transposed_times(x)
+        matrix = plus_diagonal(rest.gram(), 1)
         sizes = diagonal(matrix)
         if grouped and pairs is not None:
             loads = solved(lower[group], weights)
             matrix -= rest.shared_gram(loads, pairs)
-            target -= rest.transposed_times((loads * pull[group]).sum(-1))
         elif grouped:
             cross = rest.left_product(weights, group[:, None] * width + jnp.arange(width), count * width)
             cross = divided(lower, cross.reshape(count, width, side)).reshape(-1, side)
-            matrix, target = matrix - times(cross.T, cross), target - (cross * pull.reshape(-1, 1)).sum(0)
-        mode, half_log_determinant = eliminated(matrix, target, sizes)
-        x, total = residual(x, rest.times(mode)), total - half_log_determinant - 0.5 * jnp.square(mode).sum()
-        if grouped and pairs is not None:
-            pull -= segment_sum(loads * rest.times(mode)[:, None], group, count)
-        elif grouped:
-            pull -= (cross * mode).sum(1).reshape(pull.shape)
-    if grouped:
-        mode = solved(lower, pull, transposed=True)
-        x, total = residual(x, (weights * mode[group]).sum(-1)), total - 0.5 * jnp.square(mode).sum()
-    return (total - 0.5 * jnp.square(x).sum())[None]
+            matrix -= times(cross.T, cross)
+
+    def unexplained(modes: _Modes) -> Any:
+        left = residual(x, rest.times(modes.others)) if rest else x
+        return residual(left, (weights * modes.own[group]).sum(-1)) if grouped else left
+
+    def step(start: _Modes | None) -> _Modes:
+        left, (own, others, half_log_determinant) = unexplained(start) if start else x, start or _Modes()
+        if grouped:
+            pull = solved(lower, segment_sum(weights * left[:, None], group, count) - own)
+        if rest:
+            target = rest.transposed_times(left) - others
+            if grouped and pairs is not None:
+                target -= rest.transposed_times((loads * pull[group]).sum(-1))
+            elif grouped:
+                target -= (cross * pull.reshape(-1, 1)).sum(0)
+            move, half_log_determinant = eliminated(matrix, target, sizes)
+            others += move
+            if grouped and pairs is not None:
+                pull -= segment_sum(loads * rest.times(move)[:, None], group, count)
+            elif grouped:
+                pull -= (cross * move).sum(1).reshape(pull.shape)
+        return _Modes(
+            own + solved(lower, pull, transposed=True) if grouped else own, others, half_log_determinant
+        )
+
+    modes = refined(step, x.dtype)
+    squares = sum(jnp.square(part).sum() for part in (unexplained(modes), modes.own, modes.others))
+    return (total - modes.half_log_determinant - 0.5 * squares)[None]

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import functools
+from collections.abc import Callable
 from typing import Any
 
 import jax
@@ -36,6 +37,14 @@ def residual(x: Any, fitted: Any) -> Any:
     """
     rounded = lambda value: jnp.where(jnp.isnan(value), jnp.nan, value)  # no product is fused across this
     return rounded(x) - rounded(fitted)
+
+
+def refined(step: Callable[[Any], Any], dtype: Any) -> Any:
+    """The mode, by Newton's `step` from None, which stands for zero. One step is exact but for rounding.
+
+    In float32, data far from zero leave their rounding in it, so a second starts from the residuals.
+    """
+    return step(lax.stop_gradient(step(None))) if dtype == jnp.float32 else step(None)
 
 
 def diagonal(matrices: Any) -> Any:

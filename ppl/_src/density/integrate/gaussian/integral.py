@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import collections
 import functools
 import itertools
 import operator
@@ -33,6 +34,7 @@ from ppl._src.ir.compat import varying_axes, varying_type
 from ppl._src.ir.flatten import Builder
 from ppl._src.ir.graph import Graph
 from ppl._src.ir.markers import draw_p
+from ppl._src.ir.primitives import Kind, traits_of
 from ppl._src.ir.program import trace
 from ppl._src.ir.source import location_of
 from ppl._src.laws.continuous import NORMAL
@@ -167,9 +169,25 @@ def _is_unrolled(region: AffineRegion) -> bool:
     return is_shared and sum(bits.bit_count() for bits in behind.values()) > _MANY_TERMS * len(behind)
 
 
+def _shared_sources(region: AffineRegion) -> set[Var]:
+    """Those that may reach several elements. The others stay apart, since noise makes the law more stable."""
+    readings = collections.Counter(var for equation in region.equations for var in equation.invars)
+    shared = {var for var, count in readings.items() if count > 1}.difference(region.coefficients)
+    for equation in reversed(region.equations):
+        kind, (result,) = traits_of(equation).kind, equation.outvars
+        for var in equation.invars:
+            spreads = kind is Kind.MIXING or (kind is not Kind.JOINING and result.aval.size > var.aval.size)
+            shared |= {var} if spreads or (result in shared and result not in region.observed) else set()
+    return shared
+
+
 def _system(graph: Graph, region: AffineRegion, known: dict[Var, Any], dtype: Any) -> System:
     propagation = Propagation(graph, region.sources, known, dtype)
-    sources = [propagation.join(region.sources)] if _is_unrolled(region) else region.sources
+    sources = region.sources
+    if _is_unrolled(region):
+        shared = _shared_sources(region)
+        kinds = {kind: [var for var in sources if (var in shared) == kind] for kind in (True, False)}
+        sources = [propagation.join(some, is_dense) for is_dense, some in kinds.items() if some]
     for equation in region.equations:
         propagation.run(equation)
     forms = [(var, propagation.forms[var]) for var in region.observed]

@@ -40,18 +40,15 @@ class Propagation:
             ones = jnp.ones((1,) * (var.aval.ndim + 1), dtype)
             self.forms[var] = Form(None, [Term.of(var, numbered((*var.aval.shape, 1)), ones)])
 
-    def join(self, sources: Sequence[Var]) -> Var:
-        """Makes one source of these. Every form then has a single term, with a weight for each draw."""
+    def join(self, sources: Sequence[Var], is_dense: bool) -> Var:
+        """Makes one source of these. If it `is_dense`, each form has one term for it, over all its draws."""
         sizes = [var.aval.size for var in sources]
-        joined, units = (
-            Var(sources[0].aval.update(shape=(sum(sizes),))),
-            np.eye(sum(sizes), dtype=self._dtype),
-        )
-        for var, own in zip(sources, np.split(units, np.cumsum(sizes)[:-1])):
-            index = numbered((*(1,) * var.aval.ndim, sum(sizes)))
-            self.forms[var] = Form(
-                None, [Term.of(joined, index, jnp.asarray(own.reshape(*var.aval.shape, -1)))]
-            )
+        joined, count = Var(sources[0].aval.update(shape=(sum(sizes),))), sum(sizes)
+        for var, own in zip(sources, np.split(np.arange(count), np.cumsum(sizes)[:-1])):
+            own, lead = own.reshape(*var.aval.shape, 1), (1,) * var.aval.ndim
+            index = numbered((*lead, count)) if is_dense else own
+            weights = own == index if is_dense else np.ones((*lead, 1))
+            self.forms[var] = Form(None, [Term.of(joined, index, jnp.asarray(weights, self._dtype))])
         return joined
 
     def read(self, var: Var) -> Form:
