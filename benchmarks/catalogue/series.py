@@ -16,7 +16,7 @@ from benchmarks.catalogue.common import (
 )
 
 
-def garch_sampler(key, p, steps=STEPS):
+def garch_sampler(key, p, steps):
     def step(variance, noise):
         y = jnp.sqrt(variance) * noise
         return p[0] + p[1] * y**2 + p[2] * variance, y
@@ -29,7 +29,7 @@ def garch():
         variances = lax.scan(lambda v, y: (p[0] + p[1] * y**2 + p[2] * v, v), 1.0, y)[1]
         return -0.5 * jnp.sum(y**2 / variances + jnp.log(variances)) - STEPS * LOG_ROOT_2_PI
 
-    return Entry("GARCH(1,1)", garch_sampler, by_hand, (0.2, 0.3, 0.5))
+    return Entry("GARCH(1,1)", lambda key, p: garch_sampler(key, p, STEPS), by_hand, (0.2, 0.3, 0.5))
 
 
 def geometric_brownian():

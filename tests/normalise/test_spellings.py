@@ -51,4 +51,4 @@ def test_the_derived_program_does_not_grow(model, spelling):
         y = jax.ShapeDtypeStruct((length,), MODELS[model].dtype)
         return count(jax.make_jaxpr(log_prob(model, spelling, length))(y, PARAMETERS).jaxpr)
 
-    assert size(20_000) == size(20)
+    assert size(20_000) == size(200)

@@ -33,6 +33,7 @@ from ppl._src.ir.primitives import is_float
 from ppl._src.ir.program import attributed_to
 from ppl._src.laws.law import ULPS, Atom, Law, law_of, nearest_integer
 from ppl._src.laws.logspace import certain, either
+from ppl._src.special.quick import FEW
 
 
 def whole_events(mask: Mask, law: Law) -> Mask:
@@ -154,7 +155,7 @@ def confine(derivation: Derivation, draw: JaxprEqn, inputs: Cells, outputs: Cell
 
 def _has_infinity(array: Any) -> list[Any]:
     """For a large array by a sum, which XLA takes in place: `isinf` costs an array of flags."""
-    if array.size <= 32 or array.dtype.itemsize < 4:
+    if array.size <= FEW or array.dtype.itemsize < 4:
         return [jnp.isinf(array).any()]
     return [jnp.square(array * jnp.finfo(array.dtype).tiny).sum() == jnp.inf]
 

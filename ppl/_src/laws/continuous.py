@@ -48,7 +48,7 @@ def _student(x: Any, df: Any) -> tuple[Any, ...]:
 
 def _gamma(x: Any, a: Any) -> tuple[Any, ...]:
     shape, constant = log_gamma_density(x, jnp.where(a == 0, 1, a))
-    return jnp.where(a == 0, jnp.where(x > 0, -jnp.inf, 0), shape), constant
+    return jnp.where(a == 0, jnp.where(x > 0, -jnp.inf, 0), shape), jnp.where(a == 0, 0, constant)
 
 
 def _fisher(x: Any, m: Any, n: Any) -> Any:

@@ -1,4 +1,4 @@
-"""Algebra on derived code that works on large arrays. Each rewrite is as accurate as its operands are."""
+"""Algebra on derived code. Each rewrite is as accurate as its operands are."""
 
 from __future__ import annotations
 
@@ -97,7 +97,7 @@ def _log_of_step(editor: Editor, step: JaxprEqn) -> Offer:
 
 def _short_reduction(editor: Editor, step: JaxprEqn) -> Offer:
     (x,), axes = step.invars, step.params["axes"]
-    if not quick.is_large(x.aval) or not 0 < np.prod([x.aval.shape[axis] for axis in axes]) <= _FEW:
+    if not quick.has_many(x.aval) or not 0 < np.prod([x.aval.shape[axis] for axis in axes]) <= _FEW:
         return None
 
     def written_out(x: Any) -> Any:
@@ -128,7 +128,7 @@ def _thin_product(editor: Editor, step: JaxprEqn) -> Offer:
         {"float64"},
     ):
         return None
-    is_thin = quick.is_large(result) and quick.is_large(matrix) and vector.size <= _FEW_COLUMNS
+    is_thin = quick.has_many(result) and quick.has_many(matrix) and vector.size <= _FEW_COLUMNS
     return _as(editor, step, quick.thin_product, *step.invars) if is_thin else None
 
 

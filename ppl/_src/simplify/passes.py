@@ -1,5 +1,5 @@
 """The simplifying pass. It merges repeats, drops dead code, takes a shortcut's test to the top, and
-does algebra where arrays are large.
+does algebra on all but tiny arrays.
 """
 
 from __future__ import annotations
@@ -17,7 +17,7 @@ from ppl._src.ir.program import Program, bind, trace
 from ppl._src.ir.repeats import Repeats, signature_of
 from ppl._src.simplify.algebra import with_algebra
 from ppl._src.simplify.shortcuts import with_test_first
-from ppl._src.special.quick import is_large
+from ppl._src.special.quick import has_many
 
 Function = Callable[..., Any]
 
@@ -39,8 +39,8 @@ def _bind_simplified(equation: Any, operands: list[Any]) -> list[Any]:
         return bind(equation, operands)
     program, literals = _merged(equation.params["jaxpr"])
     program = program.pruned()
-    has_large = any(is_large(var.aval) for step in program.equations for var in step.outvars)
-    finish = _with_algebra if has_large and not jax.sharding.get_abstract_mesh().manual_axes else None
+    is_large = any(has_many(var.aval) for step in program.equations for var in step.outvars)
+    finish = _with_algebra if is_large and not jax.sharding.get_abstract_mesh().manual_axes else None
     if shortened := with_test_first(program, finish):
         return shortened(*operands)
     jaxpr = _as_jaxpr(equation.params["jaxpr"], program, literals)

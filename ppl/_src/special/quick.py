@@ -19,12 +19,13 @@ from jax.interpreters import ad, batching, mlir
 
 from ppl._src.special.elementary import log_near_one
 
-LARGE = 1024  # elements, from which on an array's speed counts for more than its time to compile
+FEW = 32  # elements, up to which an array's code is left as it is
+LARGE = 1024  # elements, from which on speed counts for more than the time to compile
 
 
-def is_large(array: Any) -> bool:
-    """For an array or its type. One whose size is symbolic is not."""
-    return isinstance(size := getattr(array, "size", 0), int) and size >= LARGE
+def has_many(array: Any) -> bool:
+    """For an array or its type. One whose size is symbolic has not."""
+    return isinstance(size := getattr(array, "size", 0), int) and size > FEW
 
 
 def _from_arithmetic(x: Any, x_minus_one: Any) -> Any:
@@ -38,7 +39,11 @@ def _primitive(plain: Callable[[Any], Any], shift: int) -> Primitive:
     primitive = Primitive(f"quick_{plain.__name__}")
 
     def on_cpu(x: Any) -> Any:
-        if x.dtype != np.float64 or jax.__version_info__ >= (0, 11):
+        if (
+            x.dtype != np.float64
+            or (isinstance(x.size, int) and x.size < LARGE)
+            or jax.__version_info__ >= (0, 11)
+        ):
             return plain(x)
         return _from_arithmetic(x + 1, x) if shift else _from_arithmetic(x, x - 1)
 
@@ -55,11 +60,11 @@ _LOG, _LOG1P = _primitive(jnp.log, 0), _primitive(jnp.log1p, 1)
 
 
 def log(x: Any) -> Any:
-    return _LOG.bind(x) if is_large(x) else jnp.log(x)
+    return _LOG.bind(x) if has_many(x) else jnp.log(x)
 
 
 def log1p(x: Any) -> Any:
-    return _LOG1P.bind(x) if is_large(x) else jnp.log1p(x)
+    return _LOG1P.bind(x) if has_many(x) else jnp.log1p(x)
 
 
 def _times(matrix: Any, vector: Any) -> Any:
