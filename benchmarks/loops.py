@@ -1,4 +1,4 @@
-"""Densities of time series written with `scan`, against hand-written code and NumPyro."""
+"""The density of an autoregression written with `scan`, against hand-written code and NumPyro."""
 
 import jax.numpy as jnp
 import numpy as np
@@ -9,7 +9,7 @@ from numpyro.infer.util import log_density
 
 from benchmarks.rows import Peer, race_sampler
 
-TITLE = "Time series"
+TITLE = "A loop that can be vectorised"
 STEPS = 100_000
 
 

@@ -45,32 +45,25 @@ class Truncated(Measure):
     def _limits(self, at: Values) -> Pair:
         return at[self.low].astype(self.real), at[self.high].astype(self.real)
 
+    def _start(self, at: Values) -> Pair:
+        """The tails at the lower limit. To cut off the least count takes its mass, and no integral."""
+        (part,), low = self.parts, self.known[0]
+        if low == -math.inf:
+            return certain(np.False_, self.real)
+        if low is not None and part.bounds.is_integer and math.ceil(low) == part.bounds.low + 1:
+            least = jnp.full(self.aval.shape, part.bounds.low, self.aval.dtype)
+            return from_one_tail(part.scored(least, at), True)
+        return part.log_tails(self._limits(at)[0], at, True)
+
     def _window(self, at: Values) -> tuple[Pair, Pair, Any]:
         """The tails at each limit, and the log of the mass between, which is NaN if there is none."""
         (part,), (low, high) = self.parts, self._limits(at)
-        sure = functools.partial(certain, dtype=self.real)
-        is_open = self.known[0] == -math.inf, self.known[1] == math.inf
-        if is_open[0]:
-            start = sure(np.False_)
-        elif (
-            part.bounds.is_integer
-            and self.known[0] is not None
-            and math.ceil(self.known[0]) == part.bounds.low + 1
-        ):
-            # To cut off the least count takes only its mass, and no incomplete integral.
-            start = from_one_tail(
-                part.scored(jnp.full(self.aval.shape, part.bounds.low, self.aval.dtype), at), True
-            )
+        start = self._start(at)
+        if self.known[1] == math.inf:
+            stop, mass = certain(np.True_, self.real), start[1]
         else:
-            start = part.log_tails(low, at, True)
-        stop = sure(np.True_) if is_open[1] else part.log_tails(high, at)
-        mass = (
-            start[1]
-            if is_open[1]
-            else stop[0]
-            if is_open[0]
-            else part.mass_between(low, high, start, stop, at)
-        )
+            stop = part.log_tails(high, at)
+            mass = stop[0] if self.known[0] == -math.inf else part.mass_between(low, high, start, stop, at)
         return start, stop, jnp.where(mass == -jnp.inf, jnp.nan, mass)
 
     def ends(self, at: Values) -> Pair:

@@ -22,19 +22,7 @@ from ppl._src.special import quick
 from ppl._src.special.smooth import SMOOTH
 
 _NEVER_NEGATIVE = ("exp", "abs", "square", "sqrt", "logistic")
-_ROUNDING = {
-    "floor",
-    "ceil",
-    "round",
-    "trunc",
-    "sign",
-    "rem",
-    "mod",
-    "floor_divide",
-    "lookup",
-    "argmax",
-    "argmin",
-}
+_ROUNDING = frozenset("floor ceil round trunc sign rem mod floor_divide lookup argmax argmin".split())
 _FEW = 4  # terms of a reduction that is written out, since XLA vectorises no short axis
 _FEW_COLUMNS = 8
 _REDUCERS = {"reduce_sum": lax.add, "reduce_or": lax.bitwise_or, "reduce_and": lax.bitwise_and}
@@ -45,11 +33,8 @@ _same: Callable[[Any], Any] = lambda x: x
 def _number(graph: Graph, var: Var) -> Any:
     """The value of a constant that has the same one throughout; else None."""
     var = graph.origin(var, ("copy", "broadcast_in_dim", "convert_element_type"))
-    return (
-        graph.static(var).item()
-        if graph.is_static(var) and var not in graph.producer and var.aval.size == 1
-        else None
-    )
+    is_constant = graph.is_static(var) and var not in graph.producer
+    return graph.static(var).item() if is_constant and var.aval.size == 1 else None
 
 
 def _as(editor: Editor, step: JaxprEqn, function: Callable[..., Any], *operands: Var) -> Offer:
@@ -120,13 +105,11 @@ def _total(editor: Editor, step: JaxprEqn) -> Offer:
 
 def _thin_product(editor: Editor, step: JaxprEqn) -> Offer:
     matrix, vector, result = (var.aval for var in (*step.invars, *step.outvars))
-    is_plain = (matrix.ndim, vector.ndim, result.ndim) == (2, 1, 1) and step.params["dimension_numbers"][
-        0
-    ] == ((1,), (0,))
-    if not is_plain or {matrix.dtype.name, vector.dtype.name, result.dtype.name} not in (
-        {"float32"},
-        {"float64"},
-    ):
+    dtypes, (summed, _) = (
+        {aval.dtype.name for aval in (matrix, vector, result)},
+        step.params["dimension_numbers"],
+    )
+    if (matrix.ndim, vector.ndim, summed) != (2, 1, ((1,), (0,))) or dtypes not in ({"float32"}, {"float64"}):
         return None
     is_thin = quick.has_many(result) and quick.has_many(matrix) and vector.size <= _FEW_COLUMNS
     return _as(editor, step, quick.thin_product, *step.invars) if is_thin else None
@@ -170,12 +153,9 @@ def with_algebra(program: Program) -> Callable[..., list[Any]]:
     exposed, quicker = _before_jumps(program), {"log": quick.log, "log1p": quick.log1p}
 
     def binder(step: JaxprEqn, operands: list[Any]) -> list[Any]:
-        if (
-            step.primitive.name in quicker
-            and step.outvars[0] not in exposed
-            and is_float(step.outvars[0].aval)
-        ):
-            return [quicker[step.primitive.name](*operands)]
+        function, result = quicker.get(step.primitive.name), step.outvars[0]
+        if function and result not in exposed and is_float(result.aval):
+            return [function(*operands)]
         return bind(step, operands)
 
     return functools.partial(program, binder=binder)

@@ -1,6 +1,4 @@
-"""The simplifying pass. It merges repeats, drops dead code, takes a shortcut's test to the top, and
-does algebra on all but tiny arrays.
-"""
+"""The simplifying pass. It merges repeats, prunes, does algebra, and puts a shortcut's test first."""
 
 from __future__ import annotations
 

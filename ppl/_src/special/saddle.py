@@ -141,9 +141,8 @@ _gamma_shape.defjvps(
 
 def log_gamma_density(x: Any, a: Any) -> tuple[Any, Any]:
     """The gamma log density as two addends, of which the second does not depend on x."""
-    return _gamma_shape(x, a), log_gamma_peak(a) - jnp.where(a >= LARGE, 1, a) * jnp.log(a) + jnp.where(
-        a >= LARGE, 0, a
-    )
+    power, shift = jnp.where(a >= LARGE, 1, a), jnp.where(a >= LARGE, 0, a)
+    return _gamma_shape(x, a), log_gamma_peak(a) - power * jnp.log(a) + shift
 
 
 def log_gamma_kernel(log_x: Any, a: Any) -> tuple[Any, Any]:
@@ -197,9 +196,8 @@ def log_beta_density(x: Any, a: Any, b: Any) -> tuple[Any, Any]:
     """The beta log density, as addends like those of `log_gamma_density`."""
     is_large = _both_large(a, b)
     m, n = jnp.where(is_large, a, LARGE), jnp.where(is_large, b, LARGE)
-    return _beta_shape(x, a, b), _peaks(a, b) + jnp.where(
-        is_large, jnp.log(m / n + n / m + 2), -_powers_of_means(a, b)
-    )
+    rest = jnp.where(is_large, jnp.log(m / n + n / m + 2), -_powers_of_means(a, b))
+    return _beta_shape(x, a, b), _peaks(a, b) + rest
 
 
 def _two_deviances(log_x: Any, log_y: Any, a: Any, b: Any) -> Any:

@@ -124,16 +124,12 @@ def _in_matrices(mean: Any, covariance: Any, spread: Any, y: Any, steps: Coeffic
         error = _joined([error, steps.gaps[..., None] * jnp.eye(width, dtype=y.dtype)], -1)
     shock = jnp.pad(steps.shock, [(0, 0)] * 3 + [(0, error.shape[-1] - steps.shock.shape[-1])])
     inputs = y, _joined([steps.reading, steps.transition], -2), _joined([error, shock], -2), steps.drift
-    state, sides = (
+    state, widest = (
         (mean, covariance, spread),
-        (*inputs[2].shape[2:], 0 if spread is None else spread.shape[-1]),
+        max(inputs[2].shape[2:] + (() if spread is None else spread.shape[2:])),
     )
-    is_tiny = (
-        len(mean) == 1
-        and max(sides) <= factors.UNROLLED
-        and not varying_axes(map(jax.typeof, jax.tree.leaves((state, inputs))))
-    )
-    if is_tiny and len(y) >= _LONG:
+    is_alone = len(mean) == 1 and not varying_axes(map(jax.typeof, jax.tree.leaves((state, inputs))))
+    if is_alone and widest <= factors.UNROLLED and len(y) >= _LONG:
         total, (pivots, sizes) = summed_in_one_kernel(_terms, state, inputs)
     else:
         squares, pivots, sizes = _scan(_advance, state, inputs)
