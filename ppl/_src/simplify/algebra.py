@@ -22,7 +22,7 @@ from ppl._src.special import quick
 from ppl._src.special.smooth import SMOOTH
 
 _NEVER_NEGATIVE = ("exp", "abs", "square", "sqrt", "logistic")
-_ROUNDING = frozenset("floor ceil round trunc sign rem mod floor_divide lookup argmax argmin".split())
+_ROUNDING = {"floor", "ceil", "round", "trunc", "sign", "rem", "mod", "floor_divide", "lookup"}
 _FEW = 4  # terms of a reduction that is written out, since XLA vectorises no short axis
 _FEW_COLUMNS = 8
 _REDUCERS = {"reduce_sum": lax.add, "reduce_or": lax.bitwise_or, "reduce_and": lax.bitwise_and}
