@@ -94,3 +94,16 @@ def test_to_cut_off_zero_takes_no_incomplete_integral():
     law = stats.nbinom(2.5, 1 / 1.001)
     assert density(y, 2.5) == pytest.approx(np.where(y > 0, law.logpmf(y) - law.logsf(0), -np.inf), rel=1e-10)
     assert not {"scan", "while"} & vocabulary(jax.make_jaxpr(density)(y, 2.5).eqns)
+
+
+@pytest.mark.parametrize(
+    "test", [lambda n: n > 0, lambda n: n >= 1, lambda n: n != 0, lambda n: ~(n < 1), lambda n: n > 1]
+)
+def test_whether_a_count_is_zero(test, float32):
+    rates, least = np.float32([1e-20, 0.3, 80]), 1 if test(np.int32(1)) else 2
+    density = ppl.log_prob(lambda key, rates: test(random.poisson(key, rates)), reduce=False)
+    for flag, tail in ((True, stats.poisson.logsf), (False, stats.poisson.logcdf)):
+        assert density(np.full(3, flag), rates) == pytest.approx(
+            tail(least - 1, rates.astype(float)), rel=1e-5
+        )
+    assert ("scan" in vocabulary(jax.make_jaxpr(density)(np.ones(3, bool), rates).eqns)) == (least == 2)

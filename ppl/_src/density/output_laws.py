@@ -104,6 +104,10 @@ class OutputLaw(Measure):
     def parameters(self) -> list[Var]:  # type: ignore[override]
         return list(self.traced)
 
+    @property
+    def has_exact_zero(self) -> bool:
+        return not self.has_labels and self.parts[0].has_exact_zero
+
     def _filled(self, at: Values) -> Circuit:
         return self.circuit.given({var: at[var] for var in self.traced})
 

@@ -29,7 +29,7 @@ from ppl._src.ir.source import location_of_definition
 from ppl._src.ir.stage import numpy_promotion
 from ppl._src.laws.law import Atom
 from ppl._src.laws.logspace import Pair, certain, either, log_add, log_between
-from ppl._src.special.logarithms import from_one_tail, from_smaller
+from ppl._src.special.logarithms import from_smaller
 
 
 @dataclasses.dataclass(frozen=True, eq=False)
@@ -46,13 +46,12 @@ class Truncated(Measure):
         return at[self.low].astype(self.real), at[self.high].astype(self.real)
 
     def _start(self, at: Values) -> Pair:
-        """The tails at the lower limit. To cut off the least count takes its mass, and no integral."""
+        """The tails at the lower limit."""
         (part,), low = self.parts, self.known[0]
         if low == -math.inf:
             return certain(np.False_, self.real)
-        if low is not None and part.bounds.is_integer and math.ceil(low) == part.bounds.low + 1:
-            least = jnp.full(self.aval.shape, part.bounds.low, self.aval.dtype)
-            return from_one_tail(part.scored(least, at), True)
+        if low is not None and 0 < low <= 1 and part.has_exact_zero:
+            return part.log_tails_at_zero(at)
         return part.log_tails(self._limits(at)[0], at, True)
 
     def _window(self, at: Values) -> tuple[Pair, Pair, Any]:

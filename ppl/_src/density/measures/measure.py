@@ -24,6 +24,7 @@ from ppl._src.laws.derived import emit_draw
 from ppl._src.laws.law import ODD_FRACTION, Atom, Law, LogTails, Support, law_of, nearest_integer
 from ppl._src.laws.logspace import Pair, certain, log_add, log_between
 from ppl._src.laws.quantiles import searched
+from ppl._src.special.logarithms import from_one_tail
 
 Values = Mapping[Any, Any]  # of the parameters, and of their `Size`s
 
@@ -58,6 +59,15 @@ class Measure(abc.ABC):
     def log_tails(self, y: Any, at: Values, strict: bool = False) -> Pair:
         """log P(Y <= y) and log P(Y > y), or if `strict` log P(Y < y) and log P(Y >= y)."""
         raise NotImplementedError
+
+    @property
+    def has_exact_zero(self) -> bool:
+        """Whether it is a count whose log mass at zero keeps its digits, however small that log is."""
+        return False
+
+    def log_tails_at_zero(self, at: Values) -> Pair:
+        """If it `has_exact_zero`, this spares an incomplete gamma or beta integral."""
+        return from_one_tail(self.scored(jnp.zeros(self.aval.shape, self.aval.dtype), at), True)
 
     @property
     def is_sampled(self) -> bool:

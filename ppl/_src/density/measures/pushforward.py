@@ -33,10 +33,12 @@ from ppl._src.ir.compat import vary_like
 from ppl._src.ir.primitives import is_float
 from ppl._src.ir.program import Program, bind, run
 from ppl._src.ir.source import location_of
+from ppl._src.laws.discrete import FAILURES, FAILURES_OF_LOGS, GAMMA_POISSON, POISSON, POISSON_OF_LOG
 from ppl._src.laws.law import Atom, Law, law_of
 from ppl._src.laws.logspace import Pair, certain, either
 from ppl._src.laws.quantiles import searched
 
+_WITH_EXACT_ZERO = POISSON, POISSON_OF_LOG, GAMMA_POISSON, FAILURES, FAILURES_OF_LOGS
 _RESOLVED = 1000  # roundings of the draw, in a step that keeps three digits
 
 
@@ -222,6 +224,11 @@ class Pushforward(Measure):
         return log_tails_of(
             self.base, self.draw.params["in_axes"], strict and self.has_atoms, x, self.operands(at)
         )
+
+    @property
+    def has_exact_zero(self) -> bool:
+        is_plain = all(step.primitive.name in ("copy", "convert_element_type") for step in self.map.steps)
+        return is_plain and self.base in _WITH_EXACT_ZERO
 
     def log_tails(self, y: Any, at: Values, strict: bool = False) -> Pair:
         return self.log_tails_past(y, None, at, strict)[0]

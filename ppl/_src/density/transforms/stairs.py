@@ -35,6 +35,7 @@ class Stairs(Measure):
     known: Sequence[Var] = ()
     top: int | None = None
     offset: Callable[[Any], Any] | None = None
+    parts_zero: bool = False  # its one edge parts zero from the other counts
 
     @property
     def own_parameters(self) -> Sequence[Var]:
@@ -65,7 +66,8 @@ class Stairs(Measure):
         (part,), k = self.parts, self._turned(lax.stop_gradient(y).astype(self.real))
         low, high = sorted(map(self._turned, self.bounds[:2]))
         if high - low == 1:
-            lower, upper = self._up_to(*self.edge(jnp.asarray(low, self.real), *self._known(at)), at)
+            edge = self.edge(jnp.asarray(low, self.real), *self._known(at))
+            lower, upper = part.log_tails_at_zero(at) if self.parts_zero else self._up_to(*edge, at)
             return jnp.where(k == low, lower, jnp.where(k == high, upper, -jnp.inf))
         (first, _), (last, _) = edges = [self._edge(k - 1, at), self._edge(k, at)]
         if self.offset is None:

@@ -7,6 +7,7 @@ for it. Nothing else may read the value, and it must have a distribution functio
 
 from __future__ import annotations
 
+import dataclasses
 from collections.abc import Sequence
 from typing import Any, NamedTuple
 
@@ -166,6 +167,9 @@ def _ask(model: Model, x: Var, questions: Sequence[Question]) -> Offer:
     result = steps[-1].outvars[0] if steps else x
     aval = x.aval.update(dtype=result.aval.dtype if steps else jnp.dtype(jnp.int32), weak_type=False)
     measure = _cells(part, edges, aval, first.ties_are_above, bool(steps) and not first.holds_above)
+    limit = None if others or first.is_search or not part.has_exact_zero else model.value_of(first.limits)
+    if limit == (1 if first.ties_are_above else 0) and edges.aval.shape[-1] == 1:
+        measure = dataclasses.replace(measure, parts_zero=True)
 
     def replace() -> Replacement:
         cell = emitted(model, builder, measure, where)

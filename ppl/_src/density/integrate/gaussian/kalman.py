@@ -95,21 +95,34 @@ def _in_scalars(mean: Any, variance: Any, spread: Any, y: Any, steps: Coefficien
     # XLA runs a loop over true scalars much faster than one over arrays of one element.
     series = operator.itemgetter((..., 0, 0) if len(mean) == 1 else (..., 0))
     inputs = jax.tree.map(series, inputs)
-
-    def advance(mean: Any, variance: Any, *inputs: Any) -> Any:
-        y, a, c, own, common, kept, fresh, drift = inputs
-        total = c * c * variance + own
-        gain = (a * c * variance + common) / total
-        following = (a - gain * c) * mean + (gain * y if drift is None else gain * y + drift)
-        return (following, (kept * variance + fresh) / total), (mean, variance)
-
     variance = variance if spread is None else dot(spread, spread)
-    means, variances = _scan(advance, (series(mean), series(variance[..., 0])), inputs)
-    y, _, c, own = inputs[:4]
-    totals = c * c * variances + own
-    return (
-        (jnp.square(y - c * means) / totals + jnp.log(totals) - 2 * jnp.log(series(scale))).sum(0).reshape(-1)
-    )
+    state, units = (series(mean), series(variance[..., 0])), 2 * jnp.log(series(scale))
+    if _suits_one_kernel(len(mean), len(y), (state, inputs)):
+        total = summed_in_one_kernel(lambda *args: (_scalar_terms(*args), ()), state, inputs)[0]
+        return (total - len(y) * units.mean()).reshape(1)
+    means, variances = _scan(_advance_scalars, state, inputs)
+    return (_scalar_term(means, variances, *inputs) - units).sum(0).reshape(-1)
+
+
+def _suits_one_kernel(count: int, length: int, arrays: Any) -> bool:
+    return count == 1 and length >= _LONG and not varying_axes(map(jax.typeof, jax.tree.leaves(arrays)))
+
+
+def _advance_scalars(mean: Any, variance: Any, *inputs: Any) -> Any:
+    y, a, c, own, common, kept, fresh, drift = inputs
+    total = c * c * variance + own
+    gain = (a * c * variance + common) / total
+    following = (a - gain * c) * mean + (gain * y if drift is None else gain * y + drift)
+    return (following, (kept * variance + fresh) / total), (mean, variance)
+
+
+def _scalar_term(mean: Any, variance: Any, y: Any, _: Any, c: Any, own: Any, *rest: Any) -> Any:
+    total = c * c * variance + own
+    return jnp.square(y - c * mean) / total + jnp.log(total)
+
+
+def _scalar_terms(state: Any, inputs: Any) -> Any:
+    return _scan(lambda *now: (_advance_scalars(*now)[0], _scalar_term(*now)), state, inputs)
 
 
 def _difference(x: Any, y: Any) -> Any:
@@ -128,8 +141,7 @@ def _in_matrices(mean: Any, covariance: Any, spread: Any, y: Any, steps: Coeffic
         (mean, covariance, spread),
         max(inputs[2].shape[2:] + (() if spread is None else spread.shape[2:])),
     )
-    is_alone = len(mean) == 1 and not varying_axes(map(jax.typeof, jax.tree.leaves((state, inputs))))
-    if is_alone and widest <= factors.UNROLLED and len(y) >= _LONG:
+    if widest <= factors.UNROLLED and _suits_one_kernel(len(mean), len(y), (state, inputs)):
         total, (pivots, sizes) = summed_in_one_kernel(_terms, state, inputs)
     else:
         squares, pivots, sizes = _scan(_advance, state, inputs)
