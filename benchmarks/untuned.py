@@ -1,4 +1,4 @@
-"""The half of the catalogue that was never profiled."""
+"""The half of the catalogue that was held out from tuning."""
 
 from benchmarks.catalogue.halves import half
 
