@@ -117,15 +117,14 @@ def _program(model: Applied, simulator: Simulator, observed: Any, guide: Applied
     sampler = lambda key, params: named_values(lambda key: guide(key, params), key)[0]
     sampler.__wrapped__ = guide  # type: ignore[attr-defined]
     scored = sample_and_log_prob(sampler)
-    joined = lambda values: jnp.concatenate([values[name].ravel() for name in target.windows]).astype(
-        target.dtype
-    )
 
     def loss(params: Any, key: Any) -> jax.Array:
         values, density = scored(key, params)
-        return density - target.log_density(joined(values))
+        return density - target.log_density(target.joined(values))
 
-    return _Family(target, params, lambda key, p: joined(sampler(key, p)), jax.value_and_grad(loss), None)
+    return _Family(
+        target, params, lambda key, p: target.joined(sampler(key, p)), jax.value_and_grad(loss), None
+    )
 
 
 def _still_rising(elbo: np.ndarray) -> list[str]:
