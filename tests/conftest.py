@@ -2,9 +2,11 @@
 
 import collections
 import os
+import sys
 
 import jax
 import jaxlib
+import numpy as np
 import pytest
 
 _OWN_FLAGS = os.environ.get("XLA_FLAGS", "")
@@ -45,6 +47,20 @@ def _compiler(request):
     compile_quickly("optimised" not in request.fixturenames and request.path.parent.name != "samplers")
     yield
     compile_quickly(True)
+
+
+@pytest.fixture(autouse=True)
+def _own_arrays(monkeypatch):
+    """Each test has its own copies of the test modules' arrays.
+
+    While any traced program holds a NumPy array, JAX reuses the dtype that it first gave that object, even
+    after `enable_x64` has changed. So a float32 test would depend on which tests ran before it.
+    """
+    for name, module in list(sys.modules.items()):
+        if name.startswith(("tests.", "benchmarks.")):
+            for attribute, value in list(vars(module).items()):
+                if type(value) is np.ndarray:
+                    monkeypatch.setattr(module, attribute, value.copy())
 
 
 @pytest.fixture
