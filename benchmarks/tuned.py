@@ -1,6 +1,6 @@
-"""The half of the catalogue that was profiled."""
+"""The densities of the catalogue that were profiled."""
 
-from benchmarks.catalogue.halves import half
+from benchmarks.catalogue.groups import cases
 
-TITLE = "Densities: the tuned half"
-CASES = half(0)
+TITLE = "Densities: tuned"
+CASES = cases(are_tuned=True)

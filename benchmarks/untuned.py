@@ -1,6 +1,6 @@
-"""The half of the catalogue that was held out from tuning."""
+"""The densities of the catalogue that were held out."""
 
-from benchmarks.catalogue.halves import half
+from benchmarks.catalogue.groups import cases
 
-TITLE = "Densities: the untuned half"
-CASES = half(1)
+TITLE = "Densities: held out"
+CASES = cases(are_tuned=False)

@@ -11,6 +11,7 @@ from benchmarks.catalogue.common import (
     SLOPES,
     Entry,
     covariates,
+    normal_sum,
     safe_log,
     sum_unless,
 )
@@ -102,4 +103,36 @@ def whole_days():
     return Entry("exponential times, rounded down", sampler, by_hand, SLOPES, (covariates(),))
 
 
-ENTRIES = powered_exponential, tobit, hurdle, log_logistic, censored_log_normal, whole_days
+def truncated_regression():
+    def sampler(key, p, x):
+        mean = x @ p[0]
+        return mean + p[1] * random.truncated_normal(key, -mean / p[1], jnp.inf)
+
+    def by_hand(p, y, x):
+        mean = x @ p[0]
+        return normal_sum(y - mean, p[1]) + sum_unless(y < 0, -log_ndtr(mean / p[1]))
+
+    return Entry("truncated regression", sampler, by_hand, (SLOPES, 0.7), (covariates(),))
+
+
+def rounded_logistic():
+    def by_hand(p, y, x):
+        z, half = (y - x @ p[0]) / p[1], 0.5 / p[1]
+        terms = nn.log_sigmoid(z + half) + nn.log_sigmoid(half - z)
+        return sum_unless(y != jnp.round(y), terms) + ROWS * jnp.log(-jnp.expm1(-2 * half))
+
+    sampler = lambda key, p, x: jnp.round(x @ p[0] + p[1] * random.logistic(key, (ROWS,)))
+    return Entry("logistic errors, rounded", sampler, by_hand, (SLOPES, 1.5), (covariates(),))
+
+
+def detection_limit():
+    def by_hand(p, y, x):
+        z = (y - x @ p[0]) / p[1]
+        return sum_unless(y < -0.5, jnp.where(y > -0.5, -z - jnp.log(p[1]), 0) - jnp.exp(-z))
+
+    sampler = lambda key, p, x: jnp.maximum(x @ p[0] + p[1] * random.gumbel(key, (ROWS,)), -0.5)
+    return Entry("Gumbel above a detection limit", sampler, by_hand, (SLOPES, 0.7), (covariates(),))
+
+
+TUNED = powered_exponential, tobit, hurdle, log_logistic, censored_log_normal, whole_days
+HELD_OUT = truncated_regression, rounded_logistic, detection_limit

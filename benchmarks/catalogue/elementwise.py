@@ -78,4 +78,27 @@ def sinh_arcsinh():
     return Entry("sinh-arcsinh", sampler, by_hand, (0.2, 1.3, 0.4, 0.8))
 
 
-ENTRIES = log_normal, student, kumaraswamy, logit_normal, inverse_gamma, sinh_arcsinh
+def gompertz():
+    def by_hand(p, y):
+        return sum_unless(y < 0, p[1] * y - p[0] * jnp.expm1(p[1] * y)) + ROWS * jnp.log(p[0] * p[1])
+
+    sampler = lambda key, p: jnp.log1p(random.exponential(key, (ROWS,)) / p[0]) / p[1]
+    return Entry("Gompertz", sampler, by_hand, (0.4, 1.3))
+
+
+def generalised_pareto():
+    def by_hand(p, y):
+        terms = -(1 + 1 / p[0]) * jnp.log1p(p[0] * jnp.maximum(y, 0) / p[1])
+        return sum_unless(y < 0, terms) - ROWS * jnp.log(p[1])
+
+    sampler = lambda key, p: p[1] * (random.uniform(key, (ROWS,)) ** -p[0] - 1) / p[0]
+    return Entry("generalised Pareto", sampler, by_hand, (0.3, 1.5))
+
+
+def half_cauchy():
+    by_hand = lambda p, y: sum_unless(y < 0, -jnp.log1p((y / p) ** 2)) - ROWS * jnp.log(np.pi * p / 2)
+    return Entry("half-Cauchy", lambda key, p: p * jnp.abs(random.cauchy(key, (ROWS,))), by_hand, 1.5)
+
+
+TUNED = log_normal, student, kumaraswamy, logit_normal, inverse_gamma, sinh_arcsinh
+HELD_OUT = gompertz, generalised_pareto, half_cauchy

@@ -82,4 +82,34 @@ def noisy_cycle():
     return _entry("damped cycle seen through noise", matrices, (0.9, 0.5, 0.3, 0.4))
 
 
-ENTRIES = linear_trend, noisy_autoregression, dynamic_factors, noisy_cycle
+def noisy_second_order():
+    matrices = lambda p: (jnp.array([[p[0], p[1]], [1, 0]]), jnp.array([p[2], 0]), jnp.array([1.0, 0]), p[3])
+    return _entry("AR(2) seen through noise", matrices, (0.5, 0.3, 0.4, 0.5))
+
+
+def quarterly_level():
+    transition = np.array([[1.0, 0, 0, 0], [0, -1, -1, -1], [0, 1, 0, 0], [0, 0, 1, 0]])
+    matrices = lambda p: (transition, jnp.array([p[0], p[1], 0, 0]), jnp.array([1.0, 1, 0, 0]), p[2])
+    return _entry("local level with quarters", matrices, (0.3, 0.1, 0.5))
+
+
+def drifting_slope():
+    def sampler(key, p, x):
+        keys = random.split(key)
+        return x * jnp.cumsum(p[0] * random.normal(keys[0], x.shape)) + p[1] * random.normal(keys[1], x.shape)
+
+    def by_hand(p, y, x):
+        def step(state, row):
+            (y, x), mean, variance = row, state[0], state[1] + p[0] ** 2
+            total, surprise = x**2 * variance + p[1] ** 2, y - x * mean
+            return (mean + x * variance / total * surprise, variance / total * p[1] ** 2), (surprise, total)
+
+        surprises, totals = lax.scan(step, (0.0, 0.0), (y, x))[1]
+        return -0.5 * jnp.sum(surprises**2 / totals + jnp.log(totals)) - STEPS * LOG_ROOT_2_PI
+
+    x = np.random.default_rng(8).normal(size=STEPS)
+    return Entry("regression on a drifting slope", sampler, by_hand, (0.1, 0.5), (x,))
+
+
+TUNED = linear_trend, noisy_autoregression, dynamic_factors, noisy_cycle
+HELD_OUT = noisy_second_order, quarterly_level, drifting_slope

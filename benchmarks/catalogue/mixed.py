@@ -14,6 +14,7 @@ from benchmarks.catalogue.common import (
     Entry,
     covariates,
     normal_sum,
+    safe_log,
     sum_unless,
 )
 
@@ -109,4 +110,46 @@ def factor_analysis():
     return Entry("factor analysis", sampler, by_hand, parameters)
 
 
-ENTRIES = random_intercepts, zero_inflated, beta_binomial, regression_mixture, normal_mixture, factor_analysis
+def meta_regression():
+    def sampler(key, p, x, errors):
+        keys = random.split(key)
+        return x @ p[0] + p[1] * random.normal(keys[0], (ROWS,)) + errors * random.normal(keys[1], (ROWS,))
+
+    def by_hand(p, y, x, errors):
+        variances = p[1] ** 2 + errors**2
+        return -0.5 * jnp.sum((y - x @ p[0]) ** 2 / variances + jnp.log(variances)) - ROWS * LOG_ROOT_2_PI
+
+    errors = np.random.default_rng(7).uniform(0.2, 1, ROWS)
+    return Entry("meta-regression", sampler, by_hand, (SLOPES, 0.4), (covariates(), errors))
+
+
+def two_part():
+    def sampler(key, p, x):
+        keys = random.split(key)
+        amount = jnp.exp(x @ p[1] + p[2] * random.normal(keys[1], (ROWS,)))
+        return jnp.where(random.bernoulli(keys[0], nn.sigmoid(x @ p[0])), amount, 0)
+
+    def by_hand(p, y, x):
+        log_y = safe_log(y)
+        amount = -0.5 * ((log_y - x @ p[1]) / p[2]) ** 2 - log_y - jnp.log(p[2]) - LOG_ROOT_2_PI
+        terms = nn.log_sigmoid(jnp.where(y > 0, 1.0, -1.0) * (x @ p[0])) + jnp.where(y > 0, amount, 0)
+        return sum_unless(y < 0, terms)
+
+    return Entry("zero or log-normal", sampler, by_hand, (SLOPES, -SLOPES, 0.6), (covariates(),))
+
+
+def poisson_mixture():
+    def sampler(key, p):
+        keys = random.split(key)
+        return random.poisson(keys[1], p[1][random.categorical(keys[0], p[0], shape=(ROWS,))])
+
+    def by_hand(p, y):
+        terms = (nn.log_softmax(p[0]) - p[1])[:, None] + y * jnp.log(p[1])[:, None]
+        return sum_unless(y < 0, logsumexp(terms, 0) - gammaln(y + 1.0))
+
+    parameters = np.array([0.0, 0.5, -0.5]), np.array([1.0, 5, 12])
+    return Entry("mixture of three Poisson laws", sampler, by_hand, parameters)
+
+
+TUNED = random_intercepts, zero_inflated, beta_binomial, regression_mixture, normal_mixture, factor_analysis
+HELD_OUT = meta_regression, two_part, poisson_mixture

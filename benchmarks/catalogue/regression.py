@@ -1,6 +1,7 @@
 """Regressions on five covariates."""
 
 import jax.numpy as jnp
+import numpy as np
 from jax import nn, random
 from jax.scipy.special import gammaln, log_ndtr
 
@@ -89,4 +90,35 @@ def probit():
     return Entry("probit regression", sampler, by_hand, SLOPES, (covariates(),))
 
 
-ENTRIES = linear, heteroscedastic, logistic, poisson, gamma, beta, negative_binomial, probit
+def median():
+    by_hand = lambda p, y, x: -jnp.abs(y - x @ p[0]).sum() / p[1] - ROWS * jnp.log(2 * p[1])
+    sampler = lambda key, p, x: x @ p[0] + p[1] * random.laplace(key, (ROWS,))
+    return Entry("median regression", sampler, by_hand, (SLOPES, 0.7), (covariates(),))
+
+
+def binomial():
+    def by_hand(p, y, x, n):
+        eta, ways = x @ p, gammaln(n + 1) - gammaln(y + 1) - gammaln(n - y + 1)
+        return sum_unless((y < 0) | (y > n) | (y != jnp.floor(y)), ways + y * eta - n * nn.softplus(eta))
+
+    sampler = lambda key, p, x, trials: random.binomial(key, trials, nn.sigmoid(x @ p))
+    trials = np.random.default_rng(3).integers(5, 50, len(covariates())).astype(float)
+    return Entry("binomial regression", sampler, by_hand, SLOPES, (covariates(), trials))
+
+
+def ordered_logit():
+    def sampler(key, p, x):
+        return ((x @ p[0] + random.logistic(key, (ROWS,)))[:, None] > p[1]).sum(1)
+
+    def by_hand(p, y, x):
+        eta, top = x @ p[0], len(p[1])
+        below = jnp.where(y < top, nn.log_sigmoid(jnp.append(p[1], 0)[y] - eta), 0)
+        above = jnp.where(y > 0, nn.log_sigmoid(eta - jnp.append(0, p[1])[y]), 0)
+        widths = jnp.pad(jnp.log(-jnp.expm1(-jnp.diff(p[1]))), 1)
+        return sum_unless((y < 0) | (y > top), below + above + widths[y])
+
+    return Entry("ordered logit", sampler, by_hand, (SLOPES, np.array([-1.0, 0.2, 1.1])), (covariates(),))
+
+
+TUNED = linear, heteroscedastic, logistic, poisson, gamma, beta, negative_binomial, probit
+HELD_OUT = median, binomial, ordered_logit

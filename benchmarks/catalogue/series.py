@@ -98,4 +98,50 @@ def count_autoregression():
     return Entry("Poisson autoregression", sampler, by_hand, (1.0, 0.3, 0.4))
 
 
-ENTRIES = garch, geometric_brownian, arma, square_root_diffusion, vector_autoregression, count_autoregression
+def exponential_garch():
+    def sampler(key, p):
+        def step(log_variance, noise):
+            after = p[0] + p[1] * log_variance + p[2] * jnp.abs(noise) + p[3] * noise
+            return after, jnp.exp(log_variance / 2) * noise
+
+        return lax.scan(step, 0.0, random.normal(key, (STEPS,)))[1]
+
+    def by_hand(p, y):
+        def step(log_variance, y):
+            noise = y * jnp.exp(-log_variance / 2)
+            return p[0] + p[1] * log_variance + p[2] * jnp.abs(noise) + p[3] * noise, noise**2 + log_variance
+
+        return -0.5 * lax.scan(step, 0.0, y)[1].sum() - STEPS * LOG_ROOT_2_PI
+
+    return Entry("exponential GARCH", sampler, by_hand, (-0.1, 0.8, 0.15, -0.05))
+
+
+def threshold_autoregression():
+    def sampler(key, p):
+        step = lambda y, noise: (jnp.where(y > 0, p[0], p[1]) * y + p[2] * noise,) * 2
+        return lax.scan(step, 0.0, random.normal(key, (STEPS,)))[1]
+
+    def by_hand(p, y):
+        before = jnp.pad(y[:-1], (1, 0))
+        return normal_sum(y - jnp.where(before > 0, p[0], p[1]) * before, p[2])
+
+    return Entry("threshold autoregression", sampler, by_hand, (0.7, -0.3, 0.5))
+
+
+def ornstein_uhlenbeck():
+    moments = lambda p, gaps: (jnp.exp(-p[0] * gaps), p[1] * jnp.sqrt(-jnp.expm1(-2 * p[0] * gaps)))
+
+    def sampler(key, p, gaps):
+        step = lambda y, each: (each[0] * y + each[1] * each[2],) * 2
+        return lax.scan(step, 0.0, (*moments(p, gaps), random.normal(key, (STEPS,))))[1]
+
+    def by_hand(p, y, gaps):
+        kept, scales = moments(p, gaps)
+        return normal_sum((y - kept * jnp.pad(y[:-1], (1, 0))) / scales, 1.0) - jnp.log(scales).sum()
+
+    gaps = np.random.default_rng(6).uniform(0.1, 2, STEPS)
+    return Entry("Ornstein-Uhlenbeck at uneven times", sampler, by_hand, (0.6, 1.2), (gaps,))
+
+
+TUNED = garch, geometric_brownian, arma, square_root_diffusion, vector_autoregression, count_autoregression
+HELD_OUT = exponential_garch, threshold_autoregression, ornstein_uhlenbeck

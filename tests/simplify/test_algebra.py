@@ -4,12 +4,12 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 import pytest
+from benchmarks.catalogue.groups import FAMILIES
 from jax import lax, random
 from scipy import stats
 
 import ppl
 from benchmarks.catalogue import censored, elementwise, kalman, mixed, regression, series
-from benchmarks.catalogue.halves import FAMILIES
 from benchmarks.rows import derived, simulated
 from ppl._src.ir.matching import vocabulary
 from ppl._src.simplify.passes import simplified
@@ -70,7 +70,7 @@ def test_a_large_density_composes_with_vmap_and_second_derivatives():
 
 
 @pytest.mark.parametrize(
-    "entry", [f for family in FAMILIES for f in family.ENTRIES], ids=lambda f: f.__name__
+    "entry", [f for family in FAMILIES for f in family.TUNED + family.HELD_OUT], ids=lambda f: f.__name__
 )
 def test_the_catalogue_agrees_with_its_hand_written_densities(entry, monkeypatch):
     for family in (censored, elementwise, kalman, mixed, regression, series):

@@ -15,5 +15,6 @@ def _raced(make: Callable[[], Entry]) -> list[Row]:
     return race_sampler(work, sampler, [Peer("hand-written", by_hand)], parameters, *data, budget=1.0)
 
 
-def half(first: int) -> dict[str, Callable[[], list[Row]]]:
-    return {f.__name__: functools.partial(_raced, f) for family in FAMILIES for f in family.ENTRIES[first::2]}
+def cases(are_tuned: bool) -> dict[str, Callable[[], list[Row]]]:
+    entries = (f for family in FAMILIES for f in (family.TUNED if are_tuned else family.HELD_OUT))
+    return {f.__name__: functools.partial(_raced, f) for f in entries}
