@@ -219,7 +219,7 @@ class Lineage:
                 cause=Cause.SHARED_KEY,
             )
         for branching in self._branchings:
-            parents = _distinct(branching.parents)
+            parents = np.sort(_distinct(branching.parents))  # a search in order is ten times quicker
             clashes = parents[
                 ordered[np.searchsorted(ordered, parents).clip(max=ordered.size - 1)] == parents
             ]

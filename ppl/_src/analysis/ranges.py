@@ -195,6 +195,15 @@ _MONOTONE = {
     **dict.fromkeys(["logit", "ndtri"], UNIT),
     "acosh": Interval(1, INF),
 }
+# Of the ends of those domains. The common ones are listed, since running a step costs a compilation.
+_IMAGES = {
+    "exp": POSITIVE,
+    "sqrt": POSITIVE,
+    "log": REALS,
+    "logistic": UNIT,
+    "tanh": Interval(-1, 1),
+    "ndtr": UNIT,
+}
 _ROUNDING = {"floor", "ceil", "round", "trunc", "sign"}
 _PICKING = {
     "transpose",
@@ -216,6 +225,8 @@ def _at_corners(equation: JaxprEqn, operands: Sequence[Interval]) -> Interval:
     corners = np.array(list(itertools.product(*(x[:2] for x in operands)))).clip(low, high) + 0.0
     if not jnp.issubdtype(dtype, jnp.floating):
         return REALS
+    if {*corners.flat} <= {low, high} and name in _IMAGES:
+        return spanning([_IMAGES[name][int(x == high)] for x in corners.flat], False)
     with np.errstate(over="ignore"):
         values = np.asarray(evaluate(equation, list(corners.T.astype(dtype)))[0], float)
     return spanning(values.tolist(), name in _ROUNDING)

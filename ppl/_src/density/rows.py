@@ -29,10 +29,10 @@ from ppl._src.density.model import Model
 from ppl._src.density.trails import long_axes
 from ppl._src.errors import Cause, Refusal
 from ppl._src.inversion.terms import overwritten
-from ppl._src.ir.flatten import Builder, flatten
+from ppl._src.ir.flatten import Builder, flat
 from ppl._src.ir.markers import draw_p
 from ppl._src.ir.primitives import WRITING, is_float, is_key
-from ppl._src.ir.program import Program, attributed_to, run, trace
+from ppl._src.ir.program import Program, attributed_to, run
 from ppl._src.ir.source import location_of
 from ppl._src.ir.stage import program_of
 from ppl._src.laws.law import WEIGHT, law_of, parameter_axes
@@ -100,7 +100,7 @@ class Rows:
         """The log masses of one output's values, along a last axis. Rows that are alike share theirs."""
         (output,) = self.sampler.outputs
         scored = lambda y, *known: self.log_density(derive, [y], known)
-        program = flatten(trace(scored, output.aval.update(weak_type=False), *leaves)[0]).pruned()
+        program = flat(scored, output.aval.update(weak_type=False), *leaves)
         first = tuple(slice(1) if axis in self.alike else slice(None) for axis in range(len(self.shape)))
 
         def at(value: Any) -> Any:

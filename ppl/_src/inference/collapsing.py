@@ -18,9 +18,9 @@ from ppl._src.density.simulator import Analysis, Draw
 from ppl._src.errors import Refusal
 from ppl._src.inference.compiling import compiled_quickly
 from ppl._src.inference.conditionals import Conjugate, Gaussian, in_normals
-from ppl._src.inference.hoisting import flat
 from ppl._src.inference.looped import Looped
 from ppl._src.inference.target import Target
+from ppl._src.ir.flatten import flat
 from ppl._src.ir.graph import Graph
 from ppl._src.ir.markers import batched, draw_p
 from ppl._src.ir.primitives import Kind, traits_of

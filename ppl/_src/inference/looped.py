@@ -8,9 +8,10 @@ from typing import Any
 import jax
 import jax.numpy as jnp
 
-from ppl._src.inference.hoisting import flat, hoisted
+from ppl._src.inference.hoisting import hoisted
 from ppl._src.inference.reducing import reduced
 from ppl._src.inference.target import Target
+from ppl._src.ir.flatten import flat
 from ppl._src.ir.work import work_of
 
 

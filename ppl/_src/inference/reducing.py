@@ -19,8 +19,8 @@ from ppl._src.density.draws import HAS_INFINITY, has_infinity
 from ppl._src.density.integrate.gaussian.factors import times
 from ppl._src.inference.compiling import compiled_quickly
 from ppl._src.inference.forms import MAX_COLUMNS, MAX_DEPTH, ROWS_A_COLUMN, Form, Forms
-from ppl._src.inference.hoisting import as_argument, flat, hoisted
-from ppl._src.ir.flatten import flatten
+from ppl._src.inference.hoisting import as_argument, hoisted
+from ppl._src.ir.flatten import flat, flatten
 from ppl._src.ir.graph import Graph
 from ppl._src.ir.matching import vocabulary
 from ppl._src.ir.primitives import body_of

@@ -33,6 +33,11 @@ def flatten(jaxpr: Any, *, open_custom_calls: bool = False, site: SourceInfo | N
     return builder.program(inputs, outputs)
 
 
+def flat(function: Callable[..., Any], *examples: Any, open_custom_calls: bool = False) -> Program:
+    """The function's program, without dead code."""
+    return flatten(trace(function, *examples)[0], open_custom_calls=open_custom_calls).pruned()
+
+
 def rewrite(equation: JaxprEqn, replacement: Callable[..., Any] | Any) -> Program:
     """Equations that compute `equation`'s own outputs from its operands by another function or jaxpr."""
     builder = Builder()

@@ -101,20 +101,24 @@ def _broadcast(x: np.ndarray, *, shape: Sequence[int], broadcast_dimensions: Any
     return np.broadcast_to(np.expand_dims(in_order, new_axes), shape)
 
 
+_UFUNCS = {
+    **{"add": np.add, "sub": np.subtract, "mul": np.multiply, "neg": np.negative, "abs": np.abs},
+    **{"lt": np.less, "le": np.less_equal, "gt": np.greater, "ge": np.greater_equal},
+    **{"eq": np.equal, "ne": np.not_equal, "max": np.maximum, "min": np.minimum},
+    **{"and": np.bitwise_and, "or": np.bitwise_or, "not": np.invert},
+    **{"floor": np.floor, "ceil": np.ceil, "is_finite": np.isfinite},
+}
+
 # Index arithmetic is folded in NumPy, because each eager JAX operation costs a compilation.
 _IN_NUMPY: dict[str, Callable[..., Any]] = {
     "broadcast_in_dim": _broadcast,
     "convert_element_type": lambda x, **_: x,
-    "add": lambda x, y, **_: x + y,
-    "sub": lambda x, y, **_: x - y,
-    "mul": lambda x, y, **_: x * y,
-    "neg": lambda x, **_: -x,
-    "copy": lambda x, **_: x,
+    **{name: lambda *xs, ufunc=ufunc, **_: ufunc(*xs) for name, ufunc in _UFUNCS.items()},
+    **dict.fromkeys(COPIES, lambda x, **_: x),
+    "squeeze": lambda x, *, dimensions, **_: x.squeeze(tuple(dimensions)),
     "iota": lambda *, shape, dimension, **_: (
         np.indices(shape, sparse=True)[dimension] + np.zeros(shape, bool)
     ),
-    "ge": lambda x, y, **_: x >= y,
-    "lt": lambda x, y, **_: x < y,
     "select_n": lambda which, *cases, **_: np.select(
         [which == i for i in range(len(cases))], cases, cases[0]
     ),
@@ -122,10 +126,16 @@ _IN_NUMPY: dict[str, Callable[..., Any]] = {
 }
 
 
+def is_in_numpy(equation: JaxprEqn) -> bool:
+    """Whether `evaluate` compiles nothing for it."""
+    variables = (*equation.invars, *equation.outvars)
+    return equation.primitive.name in _IN_NUMPY and not any(is_key(var.aval) for var in variables)
+
+
 def evaluate(equation: JaxprEqn, operands: Sequence[Any]) -> list[Any]:
     """Runs an equation on concrete operands now, whatever is being traced."""
-    shortcut = _IN_NUMPY.get(equation.primitive.name)
-    if shortcut and not is_key(equation.outvars[0].aval):
+    if is_in_numpy(equation):
+        shortcut = _IN_NUMPY[equation.primitive.name]
         arrays = [np.asarray(value, var.aval.dtype) for var, value in zip(equation.invars, operands)]
         with np.errstate(all="ignore"):
             return [np.asarray(shortcut(*arrays, **equation.params), equation.outvars[0].aval.dtype)]

@@ -98,9 +98,15 @@ def _same_shape(builder: Collector, equation: JaxprEqn, operands: list[Var], whe
     return operands if not operands[0].aval.shape and operands[0].aval == equation.outvars[0].aval else None
 
 
+def _over_no_axis(builder: Collector, equation: JaxprEqn, operands: list[Var], where: Any) -> Simpler:
+    return None if equation.params["axes"] else operands
+
+
 _REWRITES: dict[str, Callable[..., Simpler]] = {
     "mul": _product_with_itself,
     "select_n": _choice_of_one_key,
+    "reduce_or": _over_no_axis,
+    "reduce_and": _over_no_axis,
     "reshape": _same_shape,
     "split": _split,
     "unstack": _unstack,

@@ -82,6 +82,10 @@ def is_users_file(file: str) -> bool:
     return bool(file) and _foreignness(file) == 0
 
 
+def is_ours(jaxpr: Any) -> bool:
+    return definition_of(jaxpr)[1].startswith(_OUR_FOLDER)
+
+
 def is_users(jaxpr: Any) -> bool:
     """Whether a jaxpr's equations know their own lines. A loop that `ir.loops` rebuilt kept the user's."""
     file = definition_of(jaxpr)[1]

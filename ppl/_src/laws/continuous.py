@@ -6,14 +6,20 @@ import math
 from typing import Any
 
 import jax.numpy as jnp
-from jax import lax, nn
+from jax import lax
 from jax.scipy.special import gammaln
 
 from ppl._src.analysis.ranges import UNIT
 from ppl._src.inversion.rules.trigonometric import log_one_plus_square
 from ppl._src.laws.cdfs import elementary, special
 from ppl._src.laws.law import Law, Support, between, positive, safe_log
-from ppl._src.special.logarithms import LOG_2, LOG_ROOT_2_PI, bounded_exp, log_sigmoid, times_log
+from ppl._src.special.logarithms import (
+    LOG_2,
+    LOG_ROOT_2_PI,
+    bounded_exp,
+    log_sigmoids,
+    times_log,
+)
 from ppl._src.special.saddle import (
     log_beta,
     log_beta_density,
@@ -54,7 +60,7 @@ def _gamma(x: Any, a: Any) -> tuple[Any, ...]:
 def _fisher(x: Any, m: Any, n: Any) -> Any:
     log_x = jnp.log(jnp.where(x == 0, 1, x))
     log_odds = log_x + jnp.log(m / n)
-    inside = log_beta_kernel(log_sigmoid(log_odds), log_sigmoid(-log_odds), m / 2, n / 2) - log_x
+    inside = log_beta_kernel(*log_sigmoids(log_odds), m / 2, n / 2) - log_x
     return jnp.where(x == 0, times_log(m / 2 - 1, 0.0) - (1 + 2 / n) * x, inside)
 
 
@@ -86,7 +92,7 @@ _UNIT_INTERVAL = Support(
 NORMAL = Law("normal", _normal, log_tails=elementary.NORMAL)
 CAUCHY = Law("cauchy", lambda x: (-log_one_plus_square(x), -_LOG_PI), log_tails=elementary.CAUCHY)
 LAPLACE = Law("laplace", lambda x: (-jnp.abs(x), -LOG_2), log_tails=elementary.LAPLACE)
-LOGISTIC = Law("logistic", lambda x: -nn.softplus(x) - nn.softplus(-x), log_tails=elementary.LOGISTIC)
+LOGISTIC = Law("logistic", lambda x: jnp.add(*log_sigmoids(x)), log_tails=elementary.LOGISTIC)
 GUMBEL = Law("gumbel", lambda x: -x - bounded_exp(-x), log_tails=elementary.GUMBEL)
 STUDENT = Law("t", _student, invalid=_not_positive, log_tails=special.STUDENT)
 LOG_GAMMA = Law("loggamma", log_gamma_kernel, invalid=_not_positive, log_tails=special.LOG_GAMMA)

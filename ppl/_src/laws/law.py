@@ -14,6 +14,7 @@ from jax.extend.core import JaxprEqn
 from ppl._src.analysis.ranges import REALS, Interval
 from ppl._src.errors import Refusal
 from ppl._src.ir.markers import Mark
+from ppl._src.special import quick
 
 # Stand-ins avoid round numbers, at which later code such as `log(s) * z` is the likeliest to be singular.
 ODD_FRACTION = 0.5831
@@ -225,7 +226,7 @@ def counts(
 
 def safe_log(p: Any) -> Any:
     """`log`, with a slope of zero at zero."""
-    return jnp.where(p == 0, -math.inf, jnp.log(jnp.where(p == 0, 1, p)))
+    return jnp.where(p == 0, -math.inf, quick.log(jnp.where(p == 0, 1.0, p)))
 
 
 def weighted(weight: Any, log: Any) -> Any:

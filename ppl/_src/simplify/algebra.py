@@ -8,7 +8,6 @@ from typing import Any
 
 import jax.numpy as jnp
 import numpy as np
-from jax import lax
 from jax.extend.core import JaxprEqn, Var
 
 from ppl._src.ir import compat
@@ -18,14 +17,14 @@ from ppl._src.ir.matching import vocabulary
 from ppl._src.ir.primitives import COMPARISONS, is_float, may_change_values
 from ppl._src.ir.program import Program, bind, reachable
 from ppl._src.ir.rewriting import History, Offer, Phase, Rewrite, sweep
+from ppl._src.simplify.folding import with_constants_folded
+from ppl._src.simplify.layers import in_layers
 from ppl._src.special import quick
 from ppl._src.special.smooth import SMOOTH
 
 _NEVER_NEGATIVE = ("exp", "abs", "square", "sqrt", "logistic")
 _ROUNDING = {"floor", "ceil", "round", "trunc", "sign", "rem", "mod", "floor_divide", "lookup"}
-_FEW = 4  # terms of a reduction that is written out, since XLA vectorises no short axis
 _FEW_COLUMNS = 8
-_REDUCERS = {"reduce_sum": lax.add, "reduce_or": lax.bitwise_or, "reduce_and": lax.bitwise_and}
 
 _same: Callable[[Any], Any] = lambda x: x
 
@@ -33,28 +32,17 @@ _same: Callable[[Any], Any] = lambda x: x
 def _number(graph: Graph, var: Var) -> Any:
     """The value of a constant that has the same one throughout; else None."""
     var = graph.origin(var, ("copy", "broadcast_in_dim", "convert_element_type"))
-    is_constant = graph.is_static(var) and var not in graph.producer
-    return graph.static(var).item() if is_constant and var.aval.size == 1 else None
+    return (
+        graph.static(var).item()
+        if var.aval.size == 1 and graph.is_static(var) and var not in graph.producer
+        else None
+    )
 
 
 def _as(editor: Editor, step: JaxprEqn, function: Callable[..., Any], *operands: Var) -> Offer:
     (result,) = step.outvars
     made = lambda *xs: jnp.broadcast_to(function(*xs), result.aval.shape).astype(result.aval.dtype)
     return editor.rewrite(step, made, operands)
-
-
-def _idle(editor: Editor, step: JaxprEqn) -> Offer:
-    """`x | False`, `x & True` and `x * 1`; and a choice that is always the same."""
-    name, numbers = step.primitive.name, [_number(editor.graph, var) for var in step.invars]
-    if name == "select_n":
-        return None if numbers[0] is None else _as(editor, step, _same, step.invars[1 + int(numbers[0])])
-    for number, other in zip(numbers, step.invars[::-1]):
-        if number is not None and (name == "mul" or other.aval.dtype.kind == "b"):
-            if number == (name != "or"):
-                return _as(editor, step, _same, other)
-            if name != "mul":
-                return _as(editor, step, functools.partial(bool, number))
-    return None
 
 
 def _needless_check(editor: Editor, step: JaxprEqn) -> Offer:
@@ -78,20 +66,6 @@ def _log_of_step(editor: Editor, step: JaxprEqn) -> Offer:
         if power := made_by(factor, "exp"):
             return _as(editor, step, lambda a, b: jnp.log(a) + b, other, *power.invars)
     return None
-
-
-def _short_reduction(editor: Editor, step: JaxprEqn) -> Offer:
-    (x,), axes = step.invars, step.params["axes"]
-    if not quick.has_many(x.aval) or not 0 < np.prod([x.aval.shape[axis] for axis in axes]) <= _FEW:
-        return None
-
-    def written_out(x: Any) -> Any:
-        for axis in sorted(axes, reverse=True):
-            parts = (lax.index_in_dim(x, i, int(axis), False) for i in range(x.shape[axis]))
-            x = functools.reduce(_REDUCERS[step.primitive.name], parts)
-        return x
-
-    return _as(editor, step, written_out, x)
 
 
 def _total(editor: Editor, step: JaxprEqn) -> Offer:
@@ -118,10 +92,8 @@ def _thin_product(editor: Editor, step: JaxprEqn) -> Offer:
 ALGEBRA = Phase[Editor](
     "simplify: algebra",
     [
-        Rewrite(["and", "or", "mul", "select_n"], _idle),
         Rewrite(["lt", "abs"], _needless_check),
         Rewrite(["log"], _log_of_step),
-        Rewrite(_REDUCERS, _short_reduction),
         Rewrite(["reduce_sum"], _total),
         Rewrite(["dot_general"], _thin_product),
     ],
@@ -147,10 +119,13 @@ def _before_jumps(program: Program) -> dict[Var, None]:
 
 def with_algebra(program: Program) -> Callable[..., list[Any]]:
     """The same function. Values that are later compared or rounded keep JAX's own logarithm."""
-    editor = Editor(program)
+    editor = Editor(in_layers(with_constants_folded(program)))
     sweep(editor, ALGEBRA, History())
-    program = editor.program
-    exposed, quicker = _before_jumps(program), {"log": quick.log, "log1p": quick.log1p}
+    program = with_constants_folded(editor.program)
+    exposed, quicker = (
+        _before_jumps(program),
+        {"log": quick.log, "log1p": quick.log1p, "logaddexp": quick.logaddexp},
+    )
 
     def binder(step: JaxprEqn, operands: list[Any]) -> list[Any]:
         function, result = quicker.get(step.primitive.name), step.outvars[0]

@@ -10,7 +10,7 @@ import jax
 from jax.extend.core import DropVar, Literal, Var
 
 from ppl._src.ir import compat
-from ppl._src.ir.flatten import flatten
+from ppl._src.ir.flatten import flat, flatten
 from ppl._src.ir.program import Program, bind, trace
 from ppl._src.ir.repeats import Repeats, signature_of
 from ppl._src.simplify.algebra import with_algebra
@@ -38,17 +38,23 @@ def _bind_simplified(equation: Any, operands: list[Any]) -> list[Any]:
     program, literals = _merged(equation.params["jaxpr"])
     program = program.pruned()
     is_large = any(has_many(var.aval) for step in program.equations for var in step.outvars)
-    finish = _with_algebra if is_large and not jax.sharding.get_abstract_mesh().manual_axes else None
-    if shortened := with_test_first(program, finish):
-        return shortened(*operands)
+    meshes = {jax.sharding.get_abstract_mesh(), *(var.aval.sharding.mesh for var in program.inputs)}
+    is_whole = not any(mesh.manual_axes or mesh.explicit_axes for mesh in meshes)
+    finish = _with_algebra if is_large and is_whole else None
+    # If the code closes over a tracer, `jit` makes operands of all its constants.
+    known = {i: x for i, x in enumerate(operands) if not isinstance(x, jax.core.Tracer)}
+    traced = [x for i, x in enumerate(operands) if i not in known]
+    with_known = lambda whole: whole.given({whole.inputs[i]: x for i, x in known.items()})
+    if shortened := with_test_first(with_known(program), finish):
+        return shortened(*traced)
     jaxpr = _as_jaxpr(equation.params["jaxpr"], program, literals)
     if finish:
-        return with_algebra(flatten(jaxpr).pruned())(*operands)
+        return with_algebra(with_known(flatten(jaxpr)))(*traced)
     return bind(equation.replace(params=equation.params | {"jaxpr": jaxpr}), operands)
 
 
 def _with_algebra(function: Function, *args: Any) -> list[Any]:
-    return with_algebra(flatten(trace(function, *args)[0]).pruned())(*args)
+    return with_algebra(flat(function, *args))(*args)
 
 
 def _merged(closed: Any) -> tuple[Program, dict[Var, Literal]]:

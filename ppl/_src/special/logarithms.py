@@ -53,18 +53,24 @@ bounded_exp = flat_past_overflow(lambda x: jnp.exp(x), lambda x, value: value)
 
 
 @smooth
+def log_sigmoids(t: Any) -> Pair:
+    """log sigmoid(t) and log sigmoid(-t), from one exponential and one logarithm."""
+    gap = quick.log1p(jnp.exp(jnp.where(t < 0, t, -t)))
+    return jnp.where(t < 0, t, 0) - gap, jnp.where(t < 0, 0, -t) - gap
+
+
 def log_sigmoid(t: Any) -> Any:
     """log sigmoid(t), smooth at zero. Its slope reuses the one exponential, unlike that of `jax.nn`."""
-    return jnp.where(t < 0, t, 0) - jnp.log1p(jnp.exp(jnp.where(t < 0, t, -t)))
+    return log_sigmoids(t)[0]
 
 
 def log_complement(log_p: Any) -> Any:
     """log(1 - exp(log_p)), which is -inf with no slope where the chance is 1."""
     certain, likely = log_p >= 0, smooth(jnp.greater)(log_p, -1.25)
-    near, far = jnp.where(likely & ~certain, log_p, -1), jnp.where(likely, -1, log_p)
-    return jnp.where(
-        certain, -math.inf, jnp.where(likely, jnp.log(-jnp.expm1(near)), jnp.log1p(-jnp.exp(far)))
-    )
+    p = jnp.exp(jnp.where(likely, -1, log_p))
+    rest = jnp.where(likely, -jnp.expm1(jnp.where(likely & ~certain, log_p, -1)), 1 - p)
+    rounding = lax.stop_gradient(jnp.where(likely, 0, (1 - rest - p) / rest))
+    return jnp.where(certain, -math.inf, quick.log(rest) + rounding)
 
 
 def from_one_tail(log_tail: Any, is_lower: Any) -> Pair:

@@ -20,6 +20,7 @@ from jax.interpreters import ad, batching, mlir
 from ppl._src.special.elementary import log_near_one
 
 FEW = 32  # elements, up to which an array's code is left as it is
+SHORT = 4  # elements of an axis that is written out, since XLA vectorises no short one
 LARGE = 1024  # elements, from which on speed counts for more than the time to compile
 
 
@@ -29,9 +30,11 @@ def has_many(array: Any) -> bool:
 
 
 def _from_arithmetic(x: Any, x_minus_one: Any) -> Any:
-    # The division gives the ends and NaN. It also makes XLA store the result, as it would a logarithm.
+    # The division makes XLA store the result, as it would a logarithm. The `where` keeps a sum from taking
+    # in the arithmetic, which it would interpret slowly.
     is_plain = (x >= np.finfo(x.dtype).tiny) & (x < np.inf)
-    return log_near_one(jnp.abs(x), x_minus_one) / jnp.where(is_plain, 1, jnp.where(x >= 0, 0, np.nan))
+    log = log_near_one(jnp.abs(x), x_minus_one) / jnp.where(is_plain, 1, 0.0)
+    return jnp.where(is_plain, log, jnp.where(x > 1, x, jnp.where(x >= 0, -np.inf, np.nan)))
 
 
 def _primitive(plain: Callable[[Any], Any], shift: int) -> Primitive:
@@ -65,6 +68,29 @@ def log(x: Any) -> Any:
 
 def log1p(x: Any) -> Any:
     return _LOG1P.bind(x) if has_many(x) else jnp.log1p(x)
+
+
+def logaddexp(a: Any, b: Any) -> Any:
+    """Its slopes reuse its one exponential."""
+    is_first, is_endless = a > b, jnp.isinf(a) & jnp.isinf(b)
+    gap = jnp.where(is_endless, 0, jnp.where(is_first, b - a, a - b))
+    return jnp.where(is_first, a, b) + log1p(jnp.exp(gap))
+
+
+@jax.custom_jvp
+def power(x: Any, exponent: Any) -> Any:
+    """For a positive x, and an exponent that has been rounded. Its slope takes no second power.
+
+    That rounding costs |log result| / 2 roundings. A large float64 array loses up to three times as many.
+    """
+    is_large = has_many(x) and x.size >= LARGE and x.dtype == np.float64
+    return jnp.exp(exponent * log(x)) if is_large else x**exponent
+
+
+power.defjvps(
+    lambda change, value, x, exponent: change * (exponent * (value / x)),
+    lambda change, value, x, exponent: change * (value * log(x)),
+)
 
 
 def _times(matrix: Any, vector: Any) -> Any:

@@ -28,7 +28,7 @@ def _joined(lanes: tuple[int, ...], *values: Any) -> Any:
 
 def _kept(derive: Derive, outcome: Outcome, rows: Rows, stops: bool, may_be_empty: bool) -> Var:
     """For rows of some values and whether the loop goes on: those values, given whether it `stops`."""
-    tries = rows.then(lambda _, *xs: (_joined(rows.shape, *xs[:-1]), xs[-1] != stops))
+    tries = rows.then(lambda _, *xs: (_joined(rows.shape, *xs[:-1]), ~xs[-1] if stops else xs[-1]))
     law, sampler = accepted(derive, tries, may_be_empty)
     keys = [draw.invars[0] for draw in rows.draws]
     return outcome.draw(law, tries.leaves, tries.sampler.outputs[0].aval, lambda *xs: sampler(*xs)[0], keys)

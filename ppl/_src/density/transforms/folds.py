@@ -15,6 +15,7 @@ import jax.numpy as jnp
 from jax import lax
 from jax.extend.core import JaxprEqn
 
+from ppl._src.analysis.owners import SHORTCUT
 from ppl._src.density.draws import at_atom
 from ppl._src.density.measures.finding import (
     as_draw,
@@ -30,6 +31,7 @@ from ppl._src.ir.rewriting import Offer
 from ppl._src.laws.law import ODD_FRACTION, Atom
 from ppl._src.laws.logspace import Pair, certain, either, log_add, log_between
 from ppl._src.special.logarithms import from_smaller
+from ppl._src.special.quick import has_many
 
 FOLDS = ("abs", "square", "integer_pow", "pow", "cosh", "hypot")
 
@@ -83,7 +85,12 @@ class Folded(Measure):
         if self._is_nested(at):
             return self._scored_together(y, at)
         if not part.has_atoms:
-            return log_add(*(self.whole.scored(y, at, {self.fold.result: sign}) for sign in (1, -1)))
+            side = lambda sign: self.whole.scored(y, at, {self.fold.result: sign})
+            both, mirrors = lambda: log_add(side(1), side(-1)), self._mirrors(at)
+            if mirrors is True or not has_many(self.aval):
+                return both()
+            with jax.named_scope(SHORTCUT):  # few exponents are even numbers
+                return lax.cond(jnp.any(mirrors), both, lambda: side(1))
         # The fold's slope may be infinite at an atom, which takes no Jacobian.
         is_mass, own = at_atom(y, self.atoms(y, at))[0], self.only_own(at)
         plain = jnp.where(is_mass, lax.stop_gradient(self.fold(ODD_FRACTION, own)), y)

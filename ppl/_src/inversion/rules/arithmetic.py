@@ -19,6 +19,7 @@ from ppl._src.inversion.rules.formula import (
     log_abs,
     log_abs_or_zero,
 )
+from ppl._src.special import quick
 from ppl._src.special.logarithms import LOG_2, times_log
 
 
@@ -44,7 +45,7 @@ def _flat_at_zero(root: Callable[..., Any]) -> Callable[..., Any]:
 
 def _root(y: Any, p: Any) -> Any:
     """The real p-th root: negative for a negative y, which only an odd power can give."""
-    root = _flat_at_zero(lambda size: size ** (1 / p))(jnp.abs(y))
+    root = _flat_at_zero(lambda size: quick.power(size, 1 / p))(jnp.abs(y))
     return jnp.where((y == 0) & (p == 1), y, jnp.where(y < 0, -root, root))
 
 

@@ -19,7 +19,7 @@ from ppl._src.inversion.rules.formula import Formula, log_abs, log_abs_or_zero, 
 from ppl._src.ir.integrals import expn, minus_expn_slope
 from ppl._src.special import saddle
 from ppl._src.special.incomplete import beta_tails, gamma_tails
-from ppl._src.special.logarithms import Pair, bounded_exp, log1p, log_sigmoid
+from ppl._src.special.logarithms import Pair, bounded_exp, log1p, log_sigmoids
 from ppl._src.special.normal import (
     log_mills_slope,
     log_normal,
@@ -124,7 +124,7 @@ def _gamma_cdf(rising: bool) -> tuple[None, Formula]:
 
 
 def _log_beta_density(u: Any, a: Any, b: Any) -> Any:
-    log_x, log_y = log_sigmoid(u), log_sigmoid(-u)
+    log_x, log_y = log_sigmoids(u)
     return saddle.log_beta_kernel(log_x, log_y, a, b) - log_x - log_y
 
 
@@ -223,7 +223,7 @@ FORMULAS: dict[str, tuple[Formula | None, ...]] = {
         None,
         None,
         _distribution_function(
-            lambda u, a, b: beta_tails(a, b, log_sigmoid(u), log_sigmoid(-u)),
+            lambda u, a, b: beta_tails(a, b, *log_sigmoids(u)),
             True,
             (nn.sigmoid, lambda x: jnp.log(x) - log1p(-x)),
             _log_beta_density,

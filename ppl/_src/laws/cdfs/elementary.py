@@ -20,6 +20,7 @@ from ppl._src.special.logarithms import (
     log1p,
     log_complement,
     log_sigmoid,
+    log_sigmoids,
 )
 from ppl._src.special.normal import log_normal_beyond, normal_distance
 
@@ -80,7 +81,7 @@ def _between(inside: Any, inverse: Any = None) -> LogTails:
 NORMAL = symmetric(log_normal_beyond, normal_distance)
 CAUCHY = symmetric(log_cauchy_beyond, _cauchy_distance)
 LAPLACE = symmetric(lambda t: -t - LOG_2, lambda log_tail: -log_tail - LOG_2)
-LOGISTIC = LogTails(log_sigmoid, lambda x: log_sigmoid(-x), lambda lower, upper: lower - upper)
+LOGISTIC = LogTails(log_sigmoid, lambda x: log_sigmoids(x)[1], lambda lower, upper: lower - upper)
 GUMBEL = piecewise(_gumbel, inverse=_gumbel_quantile)
 EXPONENTIAL = LogTails(
     lambda x: log_complement(-x), lambda x: jnp.where(x < 0, 0, -x), lambda lower, upper: -upper

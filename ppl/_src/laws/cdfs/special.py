@@ -21,7 +21,7 @@ from ppl._src.special.logarithms import (
     from_smaller,
     log1p,
     log_complement,
-    log_sigmoid,
+    log_sigmoids,
 )
 from ppl._src.special.normal import (
     log_mills_ratio,
@@ -89,7 +89,7 @@ def _wald(x: Any, mean: Any) -> Pair:
 
 
 def _of_log_odds(a: Any, b: Any, log_odds: Any) -> Pair:
-    return beta_tails(a, b, log_sigmoid(log_odds), log_sigmoid(-log_odds))
+    return beta_tails(a, b, *log_sigmoids(log_odds))
 
 
 def _student_beyond(t: Any, df: Any) -> Any:

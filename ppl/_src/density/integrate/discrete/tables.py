@@ -26,6 +26,7 @@ from ppl._src.errors import Cause, Refusal
 from ppl._src.inversion.terms import overwritten
 from ppl._src.ir.program import Program
 from ppl._src.ir.source import location_of
+from ppl._src.special.quick import SHORT, has_many
 from ppl._src.special.quotient import quotient
 
 MAX_TERMS = 2**28  # a gigabyte of float32, and several for a gradient
@@ -120,9 +121,14 @@ def _evaluated(program: Program, labels: Sequence[Label], own: Sequence[Label]) 
         inputs = [given[label] if label in given else label.values[0] for label in labels]
         return run_narrow(program, inputs, [overwritten, quotient])
 
-    for index in reversed(range(len(own))):
-        at = jax.vmap(at, tuple(0 if i == index else None for i in range(len(own))))
-    results, factors, axes = at(*(jnp.asarray(label.values) for label in own)), [], tuple(range(len(own)))
+    if len(own) == 1 and own[0].count <= SHORT and has_many(own[0]):
+        # Each value gets code of its own, from which the simplifier drops the cases of the others.
+        results = [jnp.stack(cases) for cases in zip(*map(at, own[0].values))]
+    else:
+        for index in reversed(range(len(own))):
+            at = jax.vmap(at, tuple(0 if i == index else None for i in range(len(own))))
+        results = at(*(jnp.asarray(label.values) for label in own))
+    factors, axes = [], tuple(range(len(own)))
     for logs, is_mass, flags in zip(results[::2], results[1::2], program.outputs[1::2]):
         if flags not in program.constants:
             has_mass = (is_mass & (logs > -jnp.inf)).any(axes, keepdims=True)

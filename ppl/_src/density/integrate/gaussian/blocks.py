@@ -24,6 +24,7 @@ from ppl._src.density.integrate.gaussian.factors import (
     refined,
     residual,
     solved,
+    stationary,
     times,
 )
 from ppl._src.density.integrate.gaussian.indexing import places, table_of, width_of
@@ -101,6 +102,6 @@ def _by_loadings(x: Any, loadings: Any, variances: Any) -> Any:
         pull = applied(loadings.mT, rest) - (0 if start is None else start)
         return solved(lower, solved(lower, pull), transposed=True) + (0 if start is None else start)
 
-    mode = refined(step, x.dtype)
+    mode = stationary(refined(step, x.dtype))
     squares = jnp.square(residual(x, applied(loadings, mode))).sum(-1) + jnp.square(mode).sum(-1)
     return constant - 0.5 * squares - half_log_determinant

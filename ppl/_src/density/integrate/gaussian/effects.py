@@ -29,6 +29,7 @@ from ppl._src.density.integrate.gaussian.factors import (
     refined,
     residual,
     solved,
+    stationary,
     times,
 )
 from ppl._src.density.integrate.gaussian.indexing import compact, picked, places, taken, width_of
@@ -281,5 +282,6 @@ def _log_density(count: int, side: int, x: Any, variances: Any, grouped: Any, re
         )
 
     modes = refined(step, x.dtype)
+    modes = modes._replace(own=stationary(modes.own), others=stationary(modes.others))
     squares = sum(jnp.square(part).sum() for part in (unexplained(modes), modes.own, modes.others))
     return (total - modes.half_log_determinant - 0.5 * squares)[None]

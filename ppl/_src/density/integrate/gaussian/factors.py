@@ -10,6 +10,7 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 from jax import lax
+from jax.custom_derivatives import SymbolicZero
 from jax.lax import linalg
 
 UNROLLED = 8  # a product over this many terms is written out, so that it fuses with its neighbours
@@ -45,6 +46,25 @@ def refined(step: Callable[[Any], Any], dtype: Any) -> Any:
     In float32, data far from zero leave their rounding in it, so a second starts from the residuals.
     """
     return step(lax.stop_gradient(step(None))) if dtype == jnp.float32 else step(None)
+
+
+@jax.custom_jvp
+def _without_first_slope(x: Any) -> Any:
+    return x
+
+
+_without_first_slope.defjvp(
+    lambda primals, _: (primals[0], SymbolicZero(jax.typeof(primals[0]).to_tangent_aval())),
+    symbolic_zeros=True,
+)
+
+
+def stationary(mode: Any) -> Any:
+    """The mode, for the function that it minimises. A Hessian passes through it, but a gradient need not.
+
+    In float32 the gradient still does, since that path corrects the mode's rounding.
+    """
+    return _without_first_slope(mode) if getattr(mode, "dtype", None) == jnp.float64 else mode
 
 
 def diagonal(matrices: Any) -> Any:
@@ -122,9 +142,11 @@ def is_singular(lower: Any, sizes: Any) -> Any:
 
     A singular matrix gives small pivots, not zeros. Inverse iteration finds that eigenvalue.
     """
-    side = lower.shape[-1]
+    side, eps = lower.shape[-1], float(jnp.finfo(lower.dtype).eps)
+    if side == 1:
+        return ~(jnp.square(lower[..., 0, 0]) > 4 * eps * sizes[..., 0])
     scaled = lower * lax.rsqrt(sizes)[..., None]
     probe = jnp.broadcast_to(np.cos(np.arange(1, side + 1) ** 2).astype(lower.dtype), scaled.shape[:-1])
     once = solved(scaled, solved(scaled, probe), transposed=True)
     largest = jnp.square(solved(scaled, once / jnp.linalg.norm(once, axis=-1, keepdims=True))).sum(-1)
-    return ~(largest * (4 * side**0.5 * float(jnp.finfo(lower.dtype).eps)) < 1)
+    return ~(largest * (4 * side**0.5 * eps) < 1)

@@ -21,7 +21,7 @@ from ppl._src.laws import continuous
 from ppl._src.laws.law import Law
 from ppl._src.laws.multivariate import DIRICHLET, MULTIVARIATE_NORMAL
 from ppl._src.laws.objects.from_reals import log_chances
-from ppl._src.special.logarithms import bounded_exp, log_sigmoid
+from ppl._src.special.logarithms import bounded_exp, log_sigmoids
 from ppl._src.special.saddle import log_beta_kernel
 
 
@@ -39,12 +39,12 @@ def _chi_square(u: Any, df: Any) -> tuple[Any, Any]:
 
 
 def _beta(u: Any, a: Any, b: Any) -> tuple[Any, Any]:
-    kernel = log_beta_kernel(*jnp.broadcast_arrays(log_sigmoid(u), log_sigmoid(-u), a, b))
+    kernel = log_beta_kernel(*jnp.broadcast_arrays(*log_sigmoids(u), a, b))
     return jax.nn.sigmoid(u), kernel + continuous.BETA.fault(a, b)
 
 
 def _uniform(u: Any, low: Any, high: Any) -> tuple[Any, Any]:
-    log_density = log_sigmoid(u) + log_sigmoid(-u) + continuous.UNIFORM.fault(low, high)
+    log_density = jnp.add(*log_sigmoids(u)) + continuous.UNIFORM.fault(low, high)
     return low + (high - low) * jax.nn.sigmoid(u), log_density
 
 
