@@ -108,6 +108,7 @@ class Derivation:
         self.steps: list[Step] = []
         self.declined: dict[JaxprEqn, Refusal] = {}
         self.unguarded: list[Var] = []  # recovered by steps that ran code on values not yet checked
+        self.fruitless: set[JaxprEqn] = set()  # tried as a group since the last progress, to no end
         self.position = self.cells.position
         self._reached: set[Var] = set()
         self._stalled: dict[JaxprEqn, None] = {}
@@ -263,6 +264,7 @@ class Derivation:
 
     def _try_solvers(self) -> bool:
         progress = False
+        self.fruitless.clear()
         for equation in sorted(self._stalled, key=self.position.__getitem__):
             is_open = not all(self.cells[var].top() for var in equation.invars)
             is_pending = self.unconsumed(equation) > 0 or equation.primitive.name in _CONTROL_FLOW
@@ -273,6 +275,7 @@ class Derivation:
                 solved = any(solver(self, equation) for solver in self.solvers)
             if solved:
                 progress = True
+                self.fruitless.clear()
                 self.cells.run()
         return progress
 

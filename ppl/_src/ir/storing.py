@@ -10,6 +10,8 @@ from jax import lax
 
 from ppl._src.ir.compat import vary_like
 
+MOST_FUSED = 12  # steps of a long chain between two stores, so that compiling takes linear time
+
 
 def stored(*arrays: Any) -> list[Any]:
     """Two or more arrays, each as the first is typed. Their cotangents are stored too."""

@@ -17,6 +17,7 @@ from ppl._src.ir.matching import vocabulary
 from ppl._src.ir.primitives import COMPARISONS, is_float, may_change_values
 from ppl._src.ir.program import Program, bind, reachable
 from ppl._src.ir.rewriting import History, Offer, Phase, Rewrite, sweep
+from ppl._src.ir.storing import MOST_FUSED, stored
 from ppl._src.simplify.folding import with_constants_folded
 from ppl._src.simplify.layers import in_layers
 from ppl._src.special import quick
@@ -117,6 +118,22 @@ def _before_jumps(program: Program) -> dict[Var, None]:
     return reachable(read, lambda var: graph.producer[var].invars if var in graph.producer else ())
 
 
+def _breaks_in_patchwork(program: Program) -> set[JaxprEqn]:
+    """Where to store an array that is pieced together, as by a Python loop.
+
+    XLA would repeat all the later steps in the gradient of each piece.
+    """
+    graph, lengths = Graph(program), dict[Var, int]()
+    steps = [e for e in program.equations if e.primitive.name == "select_n" and graph.is_static(e.invars[0])]
+    for step in steps:
+        lengths[step.outvars[0]] = 1 + max(lengths.get(var, 0) for var in step.invars)
+    return {
+        step
+        for step in steps
+        if is_float(step.outvars[0].aval) and lengths[step.outvars[0]] % MOST_FUSED == 0
+    }
+
+
 def with_algebra(program: Program) -> Callable[..., list[Any]]:
     """The same function. Values that are later compared or rounded keep JAX's own logarithm."""
     editor = Editor(in_layers(with_constants_folded(program)))
@@ -127,7 +144,11 @@ def with_algebra(program: Program) -> Callable[..., list[Any]]:
         {"log": quick.log, "log1p": quick.log1p, "logaddexp": quick.logaddexp},
     )
 
+    breaks = _breaks_in_patchwork(program)
+
     def binder(step: JaxprEqn, operands: list[Any]) -> list[Any]:
+        if step in breaks:
+            return stored(*bind(step, operands) * 2)[:1]
         function, result = quicker.get(step.primitive.name), step.outvars[0]
         if function and result not in exposed and is_float(result.aval):
             return [function(*operands)]

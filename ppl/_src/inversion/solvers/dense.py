@@ -139,11 +139,14 @@ def _sides(region: Region, unknown: Sequence[Mask], given: Sequence[Mask]) -> tu
 def _square(derivation: Derivation, ends: Sequence[JaxprEqn]) -> Region | None:
     count, cells = sum(map(derivation.unconsumed, ends)), derivation.cells
     missing = functools.cache(lambda var: var.aval.size - masks.count(cells[var].known, var.aval.shape))
+    is_drawn = lambda var: derivation.graph.maker(var, ["draw"], ())
     for region in growing(derivation, ends, functools.partial(is_linear, derivation), single=False):
         unknown = sum(map(missing, region.inputs))
         fits = unknown == count or (unknown < count and derivation.mode.has_surplus)
         if fits and all(is_float(v.aval) for v in (*region.inputs, *region.outputs)):
             return region
+        if sum(missing(var) for var in region.inputs if is_drawn(var)) > count:
+            break  # every larger region has these unknowns too
     return None
 
 
@@ -181,8 +184,10 @@ def solve(derivation: Derivation, equation: JaxprEqn) -> bool:
     if equation.primitive.name == "select_n" and any(derivation.cells[v].top() for v in equation.invars[1:]):
         return False  # it is flat wherever it picks the known case
     region = _square(derivation, [equation])
-    if region is None and len(group := _companions(derivation, equation)) > 1:
-        region = _square(derivation, group)
+    if region is None and equation not in derivation.fruitless:
+        group = _companions(derivation, equation)
+        region = _square(derivation, group) if len(group) > 1 else None
+        derivation.fruitless.update(() if region else group)
     if region is None or region.is_declined:
         return False
     cells, name = [derivation.cells[var] for var in region.inputs], equation.primitive.name

@@ -21,6 +21,7 @@ from ppl._src.density.integrate.gaussian.terms import Form, Lookup, Term, summed
 from ppl._src.ir.compat import vary_like
 from ppl._src.ir.graph import Graph, evaluate
 from ppl._src.ir.program import bind
+from ppl._src.ir.storing import MOST_FUSED, stored
 
 SUMS = ("add", "add_any", "sub")
 _PRODUCTS = ("mul", "dot_general", "conv_general_dilated")
@@ -35,14 +36,16 @@ class Propagation:
 
     def __init__(self, graph: Graph, sources: Sequence[Var], known: Mapping[Var, Any], dtype: Any) -> None:
         self._graph, self._known, self._dtype = graph, known, dtype
+        self._is_unrolled = False
         self.forms: dict[Var, Form] = {}
+        self._depths: dict[Var, int] = {}  # steps since a form was stored
         for var in sources:
             ones = jnp.ones((1,) * (var.aval.ndim + 1), dtype)
             self.forms[var] = Form(None, [Term.of(var, numbered((*var.aval.shape, 1)), ones)])
 
     def join(self, sources: Sequence[Var], is_dense: bool) -> Var:
         """Makes one source of these. If it `is_dense`, each form has one term for it, over all its draws."""
-        sizes = [var.aval.size for var in sources]
+        self._is_unrolled, sizes = True, [var.aval.size for var in sources]
         joined, count = Var(sources[0].aval.update(shape=(sum(sizes),))), sum(sizes)
         for var, own in zip(sources, np.split(np.arange(count), np.cumsum(sizes)[:-1])):
             own, lead = own.reshape(*var.aval.shape, 1), (1,) * var.aval.ndim
@@ -57,7 +60,10 @@ class Propagation:
     def run(self, equation: JaxprEqn) -> None:
         operands, layout = list(map(self.read, equation.invars)), layout_of(equation, self._graph)
         terms = (self._term(equation, layout, i, t) for i, form in enumerate(operands) for t in form.terms)
-        self.forms[equation.outvars[0]] = Form(self._offset(equation, operands), summed(terms))
+        (result,), form = equation.outvars, Form(self._offset(equation, operands), summed(terms))
+        depth = 1 + max(self._depths.get(var, 0) for var in equation.invars)
+        self._depths[result] = depth % MOST_FUSED
+        self.forms[result] = _stored(form) if depth == MOST_FUSED and self._is_unrolled else form
 
     def _values(self, equation: JaxprEqn) -> list[Any]:
         zero = lambda aval: vary_like(jnp.zeros(aval.shape, aval.dtype), aval)
@@ -172,6 +178,11 @@ class Propagation:
         rows = np.expand_dims(numbered(indices.aval.shape[:-1]), numbers.offset_dims)
         first = (rows * table.shape[1] + offsets * term.width)[..., None]
         return Term.of(lookup, np.where(offsets[..., None] < 0, -1, first + np.arange(term.width)), weights)
+
+
+def _stored(form: Form) -> Form:
+    kept = lambda x: x if x is None else stored(x, x)[0]
+    return Form(kept(form.offset), [dataclasses.replace(t, weights=kept(t.weights)) for t in form.terms])
 
 
 def _index_parts(graph: Graph, indices: Var) -> list[Var]:
