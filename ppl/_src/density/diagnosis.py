@@ -99,15 +99,16 @@ def _reworded(derivation: Derivation, draws: Sequence[JaxprEqn], stall: Stall) -
 
 def _has_too_few_draws(derivation: Derivation, draws: Sequence[JaxprEqn]) -> bool:
     """Whether the sample is sure to lie on a set of no volume, and to have no atoms."""
+    if not draws or any(law_of(draw).reference is not Reference.VOLUME for draw in draws):
+        return False
     outputs = [var for var in derivation.program.outputs if not derivation.ranges[var].is_integer]
-    is_plain = all(law_of(draw).reference is Reference.VOLUME for draw in draws)
     checked = following_from(derivation.program, derivation.graph, {draw.outvars[0]: NONE for draw in draws})
     free = sum(
         v.aval.size - masks.count(mask, v.aval.shape)
         for v, mask in zip(derivation.program.outputs, checked)
         if v in outputs
     )
-    return bool(draws) and is_plain and free > sum(draw.outvars[0].aval.size for draw in draws)
+    return free > sum(draw.outvars[0].aval.size for draw in draws)
 
 
 def _hidden_behind(

@@ -5,14 +5,13 @@ from __future__ import annotations
 from collections.abc import Callable, Container, Iterable, Mapping, Sequence
 from typing import Any
 
-import jax
 import numpy as np
 from jax.extend.core import JaxprEqn, Var
 
 from ppl._src.density.model import Model, is_computed
 from ppl._src.errors import Refusal
+from ppl._src.ir.graph import evaluate
 from ppl._src.ir.markers import draw_p
-from ppl._src.ir.program import bind
 from ppl._src.ir.source import location_of
 from ppl._src.laws.law import ODD_FRACTION
 
@@ -32,8 +31,7 @@ def settled_by(model: Model, labels: Mapping[Var, float], targets: Iterable[Var]
     for step in graph.ancestry(targets, labels):
         needed = {"mul": (), "div": (), "select_n": step.invars[:1]}.get(step.primitive.name, step.invars)
         if step.primitive is not draw_p and values.keys() & step.invars and all(map(is_known, needed)):
-            with jax.core.eval_context():
-                values |= zip(step.outvars, map(np.asarray, bind(step, list(map(value, step.invars)))))
+            values |= zip(step.outvars, map(np.asarray, evaluate(step, list(map(value, step.invars)))))
     return values
 
 

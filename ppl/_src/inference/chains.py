@@ -18,7 +18,6 @@ from jax import lax
 
 from ppl._src.inference.compiling import compiled
 from ppl._src.inference.extra import optional
-from ppl._src.inference.looped import with_gradient
 from ppl._src.inference.metric import Estimator, Metric
 from ppl._src.inference.running import on_every_core, progress_bar, seeded, stretches
 
@@ -61,11 +60,23 @@ def _chain_at(position: Any, value: Any, gradient: Any, metric: Metric, step_siz
     return Chain(position, metric, 0 * position, value, metric.round_slope(gradient), step_size, averaging)
 
 
+def _leapfrog(value_and_gradient: Callable[..., Any], _: Any) -> Callable[..., Any]:
+    """For a unit mass. BlackJAX's own integrator would differentiate a program that has its gradient."""
+
+    def step(state: Any, size: Any) -> Any:
+        momentum = state.momentum + size / 2 * state.logdensity_grad
+        position = state.position + size * momentum
+        value, slope = value_and_gradient(position)
+        return type(state)(position, momentum + size / 2 * slope, value, slope)
+
+    return step
+
+
 class _Sampler:
     def __init__(self, value_and_gradient: Callable[..., Any], settings: Settings) -> None:
         blackjax = optional("blackjax")
         self.value_and_gradient, self.settings = value_and_gradient, settings
-        self.state_type, self.kernel = blackjax.mcmc.hmc.HMCState, blackjax.nuts.build_kernel()
+        self.state_type, self.kernel = blackjax.mcmc.hmc.HMCState, blackjax.nuts.build_kernel(_leapfrog)
         self.averaging = blackjax.adaptation.step_size.dual_averaging_adaptation(settings.target_accept)
 
     def step(self, key: Any, roundings: Any, chain: Chain) -> tuple[Chain, Reports]:
@@ -78,7 +89,7 @@ class _Sampler:
         point, info = self.kernel(
             key,
             self.state_type(chain.offset, chain.value, chain.slope),
-            with_gradient(in_offsets),
+            in_offsets,
             chain.step_size,
             jnp.ones_like(chain.offset),
             self.settings.max_tree_depth,
@@ -222,6 +233,7 @@ class _Run:
     def __init__(self, advance: Callable[..., Any], chains: list[Chain], bar: Any) -> None:
         self._advance, self._bar, self.chains, self.steps = advance, bar, chains, 0
         self.parts: list[list[Reports]] = [[] for _ in chains]
+        self._divergences = 0
 
     @property
     def pasts(self) -> list[Reports]:
@@ -235,8 +247,8 @@ class _Run:
                 names = reports.keys() if roundings else reports.keys() - {"gradient"}
                 parts.append({name: np.array(reports[name][:length]) for name in names})
             if not roundings:
-                count = sum(int(part["diverging"].sum()) for parts in self.parts for part in parts)
-                self._bar.set_postfix(chains=len(found), divergences=count, refresh=False)
+                self._divergences += sum(int(parts[-1]["diverging"].sum()) for parts in self.parts)
+                self._bar.set_postfix(chains=len(found), divergences=self._divergences, refresh=False)
             self._bar.update(length)
 
     def warm_up(self, estimate: Estimator, length: int, may_rescue: bool) -> np.ndarray:
@@ -254,25 +266,36 @@ class _Run:
         return gaps
 
 
-def sample_chains(
-    value_and_gradient: Callable[..., Any], key: Any, points: Any, settings: Settings, progress: bool
-) -> tuple[dict[str, np.ndarray], np.ndarray]:
-    """Each report of `step` by chain and draw, and the gaps of any chains that were rescued.
+def chain_sampler(
+    value_and_gradient: Callable[..., Any], key: Any, points: Any, settings: Settings
+) -> Callable[[bool], tuple[Reports, np.ndarray]]:
+    """`_sampled` as a function of `progress`, which starts to compile now.
 
     `points` are the first positions, with their values and gradients.
     """
-    (count, size), is_open = points[0].shape, settings.num_warmup is None
-    warmup = _SHORT_WARMUP if settings.num_warmup is None else settings.num_warmup
+    count, size = points[0].shape
     estimate, unit = Estimator(size, settings.dense_mass), points[1].dtype.type(1)
     seeds = seeded(key).integers(2**32, size=(count, 2), dtype=np.uint32)
     chains = [
         _chain_at(x, value, slope, estimate.diagonal(np.maximum(np.abs(slope), 1) ** -0.5), unit / 4)
         for x, value, slope in zip(*points)
     ]
+    advance = _over_chains(
+        _Sampler(value_and_gradient, settings).advance, seeds, chains, settings.chain_method
+    )
+    return functools.partial(_sampled, advance, chains, estimate, settings)
+
+
+def _sampled(
+    advance: Callable[..., Any], chains: list[Chain], estimate: Estimator, settings: Settings, progress: bool
+) -> tuple[Reports, np.ndarray]:
+    """Each report of `step` by chain and draw, and the gaps of any chains that were rescued."""
+    is_open = settings.num_warmup is None
+    warmup = _SHORT_WARMUP if settings.num_warmup is None else settings.num_warmup
     with progress_bar(warmup + settings.num_samples, progress) as bar:
         bar.set_description("compiling")
-        advance = _Sampler(value_and_gradient, settings).advance
-        run = _Run(_over_chains(advance, seeds, chains, settings.chain_method), chains, bar)
+        run = _Run(advance, chains, bar)
+        run.until(min(warmup, 1), 4)
         bar.set_description("warmup", refresh=False)
         gaps = run.warm_up(estimate, warmup, settings.rescues and not is_open)
         if is_open and not _have_settled(run.pasts):

@@ -6,6 +6,7 @@ import collections
 import hashlib
 import math
 from collections.abc import Callable, Hashable
+from concurrent.futures import ThreadPoolExecutor
 from typing import Any, Generic, TypeVar
 
 import jax
@@ -38,7 +39,8 @@ _LITTLE_WORK = 5e7  # additions; without optimisation they take a few tenths of 
 def compiled(function: Callable[..., Any], *examples: Any, calls: float = math.inf) -> Callable[..., Any]:
     """For arguments like the examples. It is optimised only if that many `calls` would repay it.
 
-    The arrays that it closes over become arguments, since XLA can take minutes to fold a large constant.
+    The arrays that it closes over become arguments, since XLA can take minutes to fold a large constant. XLA
+    works in the background, and the first call waits for it.
     """
     closed, shapes = trace(function, *examples)
     program, structure = flatten(closed), jax.tree.structure(shapes)
@@ -49,11 +51,11 @@ def compiled(function: Callable[..., Any], *examples: Any, calls: float = math.i
     quickly = calls * work_of(program.equations) < _LITTLE_WORK
     options: Any = quicker_code_generator() | ({"xla_backend_optimization_level": 0} if quickly else {})
     options = options if jax.default_backend() == "cpu" else {}
-    text, make = lowered.as_text(), lambda: lowered.compile(options)
+    text, make = lowered.as_text(), lambda: ThreadPoolExecutor(1).submit(lowered.compile, options)
     # The text does not say which Python function a callback calls.
     key = hashlib.blake2b(text.encode()).digest(), quickly, jax.config.values["jax_default_device"]
     executable = make() if "callback" in text else _executables().get(key, make)
-    return lambda *args: jax.tree.unflatten(structure, executable(data, *jax.tree.leaves(args)))
+    return lambda *args: jax.tree.unflatten(structure, executable.result()(data, *jax.tree.leaves(args)))
 
 
 def compiled_quickly(function: Callable[..., Any], *examples: Any) -> Callable[..., Any]:

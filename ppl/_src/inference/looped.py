@@ -2,16 +2,15 @@
 
 from __future__ import annotations
 
-from collections.abc import Callable
 from typing import Any
 
 import jax
-import jax.numpy as jnp
 
 from ppl._src.inference.hoisting import hoisted
 from ppl._src.inference.reducing import reduced
 from ppl._src.inference.target import Target
 from ppl._src.ir.flatten import flat
+from ppl._src.ir.gradients import with_gradient
 from ppl._src.ir.work import work_of
 
 
@@ -28,18 +27,15 @@ class Looped:
     def value_and_gradient(self, position: Any) -> list[Any]:
         return self.program(position)
 
+    def log_density(self, position: Any) -> Any:
+        """It can be differentiated once."""
+
+        def with_slopes(_: Any, position: Any) -> Any:
+            value, gradient = self.program(position)
+            return value, [gradient]
+
+        return with_gradient(lambda position: self.program(position)[0], with_slopes)(position)
+
     @property
     def work(self) -> float:
         return work_of(self.program.equations)
-
-
-def with_gradient(value_and_gradient: Callable[[Any], Any]) -> Callable[[Any], Any]:
-    """A function of one vector that can be differentiated once."""
-
-    def derivative(primals: Any, tangents: Any) -> tuple[Any, Any]:
-        value, gradient = value_and_gradient(*primals)
-        return value, jnp.sum(gradient * tangents[0])
-
-    function = jax.custom_jvp(lambda position: value_and_gradient(position)[0])
-    function.defjvp(derivative)
-    return function

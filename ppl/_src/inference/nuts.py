@@ -11,7 +11,7 @@ import jax.numpy as jnp
 
 from ppl._src.density.integrate.numerical.integral import EXACT, Method
 from ppl._src.density.simulator import Simulator
-from ppl._src.inference.chains import CHAIN_METHODS, Settings, sample_chains
+from ppl._src.inference.chains import CHAIN_METHODS, Settings, chain_sampler
 from ppl._src.inference.collapsing import Collapse, collapse_of
 from ppl._src.inference.compiling import compiled
 from ppl._src.inference.covariates import Applied, applied
@@ -19,8 +19,8 @@ from ppl._src.inference.diagnostics import complaints
 from ppl._src.inference.extra import optional
 from ppl._src.inference.failures import naming_failures
 from ppl._src.inference.looped import Looped
-from ppl._src.inference.results import Axes, as_result, posterior_groups
-from ppl._src.inference.running import as_key, for_each_draw, require_count, warn
+from ppl._src.inference.results import Axes, as_result, posterior_groups, recorder
+from ppl._src.inference.running import as_key, over_draws, require_count, warn
 from ppl._src.inference.starting import CANDIDATES, starting_points
 from ppl._src.inference.target import Target, simulator_of, target_of
 from ppl._src.model.names import as_names
@@ -110,11 +110,14 @@ def nuts(
         plan = None if collapse is False else collapse_of(looped, bool(collapse))
         plan, points = _started(looped, plan, starting, num_chains, init)
         sampled = (plan.looped if plan else looped).value_and_gradient
-        stats, gaps = sample_chains(sampled, sampling, points, settings, progress)
-        positions = stats.pop("position")
-        if plan:
-            positions = for_each_draw(plan.completed, completing, positions.shape[:2], positions)
-        groups = posterior_groups(target, recording, positions, axes, log_likelihood, args)
+        # XLA compiles each of these while the next is derived.
+        sample, shape = chain_sampler(sampled, sampling, points, settings), (num_chains, num_samples)
+        complete = plan and over_draws(plan.completed, completing, shape, plan.looped.target.position_type)
+        record = recorder(target, recording, shape, log_likelihood)
+        stats, gaps = sample(progress)
+        positions = complete(stats.pop("position")) if complete else stats.pop("position")
+        values, pointwise = record(positions)
+        groups = posterior_groups(target, values, pointwise, axes, args)
     stats["reached_max_treedepth"] = stats["tree_depth"] >= max_tree_depth
     warn(complaints(groups["posterior"], stats, settings, points[0].shape[1], gaps))
     groups["posterior"].attrs |= {} if target.method == EXACT else {"ppl_integrate": target.method}

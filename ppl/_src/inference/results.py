@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 import warnings
-from collections.abc import Collection, Mapping, Sequence
+from collections.abc import Callable, Collection, Mapping, Sequence
 from typing import Any
 
 import jax
@@ -15,9 +15,9 @@ from ppl._src.inference.extra import optional
 from ppl._src.inference.identity import identities
 from ppl._src.inference.locality import IS_OWN, own_draws
 from ppl._src.inference.observations import missing, require_name
-from ppl._src.inference.running import for_each_draw
+from ppl._src.inference.running import for_each_draw, over_draws
 from ppl._src.inference.tables import layouts_of
-from ppl._src.inference.target import MISSING, Target
+from ppl._src.inference.target import MISSING, Record, Target
 
 DRAWS = "underlying_draws"  # the group that `predictive` reads
 # Format 1 has no such attribute. Its draws are those of the model's loops as written, before normalising.
@@ -107,25 +107,28 @@ def groups_of(result: Any) -> dict[str, Any]:
     return {name: result[name] for name in result.groups()}
 
 
-def posterior_groups(
-    target: Target,
-    key: Any,
-    positions: np.ndarray,
-    axes: Axes,
-    log_likelihood: bool,
-    args: Sequence[Any],
-) -> dict[str, Any]:
-    """The groups that positions, by chain and draw, stand for."""
+def recorder(target: Target, key: Any, shape: tuple[int, ...], log_likelihood: bool) -> Callable[[Any], Any]:
+    """A function of positions, by chain and draw: what they stand for, and their pointwise terms."""
     with_terms = log_likelihood and target.observed
     describe = lambda key, position: (
         target.record_and_log_likelihood(position, key) if with_terms else (target.record(position, key), {})
     )
-    record, pointwise = for_each_draw(describe, key, positions.shape[:2], positions)
-    if filled := target.filled:
-        others = for_each_draw(
-            lambda key, position: filled.record(position, key), key, positions.shape[:2], positions
-        ).values
-        record = record._replace(values=blanked(record.values, others, 2))
+    described = over_draws(describe, key, shape, target.position_type)
+
+    def recorded(positions: np.ndarray) -> tuple[Record, Arrays]:
+        record, pointwise = described(positions)
+        if filled := target.filled:
+            others = for_each_draw(lambda key, position: filled.record(position, key), key, shape, positions)
+            record = record._replace(values=blanked(record.values, others.values, 2))
+        return record, pointwise
+
+    return recorded
+
+
+def posterior_groups(
+    target: Target, record: Record, pointwise: Arrays, axes: Axes, args: Sequence[Any]
+) -> dict[str, Any]:
+    """The groups for what a `recorder` gave."""
     order = [name + ending for name in target.simulator.names for ending in ("", MISSING)]
     posterior = axes.dataset({name: record.values[name] for name in order if name in record.values})
     incomplete = {name: missing(value) for name, value in target.observed.items() if missing(value).any()}
@@ -134,7 +137,9 @@ def posterior_groups(
             if posterior[name + MISSING].dtype == bool:  # ArviZ cannot summarise flags
                 posterior[name + MISSING] = posterior[name + MISSING].astype(np.int32)
             posterior.coords[f"{name}{MISSING}_dim_0"] = np.flatnonzero(mask)
-    draws = axes.dataset(record.draws).assign_attrs(layouts_of(args) | ({DROPS_ROWS: 1} if filled else {}))
+    draws = axes.dataset(record.draws).assign_attrs(
+        layouts_of(args) | ({DROPS_ROWS: 1} if target.filled else {})
+    )
     for label, attributes in identities(target.simulator).items():
         if label in draws:
             draws[label].attrs = attributes
@@ -152,6 +157,7 @@ def posterior_groups(
 def posterior_at(target: Target, position: np.ndarray, more: Mapping[Draw, Any], args: Sequence[Any]) -> Any:
     """A result with one draw: a fitted position, and the values of `more` draws."""
     axes = Axes(target.simulator, None, None)
-    groups = posterior_groups(target, jax.random.key(0), position[None, None], axes, False, args)
+    record, pointwise = recorder(target, jax.random.key(0), (1, 1), False)(position[None, None])
+    groups = posterior_groups(target, record, pointwise, axes, args)
     labelled = {target.simulator.labels[draw]: np.asarray(value)[None, None] for draw, value in more.items()}
     return as_result(groups | {DRAWS: groups[DRAWS].assign(axes.dataset(labelled))})

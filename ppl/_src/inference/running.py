@@ -81,9 +81,15 @@ def on_every_core(function: Callable[..., T], *columns: Iterable[Any]) -> list[T
 
 def for_each_draw(function: Callable[..., Any], key: Any, shape: tuple[int, ...], arrays: Any) -> Any:
     """`function(key, arrays)` at each index of the arrays' leading axes, `shape`, with a key for each."""
-    count = int(np.prod(shape))
-    rows = jax.tree.map(lambda array: np.reshape(array, (count, *np.shape(array)[len(shape) :])), arrays)
-    first = key, np.uint32(0), jax.tree.map(lambda array: array[0], rows)
+    row = jax.tree.map(lambda array: np.asarray(array)[(0,) * len(shape)], arrays)
+    return over_draws(function, key, shape, row)(arrays)
+
+
+def over_draws(
+    function: Callable[..., Any], key: Any, shape: tuple[int, ...], row: Any
+) -> Callable[[Any], Any]:
+    """`for_each_draw` as a function of the arrays, which starts to compile now. `row` is like one draw's."""
+    count, first = int(np.prod(shape)), (key, np.uint32(0), row)
     closed, types = trace(lambda key, index, row: function(jax.random.fold_in(key, index), row), *first)
     program = flatten(closed).pruned()  # with no call inside, which would keep the data as constants
     one = lambda *args: jax.tree.unflatten(jax.tree.structure(types), program(*jax.tree.leaves(args)))
@@ -94,13 +100,20 @@ def for_each_draw(function: Callable[..., Any], key: Any, shape: tuple[int, ...]
     many = lambda key, indices, rows: jax.lax.map(lambda pair: one(key, *pair), (indices, rows))
     starts = range(0, count, batch)
 
-    def operands(start: int) -> tuple[Any, ...]:
-        indices = np.arange(start, start + batch, dtype=np.uint32).clip(max=count - 1)
-        return key, indices, jax.tree.map(lambda array: array[indices], rows)
+    rows = jax.tree.map(lambda x: jax.ShapeDtypeStruct((batch, *x.shape), x.dtype), row)
+    run = compiled(many, key, np.zeros(batch, np.uint32), rows, calls=len(starts))
 
-    run = compiled(many, *operands(0), calls=len(starts))
-    results = on_every_core(lambda start: run(*operands(start)), starts)
-    return jax.tree.map(lambda *xs: np.concatenate(xs)[:count].reshape(*shape, *xs[0].shape[1:]), *results)
+    def mapped(arrays: Any) -> Any:
+        rows = jax.tree.map(lambda array: np.reshape(array, (count, *np.shape(array)[len(shape) :])), arrays)
+
+        def from_(start: int) -> Any:
+            indices = np.arange(start, start + batch, dtype=np.uint32).clip(max=count - 1)
+            return run(key, indices, jax.tree.map(lambda array: array[indices], rows))
+
+        joined = lambda *xs: np.concatenate(xs)[:count].reshape(*shape, *xs[0].shape[1:])
+        return jax.tree.map(joined, *on_every_core(from_, starts))
+
+    return mapped
 
 
 class InferenceWarning(UserWarning):

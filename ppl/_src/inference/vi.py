@@ -14,11 +14,11 @@ from ppl._src.density.simulator import Simulator
 from ppl._src.inference.covariates import Applied, applied
 from ppl._src.inference.extra import optional
 from ppl._src.inference.failures import naming_failures
-from ppl._src.inference.looped import Looped, with_gradient
+from ppl._src.inference.looped import Looped
 from ppl._src.inference.naming import named_values
 from ppl._src.inference.observations import require_name
 from ppl._src.inference.optimise import as_parameters, decaying_adam, descend, lbfgs, skipped_steps
-from ppl._src.inference.results import Axes, as_result, posterior_groups
+from ppl._src.inference.results import Axes, as_result, posterior_groups, recorder
 from ppl._src.inference.running import as_key, for_each_draw, require_count, seeded, warn
 from ppl._src.inference.starting import FLOAT64_ADVICE, starting_points
 from ppl._src.inference.target import Target, simulator_of, target_of
@@ -85,7 +85,7 @@ def _gaussian(target: Target, key: Any, full_rank: bool, init: Any) -> _Family:
 
 def _first_fit(looped: Looped, key: Any, init: Any) -> tuple[np.ndarray, np.ndarray]:
     """Mean-field on fixed draws, by L-BFGS: it crosses long distances, and unlike a mode avoids funnels."""
-    target, log_density = looped.target, with_gradient(looped.value_and_gradient)
+    target, log_density = looped.target, looped.log_density
     (mean,), _, _ = starting_points(target, key, 1, init)
     half = seeded(key).standard_normal((_FIXED_PAIRS, target.size))
     fixed = (np.concatenate([half, -half]) / np.sqrt(np.mean(half**2, 0))).astype(target.dtype)
@@ -218,5 +218,6 @@ def vi(
     cause += f" {FLOAT64_ADVICE}" if family.target.dtype == np.float32 else ""
     warn(skipped_steps(losses, cause) + _still_rising(-losses))
     positions = for_each_draw(lambda key, _: family.draw(key, params), sampling, (1, num_samples), ())
-    groups = posterior_groups(family.target, recording, positions, axes, log_likelihood, args)
+    record, pointwise = recorder(family.target, recording, (1, num_samples), log_likelihood)(positions)
+    groups = posterior_groups(family.target, record, pointwise, axes, args)
     return Approximation(as_result(groups), params, -losses)

@@ -106,5 +106,5 @@ def dense(function: Callable[[Any], Any], x: Any) -> Dense:
     if "custom_vjp_call" not in vocabulary(program.equations):
         return Dense(lambda v: ravel_pytree(program(*unravel(v)))[0], False)
     # A library's solver, whose loop has no derivative but its own.
-    _require_plain(flat(function, x).equations)
+    _require_plain(flatten(trace(function, x)[0]).pruned().equations)
     return Dense(lambda v: ravel_pytree(function(jax.tree.unflatten(structure, unravel(v))))[0], True)

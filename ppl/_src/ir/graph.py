@@ -107,14 +107,28 @@ _UFUNCS = {
     **{"eq": np.equal, "ne": np.not_equal, "max": np.maximum, "min": np.minimum},
     **{"and": np.bitwise_and, "or": np.bitwise_or, "not": np.invert},
     **{"floor": np.floor, "ceil": np.ceil, "is_finite": np.isfinite},
+    **{"square": np.square, "sqrt": np.sqrt, "sign": np.sign},
 }
+_REDUCTIONS = {"reduce_or": np.bitwise_or, "reduce_and": np.bitwise_and}
 
-# Index arithmetic is folded in NumPy, because each eager JAX operation costs a compilation.
+# What NumPy rounds just as JAX does is folded there, because each eager JAX operation costs a compilation.
 _IN_NUMPY: dict[str, Callable[..., Any]] = {
     "broadcast_in_dim": _broadcast,
     "convert_element_type": lambda x, **_: x,
     **{name: lambda *xs, ufunc=ufunc, **_: ufunc(*xs) for name, ufunc in _UFUNCS.items()},
     **dict.fromkeys(COPIES, lambda x, **_: x),
+    **{
+        name: lambda x, *, axes, ufunc=ufunc, **_: ufunc.reduce(x, tuple(axes))
+        for name, ufunc in _REDUCTIONS.items()
+    },
+    "div": lambda x, y, **_: x / y,
+    "reshape": lambda x, *, new_sizes, dimensions, **_: (
+        x.transpose(dimensions) if dimensions else x
+    ).reshape(new_sizes),
+    "slice": lambda x, *, start_indices, limit_indices, strides, **_: x[
+        tuple(map(slice, start_indices, limit_indices, strides or [1] * x.ndim))
+    ],
+    "stack": lambda *parts, axis, **_: np.stack(parts, axis),
     "squeeze": lambda x, *, dimensions, **_: x.squeeze(tuple(dimensions)),
     "iota": lambda *, shape, dimension, **_: (
         np.indices(shape, sparse=True)[dimension] + np.zeros(shape, bool)
@@ -129,7 +143,9 @@ _IN_NUMPY: dict[str, Callable[..., Any]] = {
 def is_in_numpy(equation: JaxprEqn) -> bool:
     """Whether `evaluate` compiles nothing for it."""
     variables = (*equation.invars, *equation.outvars)
-    return equation.primitive.name in _IN_NUMPY and not any(is_key(var.aval) for var in variables)
+    if equation.primitive.name not in _IN_NUMPY or any(is_key(var.aval) for var in variables):
+        return False
+    return equation.primitive.name != "div" or is_float(equation.outvars[0].aval)
 
 
 def evaluate(equation: JaxprEqn, operands: Sequence[Any]) -> list[Any]:

@@ -10,8 +10,8 @@ from typing import Any
 
 import jax
 import jax.numpy as jnp
-from jax.custom_derivatives import SymbolicZero
 
+from ppl._src.ir.gradients import with_gradient
 from ppl._src.ir.markers import Mark, kernel_p
 
 
@@ -31,14 +31,11 @@ def summed_in_one_kernel(function: Callable[..., tuple[Any, Any]], *args: Any) -
     leaves, structure = jax.tree.flatten(args)
     on_leaves = jax.jit(lambda *flat: function(*jax.tree.unflatten(structure, flat)))
 
-    @jax.custom_jvp
     def summed(*flat: Any) -> tuple[Any, Any]:
         terms, others = _in_one_kernel(on_leaves, *flat)
         return terms.sum(), others
 
-    def derivative(primals: Any, tangents: Any) -> Any:
-        moving = [i for i, change in enumerate(tangents) if not isinstance(change, SymbolicZero)]
-
+    def summed_with_slopes(moving: list[int], *primals: Any) -> Any:
         def with_slopes(ones: Any, *flat: Any) -> Any:
             moved = lambda *own: on_leaves(*(dict(zip(moving, own)).get(i, x) for i, x in enumerate(flat)))
             terms, pull_back, others = jax.vjp(moved, *(flat[i] for i in moving), has_aux=True)
@@ -46,8 +43,6 @@ def summed_in_one_kernel(function: Callable[..., tuple[Any, Any]], *args: Any) -
 
         like = on_leaves.eval_shape(*primals)[0]
         terms, others, slopes = _in_one_kernel(with_slopes, jnp.ones(like.shape, like.dtype), *primals)
-        change = sum(jnp.sum(slope * tangents[i]) for i, slope in zip(moving, slopes))
-        return (terms.sum(), others), (change, jax.tree.map(jnp.zeros_like, others))
+        return (terms.sum(), others), slopes
 
-    summed.defjvp(derivative, symbolic_zeros=True)
-    return summed(*leaves)
+    return with_gradient(summed, summed_with_slopes)(*leaves)

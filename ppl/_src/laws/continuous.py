@@ -60,7 +60,8 @@ def _gamma(x: Any, a: Any) -> tuple[Any, ...]:
 def _fisher(x: Any, m: Any, n: Any) -> Any:
     log_x = jnp.log(jnp.where(x == 0, 1, x))
     log_odds = log_x + jnp.log(m / n)
-    inside = log_beta_kernel(*log_sigmoids(log_odds), m / 2, n / 2) - log_x
+    log_share, log_rest = log_sigmoids(log_odds)
+    inside = log_beta_kernel(log_share, log_rest, m / 2, n / 2) - log_x
     return jnp.where(x == 0, times_log(m / 2 - 1, 0.0) - (1 + 2 / n) * x, inside)
 
 

@@ -26,6 +26,11 @@ from ppl._src.special.smooth import SMOOTH
 _NEVER_NEGATIVE = ("exp", "abs", "square", "sqrt", "logistic")
 _ROUNDING = {"floor", "ceil", "round", "trunc", "sign", "rem", "mod", "floor_divide", "lookup"}
 _FEW_COLUMNS = 8
+_QUICKER: dict[str, Callable[..., Any]] = {
+    "log": quick.log,
+    "log1p": quick.log1p,
+    "logaddexp": quick.logaddexp,
+}
 
 _same: Callable[[Any], Any] = lambda x: x
 
@@ -139,17 +144,12 @@ def with_algebra(program: Program) -> Callable[..., list[Any]]:
     editor = Editor(in_layers(with_constants_folded(program)))
     sweep(editor, ALGEBRA, History())
     program = with_constants_folded(editor.program)
-    exposed, quicker = (
-        _before_jumps(program),
-        {"log": quick.log, "log1p": quick.log1p, "logaddexp": quick.logaddexp},
-    )
-
-    breaks = _breaks_in_patchwork(program)
+    exposed, breaks = _before_jumps(program), _breaks_in_patchwork(program)
 
     def binder(step: JaxprEqn, operands: list[Any]) -> list[Any]:
         if step in breaks:
             return stored(*bind(step, operands) * 2)[:1]
-        function, result = quicker.get(step.primitive.name), step.outvars[0]
+        function, result = _QUICKER.get(step.primitive.name), step.outvars[0]
         if function and result not in exposed and is_float(result.aval):
             return [function(*operands)]
         return bind(step, operands)

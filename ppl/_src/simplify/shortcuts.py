@@ -11,12 +11,11 @@ from collections.abc import Callable, Sequence
 from typing import Any
 
 import jax
-import jax.numpy as jnp
 from jax import lax
-from jax.custom_derivatives import SymbolicZero
 from jax.extend.core import JaxprEqn, jaxpr_as_fun
 
 from ppl._src.analysis.owners import is_shortcut
+from ppl._src.ir.gradients import with_gradient
 from ppl._src.ir.matching import vocabulary
 from ppl._src.ir.primitives import is_float
 from ppl._src.ir.program import Program, bind
@@ -50,14 +49,10 @@ def with_test_first(program: Program, finish: Callable[..., Any] | None) -> Call
 
 def _switch(cases: Sequence[Callable[..., Any]]) -> Callable[..., Any]:
     """`lax.switch` between scalar functions, whose derivative is the gradient of the case that is picked."""
-    function = jax.custom_jvp(lambda index, *inputs: lax.switch(index, cases, *inputs))
 
-    def derivative(primals: tuple[Any, ...], tangents: tuple[Any, ...]) -> tuple[Any, Any]:
-        (index, *inputs), changes = primals, tangents[1:]
-        moving = [i for i, change in enumerate(changes) if not isinstance(change, SymbolicZero)]
-        value, slopes = lax.switch(index, [jax.value_and_grad(case, moving) for case in cases], *inputs)
-        terms = (jnp.sum(slope * changes[i]).real.astype(value.dtype) for i, slope in zip(moving, slopes))
-        return value, sum(terms, jnp.zeros_like(value))
+    def with_slopes(moving: list[int], index: Any, *inputs: Any) -> Any:
+        return lax.switch(
+            index, [jax.value_and_grad(case, [i - 1 for i in moving]) for case in cases], *inputs
+        )
 
-    function.defjvp(derivative, symbolic_zeros=True)
-    return function
+    return with_gradient(lambda index, *inputs: lax.switch(index, cases, *inputs), with_slopes)

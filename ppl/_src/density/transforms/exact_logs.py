@@ -11,11 +11,13 @@ from jax.extend.core import JaxprEqn
 from ppl._src.density.model import Model, is_computed
 from ppl._src.density.transforms.gates import SPREADING
 from ppl._src.density.transforms.links import SAME, finished_log, from_logs
+from ppl._src.ir import compat
 from ppl._src.ir.flatten import Builder
 from ppl._src.ir.markers import draw_p
 from ppl._src.ir.rewriting import Offer
 from ppl._src.simplify.blends import Blend
 from ppl._src.simplify.chances import may_saturate, steps_behind
+from ppl._src.special.smooth import SMOOTH
 
 _SCALING = (*SAME, *SPREADING, "mul", "div", "concatenate", "stack")
 
@@ -23,6 +25,8 @@ _SCALING = (*SAME, *SPREADING, "mul", "div", "concatenate", "stack")
 def exact_log(model: Model, equation: JaxprEqn) -> Offer:
     """`log(p)` or `log1p(-p)`, unless the way back to a draw may lead through it."""
     (var,), (result,), builder = equation.invars, equation.outvars, Builder()
+    if SMOOTH in compat.name_stack_of(equation)[0] and model.graph.is_static(var):
+        return None  # a prior's constant, which its own formula keeps exact
     if not may_saturate(steps_behind(model.graph, var), only_curves=True):
         return None
     if _leads_back(model, equation):
@@ -48,6 +52,8 @@ def exact_log(model: Model, equation: JaxprEqn) -> Offer:
 def exact_complement(model: Model, equation: JaxprEqn) -> Offer:
     """`1 - p` as a factor of a law's parameter, such as a beta's shape, keeps its digits however small."""
     (one, var), (result,), builder = equation.invars, equation.outvars, Builder()
+    if model.graph.origin(one, (*SAME, *SPREADING)) in model.graph.producer:
+        return None  # finding its value would cost compilations
     if model.value_of(one) != 1 or var.aval.shape != result.aval.shape or _leads_back(model, equation):
         return None
     scaled = model.downstream([result], lambda step: step.primitive.name in _SCALING)

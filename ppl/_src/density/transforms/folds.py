@@ -85,12 +85,12 @@ class Folded(Measure):
         if self._is_nested(at):
             return self._scored_together(y, at)
         if not part.has_atoms:
-            side = lambda sign: self.whole.scored(y, at, {self.fold.result: sign})
-            both, mirrors = lambda: log_add(side(1), side(-1)), self._mirrors(at)
+            on_side = lambda sign: self.whole.scored(y, at, {self.fold.result: sign})
+            both, mirrors = lambda: log_add(on_side(1), on_side(-1)), self._mirrors(at)
             if mirrors is True or not has_many(self.aval):
                 return both()
             with jax.named_scope(SHORTCUT):  # few exponents are even numbers
-                return lax.cond(jnp.any(mirrors), both, lambda: side(1))
+                return lax.cond(jnp.any(mirrors), both, lambda: on_side(1))
         # The fold's slope may be infinite at an atom, which takes no Jacobian.
         is_mass, own = at_atom(y, self.atoms(y, at))[0], self.only_own(at)
         plain = jnp.where(is_mass, lax.stop_gradient(self.fold(ODD_FRACTION, own)), y)

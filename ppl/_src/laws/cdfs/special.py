@@ -31,6 +31,7 @@ from ppl._src.special.normal import (
     log_normal_cdf,
 )
 from ppl._src.special.saddle import log_beta
+from ppl._src.special.smooth import smooth
 
 
 def _mean_over(function: Callable[[Any], Any], width: Any) -> Any:
@@ -40,6 +41,7 @@ def _mean_over(function: Callable[[Any], Any], width: Any) -> Any:
     return (values * (weights / 2).astype(width.dtype)).sum(0)
 
 
+@smooth
 def log_normal_mass(low: Any, high: Any) -> Any:
     """log(ndtr(high) - ndtr(low)): in the nearer tail, or by quadrature where the two would cancel."""
     mirrored = low > 0
