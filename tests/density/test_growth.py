@@ -51,7 +51,8 @@ def test_the_distribution_function_of_nested_folds():
     assert np.exp(ppl.log_cdf(sampler)(0.2, 1.0)) == pytest.approx(float((draws <= 0.2).mean()), abs=0.005)
 
 
-def test_a_python_loop_of_hidden_normals():
+@pytest.mark.parametrize("is_compiled", [False, pytest.param(True, marks=pytest.mark.sweep)])
+def test_a_python_loop_of_hidden_normals(is_compiled):
     def density(steps):
         def sampler(key, phi):
             state, seen = 1.0, []
@@ -68,6 +69,9 @@ def test_a_python_loop_of_hidden_normals():
     law = stats.multivariate_normal(0.9 ** (times + 1), loadings @ loadings.T + 0.25 * np.eye(24))
     assert density(24)(0.9) == pytest.approx(law.logpdf(np.sin(times)), rel=1e-12)
     assert size_of(density(24), 0.9) < 2.2 * size_of(density(12), 0.9)
+    if is_compiled:  # XLA may repeat a chain of steps in each of its readers
+        lines = lambda steps: jax.jit(jax.grad(density(steps))).lower(0.9).compile().as_text().count("\n")
+        assert lines(72) < 2.2 * lines(36)
 
 
 def test_a_python_loop_with_a_diffuse_start_in_float32(float32):

@@ -2,18 +2,20 @@
 
 import jax
 import jax.numpy as jnp
+import mpmath
 import numpy as np
 import pytest
-from benchmarks.catalogue.groups import FAMILIES
 from jax import lax, random
 from scipy import stats
 
 import ppl
 from benchmarks.catalogue import censored, elementwise, kalman, mixed, regression, series
+from benchmarks.catalogue.groups import FAMILIES
 from benchmarks.rows import derived, simulated
 from ppl._src.ir.matching import vocabulary
 from ppl._src.simplify.passes import simplified
 from ppl._src.special import quick
+from ppl._src.special.logarithms import log_complement
 
 ROWS = 2 * quick.LARGE
 X = np.random.default_rng(0).normal(size=(ROWS, 3))
@@ -45,6 +47,41 @@ def test_a_rewrite_keeps_the_value_and_the_slope(function, gone):
     assert gone not in vocabulary(jax.make_jaxpr(simplified(function))(X).eqns)
     both = lambda f: jax.jit(lambda x: jax.jvp(f, [x], [x[::-1]]))(np.abs(X))
     np.testing.assert_allclose(both(simplified(function)), both(function), rtol=1e-12, atol=1e-14)
+
+
+def test_logaddexp_keeps_its_ends_and_its_curvature():
+    ends = np.array([-np.inf, -800, -1e-3, 0, 2, 800, np.inf, np.nan])
+    a, b = np.meshgrid(ends, ends)
+    with np.errstate(invalid="ignore"):
+        np.testing.assert_allclose(jax.jit(quick.logaddexp)(a, b), np.logaddexp(a, b), rtol=1e-15)
+    np.testing.assert_allclose(
+        jax.hessian(lambda x: quick.logaddexp(*x))(np.zeros(2)), 0.5 * np.eye(2) - 0.25
+    )
+
+
+@pytest.mark.parametrize("dtype", [np.float32, np.float64])
+def test_the_log_of_a_complement_keeps_its_digits(dtype, optimised):
+    log_p = -np.geomspace(1e-30, 80, ROWS).astype(dtype)
+    with mpmath.workdps(80):
+        exact = [(mpmath.log(-mpmath.expm1(x)), -1 / mpmath.expm1(-x)) for x in log_p.tolist()]
+    found = jax.jit(jax.vmap(jax.value_and_grad(log_complement)))(log_p)
+    np.testing.assert_allclose(found, np.array(exact, float).T, rtol=8 * np.finfo(dtype).eps)
+    np.testing.assert_allclose(jax.jit(log_complement)(log_p), found[0], rtol=8 * np.finfo(dtype).eps)
+
+
+@pytest.mark.parametrize("power", [2.0, 3.0, 0.7])
+def test_a_large_power_takes_a_second_preimage_only_if_it_is_even(power):
+    sampler = lambda key, power: (0.3 + random.normal(key, (ROWS,))) ** power
+    y = np.geomspace(1e-200, 30, ROWS)
+
+    def by_hand(y, exponent):
+        root = y ** (1 / exponent)
+        own, mirrored = (jax.scipy.stats.norm.logpdf(x, 0.3) for x in (root, -root))
+        sides = jnp.logaddexp(own, mirrored) if power == 2 else own
+        return (sides - jnp.log(exponent) + (1 / exponent - 1) * jnp.log(y)).sum()
+
+    ours, theirs = (jax.jit(jax.value_and_grad(f, 1))(y, power) for f in (ppl.log_prob(sampler), by_hand))
+    np.testing.assert_allclose(ours, theirs, rtol=1e-13)
 
 
 def test_a_sum_of_repeated_terms_is_a_product():

@@ -460,3 +460,20 @@ def test_a_vague_intercept_on_data_far_from_zero_in_float32(float32, is_traced):
     covariance = 1e6 + 9 * np.equal.outer(group, group) + 1.01**2 * np.eye(600)
     expected = -0.5 * (np.linalg.slogdet(2 * np.pi * covariance)[1] + y @ np.linalg.solve(covariance, y))
     assert ppl.log_prob(sampler)(y, group) == pytest.approx(expected, abs=0.02)
+
+
+def test_every_derivative_of_random_effects_is_that_of_the_dense_law():
+    group, y = np.arange(60) % 7, np.sin(np.arange(60.0))
+
+    def sampler(key, scale, group):
+        first, second = random.split(key)
+        return (scale * random.normal(first, (7,)))[group] + scale**2 * random.normal(second, (60,))
+
+    def dense(scale):
+        covariance = scale**2 * (group == group[:, None]) + scale**4 * np.eye(60)
+        return jax.scipy.stats.multivariate_normal.logpdf(y, np.zeros(60), covariance)
+
+    derived = lambda scale: ppl.log_prob(sampler)(y, scale, group)
+    for transforms in ([jax.grad, jax.grad], [jax.jacfwd, jax.grad, jax.jacfwd]):
+        ours, theirs = (functools.reduce(lambda f, t: t(f), transforms, f) for f in (derived, dense))
+        assert jax.jit(ours)(0.8) == pytest.approx(float(jax.jit(theirs)(0.8)), rel=1e-9)
