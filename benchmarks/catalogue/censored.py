@@ -11,6 +11,7 @@ from benchmarks.catalogue.common import (
     SLOPES,
     Entry,
     covariates,
+    log_normal_between,
     normal_sum,
     safe_log,
     sum_unless,
@@ -134,5 +135,14 @@ def detection_limit():
     return Entry("Gumbel above a detection limit", sampler, by_hand, (SLOPES, 0.7), (covariates(),))
 
 
-TUNED = powered_exponential, tobit, hurdle, log_logistic, censored_log_normal, whole_days
-HELD_OUT = truncated_regression, rounded_logistic, detection_limit
+def whole_amounts():
+    def by_hand(p, y, x):
+        low, high = ((safe_log(edge) - x @ p[0]) / p[1] for edge in (y - 1, y))
+        return sum_unless((y < 1) | (y != jnp.ceil(y)), log_normal_between(jnp.where(y > 1, low, -1e3), high))
+
+    sampler = lambda key, p, x: jnp.ceil(jnp.exp(x @ p[0] + p[1] * random.normal(key, (ROWS,))))
+    return Entry("log-normal, rounded up", sampler, by_hand, (SLOPES, 1.2), (covariates(),))
+
+
+TUNED = powered_exponential, tobit, hurdle, log_logistic, censored_log_normal, whole_days, rounded_logistic
+HELD_OUT = truncated_regression, whole_amounts, detection_limit

@@ -5,6 +5,7 @@ from typing import Any, NamedTuple
 
 import jax.numpy as jnp
 import numpy as np
+from jax.scipy.special import log_ndtr
 
 ROWS, STEPS = 100_000, 10_000
 LOG_ROOT_2_PI = np.log(2 * np.pi) / 2
@@ -34,3 +35,10 @@ def sum_unless(outside: Any, terms: Any) -> Any:
 
 def safe_log(y: Any) -> Any:
     return jnp.log(jnp.where(y > 0, y, 1))
+
+
+def log_normal_between(low: Any, high: Any) -> Any:
+    """By the nearer tail."""
+    is_upper = low + high > 0
+    small, large = log_ndtr(jnp.where(is_upper, -high, low)), log_ndtr(jnp.where(is_upper, -low, high))
+    return large + jnp.log(-jnp.expm1(small - large))

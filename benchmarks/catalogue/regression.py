@@ -11,6 +11,7 @@ from benchmarks.catalogue.common import (
     SLOPES,
     Entry,
     covariates,
+    log_normal_between,
     normal_sum,
     safe_log,
     sum_unless,
@@ -120,5 +121,14 @@ def ordered_logit():
     return Entry("ordered logit", sampler, by_hand, (SLOPES, np.array([-1.0, 0.2, 1.1])), (covariates(),))
 
 
-TUNED = linear, heteroscedastic, logistic, poisson, gamma, beta, negative_binomial, probit
-HELD_OUT = median, binomial, ordered_logit
+def ordered_probit():
+    def by_hand(p, y, x):
+        eta, cuts = x @ p[0], jnp.r_[-1e3, p[1], 1e3]
+        return sum_unless((y < 0) | (y > len(p[1])), log_normal_between(cuts[y] - eta, cuts[y + 1] - eta))
+
+    sampler = lambda key, p, x: jnp.digitize(x @ p[0] + random.normal(key, (ROWS,)), p[1])
+    return Entry("ordered probit", sampler, by_hand, (SLOPES, np.array([-1.0, 0.2, 1.1])), (covariates(),))
+
+
+TUNED = linear, heteroscedastic, logistic, poisson, gamma, beta, negative_binomial, probit, ordered_logit
+HELD_OUT = median, binomial, ordered_probit
