@@ -2,7 +2,7 @@
 PYTHON ?= python3
 VENV ?= .venv
 # `make test` runs one in this many of the cases of a sweep.
-EVERY ?= 4
+EVERY ?= 8
 BIN := $(VENV)/bin
 # Packages are installed uncompiled, which is quicker, so Python must be free to cache what it imports.
 unexport PYTHONDONTWRITEBYTECODE

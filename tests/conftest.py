@@ -26,12 +26,12 @@ compile_quickly(True)
 
 
 def pytest_addoption(parser):
-    parser.addoption("--every", type=int, default=4, help="of a sweep's cases, those not marked `sweep`")
+    parser.addoption("--every", type=int, default=8, help="of a sweep's cases, those not marked `sweep`")
 
 
 @pytest.hookimpl(tryfirst=True)
 def pytest_collection_modifyitems(config, items):
-    """A test of over three cases is a sweep: `make test` runs every fourth, and `make test-all` the rest."""
+    """A test of over three cases is a sweep: `make test` runs one in eight, and `make test-all` the rest."""
     cases = collections.defaultdict(list)
     for item in items:
         cases[item.nodeid.partition("[")[0]].append(item)

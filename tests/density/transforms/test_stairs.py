@@ -1,5 +1,8 @@
 """Rounding and thresholds."""
 
+import functools
+
+import jax
 import jax.numpy as jnp
 import mpmath
 import numpy as np
@@ -121,3 +124,26 @@ def test_far_and_narrow_cells_keep_their_digits(float32):
 def test_a_value_that_is_read_again_is_refused():
     with pytest.raises(ppl.NoDensityError, match=r"test_stairs.py:\d+"):
         ppl.log_prob(lambda key: (jnp.floor(x := random.normal(key)), jnp.floor(3 * x)))((0.0, 1.0))
+
+
+@pytest.mark.parametrize("dtype", [np.float32, np.float64])
+@pytest.mark.parametrize("is_logistic", [True, False])
+def test_cells_with_a_closed_form_keep_their_digits_when_narrow_or_far(is_logistic, dtype):
+    def sampler(key, log_scale):
+        draw = -random.logistic(key, (6,), dtype) if is_logistic else random.exponential(key, (6,), dtype)
+        return jnp.round(jnp.exp(log_scale) * draw)
+
+    def exact(k, log_scale):
+        beyond = lambda x: 1 / (1 + mpmath.exp(x)) if is_logistic else mpmath.exp(-max(x, 0))
+        low, high = (beyond((k + half) / mpmath.exp(log_scale)) for half in (-0.5, 0.5))
+        return mpmath.log(low - high)
+
+    y, logs = np.array([0, 1, 7, 3e5, 0, 40], dtype), np.array([14, 14, 0, 9, -3, -2], dtype)
+    terms = lambda logs: ppl.log_prob(sampler, reduce=False)(y, logs)
+    found = jax.jit(lambda logs: jax.jvp(terms, [logs], [jnp.ones_like(logs)]))(logs)
+    with mpmath.workdps(60):
+        rows = [
+            list(mpmath.diffs(functools.partial(exact, k), s, 1)) for k, s in zip(y.tolist(), logs.tolist())
+        ]
+    np.testing.assert_allclose(found, np.array(rows, float).T, rtol=64 * np.finfo(dtype).eps)
+    assert ppl.log_prob(sampler)(y + 0.5, logs) == -np.inf

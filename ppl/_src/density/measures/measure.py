@@ -23,7 +23,7 @@ from ppl._src.laws.derived import emit_draw
 from ppl._src.laws.law import ODD_FRACTION, Atom, Law, LogTails, Support, law_of, nearest_integer
 from ppl._src.laws.logspace import Pair, certain, log_add, log_between
 from ppl._src.laws.quantiles import searched
-from ppl._src.special.logarithms import from_one_tail
+from ppl._src.special.logarithms import from_one_tail, log_complement
 
 Values = Mapping[Any, Any]  # of the parameters, and of their `Size`s
 
@@ -31,6 +31,13 @@ Values = Mapping[Any, Any]  # of the parameters, and of their `Size`s
 _FLAT = {32: 0.03, 64: 0.001}  # a cell's mass over the tail beyond it, below which its density is integrated
 _NODES = (3 - math.sqrt(3)) / 6, (3 + math.sqrt(3)) / 6  # of Gauss's rule
 _TAIL_ERROR = 16  # in roundings
+
+
+def log_chance_within(first: Any, last: Any, wider: Any, rate: Any) -> Any:
+    """log(1 - exp(-rate w)), for the width w of a cell that may be endless or empty."""
+    is_endless = jnp.isinf(first) | jnp.isinf(last)
+    chance = log_complement(-rate * jnp.where(is_endless, 1, last - first + wider))
+    return jnp.where(is_endless, jnp.where(first < last, 0, -jnp.inf), chance)
 
 
 class Size(NamedTuple):
@@ -90,6 +97,10 @@ class Measure(abc.ABC):
         terms = jnp.where(is_limit, self.log_tails(y, at)[side], self.scored(y, at))
         return jnp.where(impossible & ~jnp.isnan(terms), -jnp.inf, terms)
 
+    def closed_mass(self, first: Any, last: Any, wider: Any, start: Pair, stop: Pair, at: Values) -> Any:
+        """`mass_between` by a formula in which nothing cancels; None if there is none."""
+        return None
+
     def mass_between(
         self,
         first: Any,
@@ -105,6 +116,8 @@ class Measure(abc.ABC):
         Where those would cancel, the density is integrated instead. The true gap is `wider` than the points
         show. If it `is_coarse`, the tails could not tell its ends apart, and the density must be flat.
         """
+        if (closed := self.closed_mass(first, last, wider, start, stop, at)) is not None:
+            return closed
         mass, smaller, width = log_between(start, stop), jnp.minimum(stop[0], start[1]), last - first + wider
         if self.is_discrete:
             return mass

@@ -19,7 +19,7 @@ from jax.extend.core import Var
 
 from ppl._src.analysis.owners import SHORTCUT
 from ppl._src.analysis.ranges import Ranges
-from ppl._src.density.measures.measure import Values
+from ppl._src.density.measures.measure import Values, log_chance_within
 from ppl._src.density.measures.pushforward import Pushforward
 from ppl._src.inversion.terms import overwritten
 from ppl._src.ir.graph import Graph
@@ -176,6 +176,12 @@ class ScaledExponential(PowerOfExponential):
         return (
             (below, above) if self.is_weibull else either(self._rate(at) > 0, (below, above), (above, below))
         )
+
+    def closed_mass(self, first: Any, last: Any, wider: Any, start: Pair, stop: Pair, at: Values) -> Any:
+        """A wait has no memory."""
+        if not self.is_weibull:
+            return None
+        return start[1] + log_chance_within(jnp.where(first > 0, first, 0), last, wider, self._rate(at))
 
 
 def specialised(noise: Pushforward, graph: Graph, ranges: Ranges) -> Pushforward:

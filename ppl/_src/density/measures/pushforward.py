@@ -16,6 +16,7 @@ from jax import lax
 from jax.extend.core import JaxprEqn, Var
 
 from ppl._src.analysis.intervals import Interval
+from ppl._src.analysis.linearity import is_affine
 from ppl._src.density.draws import (
     at_atom,
     for_each_call,
@@ -25,7 +26,7 @@ from ppl._src.density.draws import (
 )
 from ppl._src.density.inverted import Density
 from ppl._src.density.measures.maps import Map, Preimage
-from ppl._src.density.measures.measure import Measure, Size, Values
+from ppl._src.density.measures.measure import Measure, Size, Values, log_chance_within
 from ppl._src.density.model import Model
 from ppl._src.density.refusals import no_cdf
 from ppl._src.errors import Refusal
@@ -33,8 +34,9 @@ from ppl._src.ir.compat import vary_like
 from ppl._src.ir.primitives import is_float
 from ppl._src.ir.program import Program, bind, run
 from ppl._src.ir.source import location_of
+from ppl._src.laws.continuous import LOGISTIC
 from ppl._src.laws.discrete import FAILURES, FAILURES_OF_LOGS, GAMMA_POISSON, POISSON, POISSON_OF_LOG
-from ppl._src.laws.law import Atom, Law, law_of
+from ppl._src.laws.law import ODD_FRACTION, Atom, Law, law_of
 from ppl._src.laws.logspace import Pair, certain, either
 from ppl._src.laws.quantiles import searched
 
@@ -259,12 +261,22 @@ class Pushforward(Measure):
             found = rising if image.increasing else falling
         else:
             found = either(image.increasing, rising, falling)
-        first, last = (jnp.nan_to_num(end) / 2 for end in image.ends)
+        most = jnp.finfo(self.real).max
+        first, last = (jnp.clip(end, -most, most) / 2 for end in image.ends)
         found = either(outside & ~jnp.isnan(y), certain(y > first + last, self.real), found)
         if self.has_atoms:
             is_below = jnp.where(is_atom, not strict, self.map(self._base_ends(at)[0], self.only_own(at)) < y)
             found = either(image.is_point & ~jnp.isnan(y), certain(is_below, self.real), found)
         return either(image.fault, (jnp.nan, jnp.nan), found), is_coarse
+
+    def closed_mass(self, first: Any, last: Any, wider: Any, start: Pair, stop: Pair, at: Values) -> Any:
+        """A logistic's cell of width w has the mass F(last) S(first) (1 - exp(-w)), under any affine map."""
+        own = {self.map.source, *(step.outvars[0] for step in self.map.steps)}
+        is_line = all(is_affine(step, own) and is_float(step.outvars[0].aval) for step in self.map.steps)
+        if self.base is not LOGISTIC or not is_line:
+            return None
+        rate = jnp.exp(self.map.inverse(ODD_FRACTION, self.only_own(at)).ildj)
+        return stop[0] + start[1] + log_chance_within(first, last, wider, rate)
 
     def quantile(self, wanted: Pair, at: Values) -> Any:
         if self.map.is_identity:
