@@ -66,14 +66,14 @@ def _machines(results: Results) -> list[str]:
 
 
 def _summary(results: Results) -> list[str]:
-    """For each half of the catalogue, its ratios in brief."""
-    lines = ["| half | time: geometric mean | median | worst | compile: median | worst |", "|---" * 6 + "|"]
-    for half in ("untuned", "tuned"):
-        if rows := rows_of(results, half):
+    """For each group of the catalogue, its ratios in brief."""
+    lines = ["| group | time: geometric mean | median | worst | compile: median | worst |", "|---" * 6 + "|"]
+    for group in ("untuned", "tuned"):
+        if rows := rows_of(results, group):
             times = [row.ratio for row in rows]
             compiles = [row.compiling[0] / row.compiling[1] for row in rows if row.compiling]
             figures = geometric_mean(times), median(times), max(times), median(compiles), max(compiles)
-            lines.append(f"| {half}, {len(rows)} densities | {' | '.join(f'{x:.2f}' for x in figures)} |")
+            lines.append(f"| {group}, {len(rows)} densities | {' | '.join(f'{x:.2f}' for x in figures)} |")
     return lines
 
 

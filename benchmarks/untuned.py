@@ -2,5 +2,5 @@
 
 from benchmarks.catalogue.groups import cases
 
-TITLE = "Densities: held out"
+TITLE = "Densities: untuned"
 CASES = cases(are_tuned=False)

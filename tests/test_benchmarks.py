@@ -48,7 +48,7 @@ def test_stored_results_fill_the_page_and_leave_its_text(tmp_path):
     assert (tmp_path / "chart.png").read_bytes().startswith(b"\x89PNG")
 
 
-def test_the_summary_keeps_the_halves_apart():
+def test_the_summary_keeps_the_groups_apart():
     rows = [dataclasses.asdict(Row("w", "p", ours, 1.0, compiling=(ours, 0.5))) for ours in (0.25, 2.0, 2.0)]
     text = page.filled(page.PAGE.read_text(), {"untuned/a": {"rows": rows}, "tuned/a": {"rows": rows[:1]}})
     assert "| untuned, 3 densities | 1.00 | 2.00 | 2.00 | 4.00 | 4.00 |" in text

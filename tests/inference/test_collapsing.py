@@ -7,7 +7,7 @@ import numpy as np
 import numpyro.distributions as nd
 import pytest
 from jax import lax, random
-from scipy import stats
+from scipy import special, stats
 
 import ppl
 from ppl._src.inference.collapsing import collapse_of
@@ -131,6 +131,20 @@ def test_a_conjugate_draw_has_its_exact_conditional(name, is_wide):
     with jax.enable_x64(is_wide):
         places = law.cdf(value_of(conditional_draws(plan_of(body, y))))
     assert stats.kstest(places, "uniform").pvalue.min() > 1e-3 / SIZE
+
+
+@pytest.mark.sweep
+def test_a_dirichlet_draw_has_its_exact_conditional(float32):
+    counts = np.random.default_rng(0).multinomial(
+        np.geomspace(1, 1e5, SIZE).astype(int), [0.5, 0.4999, 0.0001]
+    )
+    body = lambda a, b, t: random.multinomial(
+        b, counts.sum(1), random.dirichlet(a, t * jnp.ones(3) / 2, (SIZE,))
+    )
+    odds = conditional_draws(plan_of(body, counts)).reshape(DRAWS, SIZE, 2)
+    shares, shapes = special.softmax(np.pad(odds, [(0, 0), (0, 0), (0, 1)]), -1), counts + 0.5
+    places = stats.beta(shapes, shapes.sum(1, keepdims=True) - shapes).cdf(shares)
+    assert stats.kstest(places, "uniform").pvalue.min() > 1e-3 / shapes.size
 
 
 @pytest.mark.parametrize(

@@ -27,6 +27,7 @@ from ppl._src.ir.primitives import Kind, traits_of
 from ppl._src.ir.rewriting import History
 from ppl._src.ir.stage import numpy_promotion
 from ppl._src.laws.continuous import BETA, CHI_SQUARE, EXPONENTIAL, GAMMA
+from ppl._src.laws.multivariate import DIRICHLET
 
 MIN_SIZE = 16  # elements of a draw; fewer do not repay a second derivation
 _MAX_CANDIDATES = 16
@@ -156,7 +157,7 @@ def _is_conjugate(conditional: Conjugate) -> bool:
     if all(change.phase != phases.CONJUGATE.name for change in history.changes):
         return False
     position = rng.uniform(-1, 1, rest.size).astype(rest.dtype)
-    places = rng.uniform(-1, 1, (2, *conditional.draw.shape)).astype(rest.dtype)
+    places = rng.uniform(-1, 1, (2, *conditional.whole.shapes[conditional.draw])).astype(rest.dtype)
     read = compiled_quickly(conditional.parameters, position, places[0])
     first, second = (np.array(read(position, u)) for u in places)
     slack = np.finfo(rest.dtype).eps ** 0.5 * np.abs(first).sum(0)
@@ -181,7 +182,8 @@ def _collapses(whole: Target, least: int) -> Iterator[list[Collapse]]:
                 Collapse(whole, Looped(rest), Gaussian(whole, rest, _with_noise(whole, draws) or ()))
             )
     yield plans
-    laws = BETA, GAMMA, EXPONENTIAL, CHI_SQUARE
+    laws = BETA, DIRICHLET, GAMMA, EXPONENTIAL, CHI_SQUARE
+
     for draw in [d for d in candidates if d.law in laws and len(whole.windows) > 1][:_MAX_ATTEMPTS]:
         if (rest := without([draw])) and _is_conjugate(conditional := Conjugate(whole, rest, draw)):
             yield [Collapse(whole, Looped(rest), conditional)]

@@ -5,7 +5,8 @@ of the data when w has mean m. If w0 is a draw from the prior, then w0 + f'(w0) 
 That is Matheron's rule; for a series it is the simulation smoother of Durbin and Koopman.
 
 Conjugate draws. In its sampler's coordinate u, a gamma's log conditional is a u - b exp(u), and a beta's is
-a u - (a + b) softplus(u). Two derivatives of the joint density give a and b.
+a u - (a + b) softplus(u). A Dirichlet's is the same, with a sum over a and u. Two derivatives of the joint
+density give a and b.
 """
 
 from __future__ import annotations
@@ -27,6 +28,7 @@ from ppl._src.ir.markers import draw_p
 from ppl._src.ir.program import Program, bind
 from ppl._src.ir.stage import numpy_promotion
 from ppl._src.laws.continuous import BETA
+from ppl._src.laws.multivariate import DIRICHLET
 from ppl._src.samplers.distributions import loggamma
 
 
@@ -97,6 +99,10 @@ class Conjugate:
         slope, curvature = jax.jvp(jax.grad(joint), [u], [jnp.ones_like(u)])
         if self.draw.law is BETA:
             return slope - curvature / nn.sigmoid(-u), -slope - curvature / nn.sigmoid(u)
+        if self.draw.law is DIRICHLET:
+            odds, total = nn.logsumexp(u, -1, keepdims=True), lambda x: x.sum(-1, keepdims=True)
+            b = -total(slope) - total(curvature) / nn.sigmoid(odds)
+            return slope - curvature / nn.sigmoid(-odds), jnp.broadcast_to(b, u.shape)
         return slope - curvature, -curvature * jnp.exp(-u)
 
     def __call__(self, key: Any, position: Any) -> dict[Draw, Any]:
@@ -104,7 +110,8 @@ class Conjugate:
             a, b = self.parameters(position, state[0])
             return jnp.where((a > 0) & (b > 0), jnp.log(a / b), state[0] - jnp.sign(b - a) * 4), a, b
 
-        zeros, keys = jnp.zeros(self.draw.shape, self.whole.dtype), jax.random.split(key)
+        zeros, keys = jnp.zeros(self.whole.shapes[self.draw], self.whole.dtype), jax.random.split(key)
         _, a, b = lax.fori_loop(0, 3 if zeros.dtype == jnp.float32 else 2, nearer, (zeros,) * 3)
-        below = loggamma(keys[1], b, dtype=b.dtype) if self.draw.law is BETA else jnp.log(b)
+        b = b[..., :1] if self.draw.law is DIRICHLET else b
+        below = loggamma(keys[1], b, dtype=b.dtype) if self.draw.law in (BETA, DIRICHLET) else jnp.log(b)
         return {self.draw: loggamma(keys[0], a, dtype=a.dtype) - below}
