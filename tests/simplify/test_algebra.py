@@ -84,6 +84,18 @@ def test_a_large_power_takes_a_second_preimage_only_if_it_is_even(power):
     np.testing.assert_allclose(ours, theirs, rtol=1e-13)
 
 
+def test_a_nan_under_a_large_power_stays_nan(optimised):
+    y = np.r_[np.nan, np.full(ROWS - 1, 0.5)]
+    sampler = lambda key, shape: random.weibull_min(key, 2.0, shape, y.shape)
+    assert np.isnan([ppl.log_prob(sampler)(y, 0.5), ppl.inverse(lambda x: x**5)(y)[0]]).all()
+
+
+@pytest.mark.parametrize(("dtype", "subnormal"), [(np.float32, 1e-40), (np.float64, 1e-310)])
+def test_a_subnormal_in_a_sample_is_zero_to_every_test(dtype, subnormal, optimised):
+    y = np.r_[subnormal, np.full(49, 0.5)].astype(dtype)
+    assert ppl.log_prob(lambda key, m: jnp.exp(m + random.normal(key, y.shape, dtype)))(y, 1.0) == -np.inf
+
+
 def test_a_sum_of_repeated_terms_is_a_product():
     function = simplified(lambda x: jnp.broadcast_to(x, (10**6, 10**6, 3)).sum())
     assert function(X[0]) == pytest.approx(1e12 * X[0].sum())

@@ -50,6 +50,13 @@ def _overwritten_jvp(primals: tuple[Any, ...], tangents: tuple[Any, ...]) -> tup
     return result, jnp.zeros_like(result) + tangents[2]
 
 
+def flushed(values: Any) -> jax.Array:
+    """With zero for a subnormal, which a CPU may take for zero in one test and not in the next."""
+    return overwritten(
+        jnp.abs(values) < np.finfo(np.float64 if values.dtype.itemsize > 4 else np.float32).tiny, 0, values
+    )
+
+
 def collapsed(terms: Terms) -> Any:
     """The sum as one array, broadcast no further than its terms are."""
     return functools.reduce(jnp.add, sorted(terms, key=np.size)) if terms else 0.0

@@ -32,9 +32,11 @@ def has_many(array: Any) -> bool:
 def _from_arithmetic(x: Any, x_minus_one: Any) -> Any:
     # The division makes XLA store the result, as it would a logarithm. The `where` keeps a sum from taking
     # in the arithmetic, which it would interpret slowly.
-    is_plain = (x >= np.finfo(x.dtype).tiny) & (x < np.inf)
+    tiny = np.finfo(x.dtype).tiny
+    is_plain = (x >= tiny) & (x < np.inf)
     log = log_near_one(jnp.abs(x), x_minus_one) / jnp.where(is_plain, 1, 0.0)
-    return jnp.where(is_plain, log, jnp.where(x > 1, x, jnp.where(x >= 0, -np.inf, np.nan)))
+    is_zero = jnp.abs(x) < tiny  # XLA would take `x >= 0` for granted of an absolute value, even a NaN
+    return jnp.where(is_plain, log, jnp.where(x > 1, x, jnp.where(is_zero, -np.inf, np.nan)))
 
 
 def _primitive(plain: Callable[[Any], Any], shift: int) -> Primitive:
