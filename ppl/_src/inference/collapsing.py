@@ -183,7 +183,6 @@ def _collapses(whole: Target, least: int) -> Iterator[list[Collapse]]:
             )
     yield plans
     laws = BETA, DIRICHLET, GAMMA, EXPONENTIAL, CHI_SQUARE
-
     for draw in [d for d in candidates if d.law in laws and len(whole.windows) > 1][:_MAX_ATTEMPTS]:
         if (rest := without([draw])) and _is_conjugate(conditional := Conjugate(whole, rest, draw)):
             yield [Collapse(whole, Looped(rest), conditional)]

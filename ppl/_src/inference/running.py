@@ -99,7 +99,6 @@ def over_draws(
     # A loop and not `vmap`: a solver upstream may need a matrix for each draw.
     many = lambda key, indices, rows: jax.lax.map(lambda pair: one(key, *pair), (indices, rows))
     starts = range(0, count, batch)
-
     rows = jax.tree.map(lambda x: jax.ShapeDtypeStruct((batch, *x.shape), x.dtype), row)
     run = compiled(many, key, np.zeros(batch, np.uint32), rows, calls=len(starts))
 

@@ -52,9 +52,8 @@ def _overwritten_jvp(primals: tuple[Any, ...], tangents: tuple[Any, ...]) -> tup
 
 def flushed(values: Any) -> jax.Array:
     """With zero for a subnormal, which a CPU may take for zero in one test and not in the next."""
-    return overwritten(
-        jnp.abs(values) < np.finfo(np.float64 if values.dtype.itemsize > 4 else np.float32).tiny, 0, values
-    )
+    tiny = np.finfo(np.float64 if values.dtype == np.float64 else np.float32).tiny
+    return overwritten(jnp.abs(values) < tiny, 0, values)
 
 
 def collapsed(terms: Terms) -> Any:

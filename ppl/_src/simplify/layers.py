@@ -8,7 +8,6 @@ from __future__ import annotations
 import collections
 import functools
 from collections.abc import Sequence
-from typing import Any
 
 import jax.numpy as jnp
 from jax import lax
@@ -53,7 +52,7 @@ def _can_split(step: JaxprEqn, axis: int) -> bool:
 
 
 def _splits(program: Program) -> dict[JaxprEqn, int]:
-    """The steps whose result is only ever read in layers along one axis, in order, with that axis."""
+    """The steps whose result is only ever read in layers along one axis, with that axis."""
     wanted: dict[Var, set[int | None]] = collections.defaultdict(
         set, {var: {None} for var in program.outputs}
     )
@@ -69,8 +68,17 @@ def _splits(program: Program) -> dict[JaxprEqn, int]:
     return found
 
 
-def _without(sizes: Sequence[Any], axis: int) -> tuple[Any, ...]:
-    return (*sizes[:axis], *sizes[axis + 1 :])
+def _split(builder: Builder, step: JaxprEqn, axis: int, operands: Sequence[list[Var]]) -> list[Var]:
+    """The layers of the step's result. An operand with one layer serves them all."""
+    if step.primitive.name in ("concatenate", "stack"):
+        return [layer for own in operands for layer in own]
+    whole, params = step.outvars[0].aval, step.params
+    aval = whole.update(shape=(*whole.shape[:axis], *whole.shape[axis + 1 :]))
+    if step.primitive.name == "broadcast_in_dim":
+        kept = tuple(to - (to > axis) for to in params["broadcast_dimensions"] if to != axis)
+        params = params | {"shape": aval.shape, "broadcast_dimensions": kept, "sharding": None}
+    rows = ([own[i % len(own)] for own in operands] for i in range(whole.shape[axis]))
+    return [builder.emit(step.primitive, row, params, aval, step.source_info) for row in rows]
 
 
 def in_layers(program: Program) -> Program:
@@ -87,27 +95,8 @@ def in_layers(program: Program) -> Program:
     for step in program.equations:
         result, name = step.outvars[0], step.primitive.name
         if (axis := splits.get(step)) is not None:
-            operands, params = (
-                [layers(var, _axis_before(step, axis), step) for var in step.invars],
-                step.params,
-            )
-            aval = result.aval.update(shape=_without(result.aval.shape, axis))
-            if name == "broadcast_in_dim":
-                kept = tuple(to - (to > axis) for to in params["broadcast_dimensions"] if to != axis)
-                params = params | {"shape": aval.shape, "broadcast_dimensions": kept, "sharding": None}
-            made[result, axis] = (
-                [layer for own in operands for layer in own]
-                if name in ("concatenate", "stack")
-                else [
-                    builder.emit(
-                        step.primitive,
-                        [own[i % len(own)] for own in operands],
-                        params,
-                        aval,
-                        step.source_info,
-                    )
-                    for i in range(result.aval.shape[axis])
-                ]
+            made[result, axis] = _split(
+                builder, step, axis, [layers(v, _axis_before(step, axis), step) for v in step.invars]
             )
         elif (axis := _short_axis(step)) is not None:
             combined = lambda *xs, name=name: functools.reduce(_REDUCERS[name], xs)

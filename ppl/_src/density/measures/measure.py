@@ -10,6 +10,7 @@ from collections.abc import Container, Mapping, Sequence
 from typing import Any, NamedTuple
 
 import jax.numpy as jnp
+import numpy as np
 from jax.extend.core import JaxprEqn, Var
 
 from ppl._src.analysis.ranges import Interval
@@ -28,8 +29,7 @@ from ppl._src.special.logarithms import from_one_tail, log_complement
 Values = Mapping[Any, Any]  # of the parameters, and of their `Size`s
 
 
-_FLAT = {32: 0.03, 64: 0.001}  # a cell's mass over the tail beyond it, below which its density is integrated
-_NODES = (3 - math.sqrt(3)) / 6, (3 + math.sqrt(3)) / 6  # of Gauss's rule
+_FLAT = math.log(0.03)  # of a cell's mass over the tail beyond it, below which its density is integrated
 _TAIL_ERROR = 16  # in roundings
 
 
@@ -121,22 +121,21 @@ class Measure(abc.ABC):
         mass, smaller, width = log_between(start, stop), jnp.minimum(stop[0], start[1]), last - first + wider
         if self.is_discrete:
             return mass
-        info = jnp.finfo(self.real)
-        flat = math.log(_FLAT[info.bits])
-        is_narrow = ((mass - smaller < flat) | is_coarse) & jnp.isfinite(width) & (width > 0)
+        is_narrow = ((mass - smaller < _FLAT) | is_coarse) & jnp.isfinite(width) & (width > 0)
         for atom in self.atoms(jnp.where(is_narrow, first, ODD_FRACTION), at) if self.has_atoms else ():
             is_narrow &= ~(atom.present & (atom.place >= first) & (atom.place <= last))
         first, last = jnp.where(is_narrow, first, ODD_FRACTION), jnp.where(is_narrow, last, 1)
-        width, terms = (
-            jnp.where(is_narrow, width, 1),
-            (self.scored(first + (last - first) * x, at) for x in _NODES),
+        width, info = jnp.where(is_narrow, width, 1), jnp.finfo(self.real)
+        terms = (
+            self.scored(first + (last - first) * (1 + node) / 2, at) + math.log(weight / 2)
+            for node, weight in np.transpose(np.polynomial.legendre.leggauss(1 + info.bits // 32)).tolist()
         )
-        integral = log_add(*terms) + jnp.log(width / len(_NODES))
+        integral = log_add(*terms) + jnp.log(width)
         # A density may jump or bend within the cell. Then the integral strays further than the tails can.
         roundings = (1 + jnp.abs(smaller)) * jnp.exp(smaller - integral) + jnp.abs(last) / width
         strays = jnp.abs(jnp.expm1(mass - integral)) > _TAIL_ERROR * info.eps * roundings
         if is_coarse is not False:
-            integral = jnp.where(is_coarse & (integral - smaller > flat), jnp.nan, integral)
+            integral = jnp.where(is_coarse & (integral - smaller > _FLAT), jnp.nan, integral)
         return jnp.where(is_narrow & (is_coarse | ~strays), integral, mass)
 
     @property

@@ -45,7 +45,8 @@ class Propagation:
 
     def join(self, sources: Sequence[Var], is_dense: bool) -> Var:
         """Makes one source of these. If it `is_dense`, each form has one term for it, over all its draws."""
-        self._is_unrolled, sizes = True, [var.aval.size for var in sources]
+        self._is_unrolled = True
+        sizes = [var.aval.size for var in sources]
         joined, count = Var(sources[0].aval.update(shape=(sum(sizes),))), sum(sizes)
         for var, own in zip(sources, np.split(np.arange(count), np.cumsum(sizes)[:-1])):
             own, lead = own.reshape(*var.aval.shape, 1), (1,) * var.aval.ndim
