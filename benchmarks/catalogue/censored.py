@@ -144,5 +144,48 @@ def whole_amounts():
     return Entry("log-normal, rounded up", sampler, by_hand, (SLOPES, 1.2), (covariates(),))
 
 
-TUNED = powered_exponential, tobit, hurdle, log_logistic, censored_log_normal, whole_days, rounded_logistic
-HELD_OUT = truncated_regression, whole_amounts, detection_limit
+def assay():
+    def by_hand(p, y, x):
+        log_y = safe_log(y)
+        z = (log_y - x @ p[0]) / p[1]
+        terms = jnp.where(y > 0.5, -0.5 * z**2 - log_y - jnp.log(p[1]) - LOG_ROOT_2_PI, log_ndtr(z))
+        return sum_unless(y < 0.5, terms)
+
+    sampler = lambda key, p, x: jnp.maximum(jnp.exp(x @ p[0] + p[1] * random.normal(key, (ROWS,))), 0.5)
+    return Entry("log-normal above a detection limit", sampler, by_hand, (SLOPES, 0.7), (covariates(),))
+
+
+def censored_gompertz():
+    def sampler(key, p, x, end):
+        return jnp.minimum(jnp.log1p(p[0] * random.exponential(key, (ROWS,)) / jnp.exp(x @ p[1])) / p[0], end)
+
+    def by_hand(p, y, x, end):
+        eta = x @ p[1]
+        terms = jnp.where(y < end, eta + p[0] * y, 0) - jnp.exp(eta) * jnp.expm1(p[0] * y) / p[0]
+        return sum_unless((y < 0) | (y > end), terms)
+
+    return Entry("censored Gompertz", sampler, by_hand, (0.4, SLOPES), (covariates(), _follow_up()))
+
+
+def current_status():
+    def by_hand(p, y, x, end):
+        hazard = jnp.exp(p[0] * (jnp.log(end) - x @ p[1]))
+        return jnp.where(y, jnp.log(-jnp.expm1(-hazard)), -hazard).sum()
+
+    sampler = lambda key, p, x, end: jnp.exp(x @ p[1]) * random.weibull_min(key, 1.0, p[0], (ROWS,)) < end
+    return Entry("Weibull, seen at one visit", sampler, by_hand, (1.5, SLOPES), (covariates(), _follow_up()))
+
+
+HELD_OUT = assay, censored_gompertz, current_status
+TUNED = (
+    powered_exponential,
+    tobit,
+    hurdle,
+    log_logistic,
+    censored_log_normal,
+    whole_days,
+    truncated_regression,
+    rounded_logistic,
+    detection_limit,
+    whole_amounts,
+)

@@ -100,5 +100,39 @@ def half_cauchy():
     return Entry("half-Cauchy", lambda key, p: p * jnp.abs(random.cauchy(key, (ROWS,))), by_hand, 1.5)
 
 
-TUNED = log_normal, student, kumaraswamy, logit_normal, inverse_gamma, sinh_arcsinh
-HELD_OUT = gompertz, generalised_pareto, half_cauchy
+def rayleigh():
+    by_hand = lambda p, y: sum_unless(y <= 0, safe_log(y) - 0.5 * (y / p) ** 2) - 2 * ROWS * jnp.log(p)
+    return Entry("Rayleigh", lambda key, p: random.rayleigh(key, p, (ROWS,)), by_hand, 1.5)
+
+
+def burr():
+    def by_hand(p, y):
+        log_y = safe_log(y)
+        terms = (p[0] - 1) * log_y - (p[1] + 1) * nn.softplus(p[0] * log_y)
+        return sum_unless(y <= 0, terms) + ROWS * jnp.log(p[0] * p[1])
+
+    sampler = lambda key, p: jnp.expm1(random.exponential(key, (ROWS,)) / p[1]) ** (1 / p[0])
+    return Entry("Burr", sampler, by_hand, (2.5, 1.5))
+
+
+def log_laplace():
+    def by_hand(p, y):
+        log_y = safe_log(y)
+        return sum_unless(y <= 0, -jnp.abs(log_y - p[0]) / p[1] - log_y) - ROWS * jnp.log(2 * p[1])
+
+    sampler = lambda key, p: jnp.exp(p[0] + p[1] * random.laplace(key, (ROWS,)))
+    return Entry("log-Laplace", sampler, by_hand, (0.3, 0.8))
+
+
+HELD_OUT = rayleigh, burr, log_laplace
+TUNED = (
+    log_normal,
+    student,
+    kumaraswamy,
+    logit_normal,
+    inverse_gamma,
+    sinh_arcsinh,
+    gompertz,
+    generalised_pareto,
+    half_cauchy,
+)

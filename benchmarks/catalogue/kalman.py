@@ -111,5 +111,28 @@ def drifting_slope():
     return Entry("regression on a drifting slope", sampler, by_hand, (0.1, 0.5), (x,))
 
 
-TUNED = linear_trend, noisy_autoregression, dynamic_factors, noisy_cycle
-HELD_OUT = noisy_second_order, quarterly_level, drifting_slope
+def damped_trend():
+    matrices = lambda p: (jnp.array([[1, p[0]], [0, p[0]]]), p[1], jnp.array([1.0, 0]), p[2])
+    return _entry("damped trend", matrices, (0.9, np.array([0.3, 0.05]), 0.5))
+
+
+def common_level():
+    matrices = lambda p: (jnp.eye(1), p[0] * jnp.ones(1), p[1][:, None], p[2])
+    return _entry("one level behind 3 series", matrices, (0.3, np.array([1.0, 0.5, 2]), 0.5))
+
+
+def two_speeds():
+    matrices = lambda p: (jnp.diag(p[0]), p[1], jnp.ones(2), p[2])
+    return _entry("two AR(1) series, added", matrices, (np.array([0.95, 0.4]), np.array([0.2, 0.5]), 0.3))
+
+
+HELD_OUT = damped_trend, common_level, two_speeds
+TUNED = (
+    linear_trend,
+    noisy_autoregression,
+    dynamic_factors,
+    noisy_cycle,
+    noisy_second_order,
+    quarterly_level,
+    drifting_slope,
+)

@@ -151,5 +151,55 @@ def poisson_mixture():
     return Entry("mixture of three Poisson laws", sampler, by_hand, parameters)
 
 
-TUNED = random_intercepts, zero_inflated, beta_binomial, regression_mixture, normal_mixture, factor_analysis
-HELD_OUT = meta_regression, two_part, poisson_mixture
+def exponential_mixture():
+    def sampler(key, p):
+        keys = random.split(key)
+        rate = jnp.where(random.bernoulli(keys[0], p[0], (ROWS,)), p[1], p[2])
+        return random.exponential(keys[1], (ROWS,)) / rate
+
+    def by_hand(p, y):
+        parts = jnp.log(p[0] * p[1]) - p[1] * y, jnp.log((1 - p[0]) * p[2]) - p[2] * y
+        return sum_unless(y < 0, jnp.logaddexp(*parts))
+
+    return Entry("mixture of two exponentials", sampler, by_hand, (0.3, 0.5, 4.0))
+
+
+def occupancy():
+    def sampler(key, p, x):
+        keys = random.split(key)
+        return random.bernoulli(keys[0], nn.sigmoid(x @ p[0])) * random.binomial(keys[1], 4, p[1], (ROWS,))
+
+    def by_hand(p, y, x):
+        eta, ways = x @ p[0], jnp.log(jnp.array([1.0, 4, 6, 4, 1]))[y.astype(int)]
+        seen = ways + y * jnp.log(p[1]) + (4 - y) * jnp.log1p(-p[1]) + eta
+        terms = jnp.where(y > 0, seen, nn.softplus(seen)) - nn.softplus(eta)
+        return sum_unless((y < 0) | (y > 4) | (y != jnp.floor(y)), terms)
+
+    return Entry("occupancy over four visits", sampler, by_hand, (SLOPES, 0.4), (covariates(),))
+
+
+def repeated_measures():
+    def sampler(key, p):
+        keys = random.split(key)
+        return p[0] + p[1] * random.normal(keys[0], (STEPS, 1)) + p[2] * random.normal(keys[1], (STEPS, 10))
+
+    def by_hand(p, y):
+        means, ratio = (y - p[0]).mean(1, keepdims=True), 1 + 10 * (p[1] / p[2]) ** 2
+        between = 10 * jnp.sum(means**2) / (ratio * p[2] ** 2) + STEPS * jnp.log(ratio)
+        return normal_sum(y - p[0] - means, p[2]) - 0.5 * between
+
+    return Entry("repeated measures", sampler, by_hand, (np.linspace(0, 1, 10), 0.8, 0.5))
+
+
+HELD_OUT = exponential_mixture, occupancy, repeated_measures
+TUNED = (
+    random_intercepts,
+    zero_inflated,
+    beta_binomial,
+    regression_mixture,
+    normal_mixture,
+    factor_analysis,
+    meta_regression,
+    two_part,
+    poisson_mixture,
+)

@@ -130,5 +130,43 @@ def ordered_probit():
     return Entry("ordered probit", sampler, by_hand, (SLOPES, np.array([-1.0, 0.2, 1.1])), (covariates(),))
 
 
-TUNED = linear, heteroscedastic, logistic, poisson, gamma, beta, negative_binomial, probit, ordered_logit
-HELD_OUT = median, binomial, ordered_probit
+def softplus_counts():
+    def by_hand(p, y, x):
+        rate = nn.softplus(p[0] + x @ p[1])
+        return sum_unless(y < 0, y * jnp.log(rate) - rate - gammaln(y + 1.0))
+
+    sampler = lambda key, p, x: random.poisson(key, nn.softplus(p[0] + x @ p[1]))
+    return Entry("Poisson regression, softplus link", sampler, by_hand, (2.0, SLOPES), (covariates(),))
+
+
+def saturating():
+    mean = lambda p, x: p[0] * jnp.tanh(x @ p[1])
+    sampler = lambda key, p, x: mean(p, x) + p[2] * random.normal(key, (ROWS,))
+    by_hand = lambda p, y, x: normal_sum(y - mean(p, x), p[2])
+    return Entry("nonlinear regression", sampler, by_hand, (2.0, SLOPES, 0.7), (covariates(),))
+
+
+def log_normal_regression():
+    def by_hand(p, y, x):
+        log_y = safe_log(y)
+        return normal_sum(log_y - x @ p[0], p[1]) + sum_unless(y <= 0, -log_y)
+
+    sampler = lambda key, p, x: jnp.exp(x @ p[0]) * random.lognormal(key, p[1], (ROWS,))
+    return Entry("log-normal regression", sampler, by_hand, (SLOPES, 0.7), (covariates(),))
+
+
+HELD_OUT = softplus_counts, saturating, log_normal_regression
+TUNED = (
+    linear,
+    heteroscedastic,
+    logistic,
+    poisson,
+    gamma,
+    beta,
+    negative_binomial,
+    probit,
+    median,
+    binomial,
+    ordered_logit,
+    ordered_probit,
+)

@@ -143,5 +143,53 @@ def ornstein_uhlenbeck():
     return Entry("Ornstein-Uhlenbeck at uneven times", sampler, by_hand, (0.6, 1.2), (gaps,))
 
 
-TUNED = garch, geometric_brownian, arma, square_root_diffusion, vector_autoregression, count_autoregression
-HELD_OUT = exponential_garch, threshold_autoregression, ornstein_uhlenbeck
+def asymmetric_garch():
+    after = lambda p, variance, y: p[0] + (p[1] + p[2] * (y < 0)) * y**2 + p[3] * variance
+
+    def sampler(key, p):
+        step = lambda variance, noise: (after(p, variance, y := jnp.sqrt(variance) * noise), y)
+        return lax.scan(step, 1.0, random.normal(key, (STEPS,)))[1]
+
+    def by_hand(p, y):
+        variances = lax.scan(lambda variance, y: (after(p, variance, y), variance), 1.0, y)[1]
+        return -0.5 * jnp.sum(y**2 / variances + jnp.log(variances)) - STEPS * LOG_ROOT_2_PI
+
+    return Entry("asymmetric GARCH", sampler, by_hand, (0.2, 0.1, 0.2, 0.5))
+
+
+def exponential_smoothing():
+    def sampler(key, p):
+        step = lambda level, error: (level + p[0] * error, level + error)
+        return lax.scan(step, 0.0, p[1] * random.normal(key, (STEPS,)))[1]
+
+    def by_hand(p, y):
+        return normal_sum(lax.scan(lambda level, y: (level + p[0] * (y - level), y - level), 0.0, y)[1], p[1])
+
+    return Entry("exponential smoothing", sampler, by_hand, (0.3, 0.5))
+
+
+def ricker():
+    def sampler(key, p):
+        step = lambda size, noise: (size * jnp.exp(p[0] * (1 - size / p[1]) + p[2] * noise),) * 2
+        return lax.scan(step, 1.0, random.normal(key, (STEPS,)))[1]
+
+    def by_hand(p, y):
+        log_y, before = safe_log(y), jnp.append(1.0, y[:-1])
+        shocks = jnp.diff(log_y, prepend=0.0) - p[0] * (1 - before / p[1])
+        return normal_sum(shocks, p[2]) + sum_unless(y <= 0, -log_y)
+
+    return Entry("Ricker's population", sampler, by_hand, (0.8, 3.0, 0.2))
+
+
+HELD_OUT = asymmetric_garch, exponential_smoothing, ricker
+TUNED = (
+    garch,
+    geometric_brownian,
+    arma,
+    square_root_diffusion,
+    vector_autoregression,
+    count_autoregression,
+    exponential_garch,
+    threshold_autoregression,
+    ornstein_uhlenbeck,
+)

@@ -12,6 +12,7 @@ import ppl
 from benchmarks.catalogue import censored, elementwise, kalman, mixed, regression, series
 from benchmarks.catalogue.groups import FAMILIES
 from benchmarks.rows import derived, simulated
+from ppl._src.ir.flatten import flat
 from ppl._src.ir.matching import vocabulary
 from ppl._src.simplify.passes import simplified
 from ppl._src.special import quick
@@ -96,6 +97,23 @@ def test_a_subnormal_in_a_sample_is_zero_to_every_test(dtype, subnormal, optimis
     assert ppl.log_prob(lambda key, m: jnp.exp(m + random.normal(key, y.shape, dtype)))(y, 1.0) == -np.inf
 
 
+@pytest.mark.parametrize("ends", [lambda a: (a, np.inf), lambda a: (-np.inf, a), lambda a: (a, a + 0.01)])
+def test_a_large_truncated_normal_is_scipys_in_both_tails(ends):
+    limits = np.linspace(-40, 40, 64)
+    y = limits + (0.005 if np.all(ends(limits)[1] > limits) else -0.005)
+    terms = ppl.log_prob(lambda key, a: random.truncated_normal(key, *ends(a), a.shape), reduce=False)
+    np.testing.assert_allclose(terms(y, limits), stats.truncnorm.logpdf(y, *ends(limits)), rtol=1e-9)
+
+
+def test_a_scaled_fold_of_an_even_law_is_scored_once():
+    sampler = lambda key, scale: scale * jnp.abs(-2 * random.cauchy(key, (ROWS,)))
+    density, y = jax.jit(jax.value_and_grad(ppl.log_prob(sampler), 1)), np.r_[0, np.abs(X[1:, 0])]
+    assert density(y, 1.5)[0] == pytest.approx(stats.halfcauchy.logpdf(y, 0, 3).sum())
+    assert density(y - 1, 1.5) == (-np.inf, 0)
+    steps = flat(ppl.log_prob(sampler), y, 1.5).equations
+    assert sum("log1p" in step.primitive.name for step in steps) == 1
+
+
 def test_a_sum_of_repeated_terms_is_a_product():
     function = simplified(lambda x: jnp.broadcast_to(x, (10**6, 10**6, 3)).sum())
     assert function(X[0]) == pytest.approx(1e12 * X[0].sum())
@@ -122,8 +140,13 @@ def test_a_large_density_composes_with_vmap_and_second_derivatives():
     "entry", [f for family in FAMILIES for f in family.TUNED + family.HELD_OUT], ids=lambda f: f.__name__
 )
 def test_the_catalogue_agrees_with_its_hand_written_densities(entry, monkeypatch):
+    odd = ROWS - 1  # so that signs cannot add up to a gradient of zero
     for family in (censored, elementwise, kalman, mixed, regression, series):
-        for name, value in {"ROWS": ROWS, "STEPS": ROWS, "covariates": lambda: np.c_[X, X[::-1, :2]]}.items():
+        for name, value in {
+            "ROWS": odd,
+            "STEPS": odd,
+            "covariates": lambda: np.c_[X, X[::-1, :2]][1:],
+        }.items():
             monkeypatch.setattr(family, name, value, raising=False)
     _, sampler, by_hand, parameters, data = entry()
     arguments = simulated(sampler, parameters, *data)

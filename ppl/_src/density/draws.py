@@ -139,7 +139,9 @@ def confine(derivation: Derivation, draw: JaxprEqn, inputs: Cells, outputs: Cell
     value, flags = y.value, None
     is_filled = law.support.fills is not None and law.support.fills == var.aval.dtype
     own_eps = float(jnp.finfo(var.aval.dtype).eps) if is_float(var.aval) else None
-    is_unread = y.only_moved and not derivation.is_read_forward(var) and not derivation.unguarded
+    # A derived law's own score shows its support, unless the Jacobian of the way back may have a pole.
+    has_no_pole = y.only_moved or law.discrete or 0 < max(map(np.size, y.terms), default=0) < var.aval.size
+    is_unread = has_no_pole and not derivation.is_read_forward(var) and not derivation.unguarded
     checks_support = law.support.outside is not None and not (law.support.is_implicit and is_unread)
     is_coarser = law.atoms is not None and own_eps is not None and eps > own_eps
     if (checks_support or is_coarser or law.discrete) and not is_filled:

@@ -32,7 +32,6 @@ from ppl._src.inversion.terms import (
     blamed,
     collapsed,
     excusing,
-    flushed,
     overwritten,
     per_element,
     plus,
@@ -345,7 +344,6 @@ def _admitted(var: Var, y: jax.Array, is_of_atoms: bool) -> tuple[jax.Array, Ter
     """An output's value in the program's dtype, with its first terms and flags."""
     value = y.astype(var.aval.dtype)
     if jnp.issubdtype(value.dtype, jnp.inexact):
-        value = flushed(value) if is_float(y) else value
         if is_of_atoms or not is_float(y):  # the log of a count may well be infinite
             return value, (), None
         return overwritten(jnp.isinf(value), ODD_FRACTION, value), (), None

@@ -28,6 +28,7 @@ from ppl._src.density.model import Model
 from ppl._src.density.stopping.loops import stopped
 from ppl._src.density.transforms.gates import hides_an_atom
 from ppl._src.errors import Cause, Refusal
+from ppl._src.inversion.terms import flushed
 from ppl._src.ir.editor import Replacement
 from ppl._src.ir.primitives import is_float
 from ppl._src.ir.program import Program, trace
@@ -47,6 +48,7 @@ def derive(
 
     Without `integrates`, a hidden Gaussian that several elements share is refused.
     """
+    sample = [flushed(y) if is_float(y) else y for y in sample]
     program, lifting = normalise(program, history), history.aside()
     model = in_logs(lift(Model.of_sampler(program), lifting))
     density = Density(model, sample)  # its lineage checks the keys, which the other passes count on

@@ -15,6 +15,7 @@ from ppl._src.analysis.ranges import REALS, Interval
 from ppl._src.errors import Refusal
 from ppl._src.ir.markers import Mark
 from ppl._src.special import quick
+from ppl._src.special.smooth import smooth
 
 # Stand-ins avoid round numbers, at which later code such as `log(s) * z` is the likeliest to be singular.
 ODD_FRACTION = 0.5831
@@ -226,7 +227,8 @@ def counts(
 
 def safe_log(p: Any) -> Any:
     """`log`, with a slope of zero at zero."""
-    return jnp.where(p == 0, -math.inf, quick.log(jnp.where(p == 0, 1.0, p)))
+    is_zero = smooth(jnp.equal)(p, 0)
+    return jnp.where(is_zero, -math.inf, quick.log(jnp.where(is_zero, 1.0, p)))
 
 
 def weighted(weight: Any, log: Any) -> Any:

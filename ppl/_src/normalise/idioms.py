@@ -62,6 +62,36 @@ def _mod_by_nonzero(x: Any, period: Any) -> Any:
     return lax.select(((rest < 0) != (period < 0)) & (rest != 0), rest + period, rest)
 
 
+def search_either_way(editor: Analysed, equation: JaxprEqn) -> Offer:
+    """`digitize` searches traced bins as if they rose and as if they fell. One search serves."""
+    graph, rises, (falling, rising) = editor.graph, editor.unspread(equation.invars[0]), equation.invars[-2:]
+    if len(equation.invars) != 3 or rises.aval.shape or rises in editor.varying or graph.is_static(rises):
+        return None
+    flip = graph.maker(falling, ["sub"])
+    one, other = graph.maker(rising, ["lookup"]), flip and graph.maker(flip.invars[1], ["lookup"])
+    if not (flip and one and other) or {e.params["mark"].name for e in (one, other)} != {"searchsorted"}:
+        return None
+    (bins, x), side = one.invars, one.params["mark"].meaning["side"]
+    is_alike = other.invars[1] is x and other.params["mark"].meaning["side"] == side
+    if (
+        not is_alike
+        or bins.aval.ndim != 1
+        or other.invars[0].aval != bins.aval
+        or flip.invars[0] in editor.varying
+    ):
+        return None
+    if x.aval.shape != rising.aval.shape or one.params["in_axes"] != other.params["in_axes"]:
+        return None
+
+    def searched(rises: Any, bins: Any, flipped: Any, top: Any, x: Any) -> Any:
+        place = jnp.searchsorted(jnp.where(rises, bins, flipped), x, side)
+        return (jnp.where(rises, 0, top) + jnp.where(rises, 1, -1).astype(place.dtype) * place).astype(
+            place.dtype
+        )
+
+    return editor.rewrite(equation, searched, [rises, bins, other.invars[0], flip.invars[0], x])
+
+
 def library_function(editor: Analysed, equation: JaxprEqn) -> Offer:
     """`mod`, `//` and `trunc`, each of which is several steps."""
     (result,), graph = equation.outvars, editor.graph
@@ -208,6 +238,7 @@ IDIOMS = Phase(
     [
         Rewrite(["select_n", "round"], library_function),
         Rewrite(["select_n"], choice_of_extremum),
+        Rewrite(["select_n"], search_either_way),
         Rewrite(["max", "min"], never_met),
         Rewrite(["floor", "ceil", "round", "trunc"], already_integer),
         Rewrite(["clamp"], clamped),

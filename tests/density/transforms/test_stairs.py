@@ -147,3 +147,17 @@ def test_cells_with_a_closed_form_keep_their_digits_when_narrow_or_far(is_logist
         ]
     np.testing.assert_allclose(found, np.array(rows, float).T, rtol=64 * np.finfo(dtype).eps)
     assert ppl.log_prob(sampler)(y + 0.5, logs) == -np.inf
+
+
+@pytest.mark.parametrize("right", [False, True])
+@pytest.mark.parametrize("bins", [np.array([-1.0, 0.2, 1.1]), np.array([1.1, 0.2, -1.0])])
+def test_traced_bins_may_rise_or_fall(bins, right):
+    sampler = lambda key, bins: jnp.digitize(0.3 + random.normal(key, (6,)), bins, right)
+    cells = np.log(np.diff(stats.norm.cdf(np.r_[-np.inf, np.sort(bins), np.inf], 0.3)))
+    expected = np.r_[-np.inf, cells if bins[0] < 0 else cells[::-1], -np.inf]
+    np.testing.assert_allclose(jax.jit(ppl.log_prob(sampler, reduce=False))(np.arange(-1, 5), bins), expected)
+    count = lambda key, bins: random.poisson(
+        random.fold_in(key, 1), 1.0 + sampler(random.fold_in(key, 0), bins)
+    )
+    mixture = np.exp(expected[1:-1]) @ stats.poisson.pmf(2, np.arange(1, 5))
+    assert jax.jit(ppl.log_prob(count))(np.full(6, 2), bins) == pytest.approx(6 * np.log(mixture))

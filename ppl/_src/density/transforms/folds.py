@@ -15,6 +15,7 @@ import jax.numpy as jnp
 from jax import lax
 from jax.extend.core import JaxprEqn
 
+from ppl._src.analysis.linearity import is_affine
 from ppl._src.analysis.owners import SHORTCUT
 from ppl._src.density.draws import at_atom
 from ppl._src.density.measures.finding import (
@@ -28,12 +29,14 @@ from ppl._src.density.model import Model
 from ppl._src.inversion.rules.elementwise import branch_of, formulas_for
 from ppl._src.inversion.rules.formula import Formula
 from ppl._src.ir.rewriting import Offer
+from ppl._src.laws.continuous import CAUCHY, LAPLACE, LOGISTIC, NORMAL, STUDENT
 from ppl._src.laws.law import ODD_FRACTION, Atom
 from ppl._src.laws.logspace import Pair, certain, either, log_add, log_between
-from ppl._src.special.logarithms import from_smaller
+from ppl._src.special.logarithms import LOG_2, from_smaller
 from ppl._src.special.quick import has_many
 
 FOLDS = ("abs", "square", "integer_pow", "pow", "cosh", "hypot")
+_EVEN_LAWS = NORMAL, CAUCHY, LAPLACE, LOGISTIC, STUDENT
 
 
 @dataclasses.dataclass(frozen=True, eq=False)
@@ -70,6 +73,13 @@ class Folded(Measure):
         pole = jnp.where(height == -jnp.inf, height, height + jnp.inf)
         return jnp.where(is_pole, pole, self._scored(jnp.where(is_pole, elsewhere, y), at))
 
+    @property
+    def _is_symmetric(self) -> bool:
+        """Whether the operand is a multiple of a draw whose law is even."""
+        own = {self.whole.map.source, *(step.outvars[0] for step in self.whole.map.steps)}
+        scales = lambda step: step.primitive.name in ("mul", "div", "neg", "copy") and is_affine(step, own)
+        return self.whole.base in _EVEN_LAWS and all(map(scales, self.whole.map.steps[:-1]))
+
     def _is_nested(self, at: Values) -> bool:
         return self.whole.is_nested and self._mirrors(at) is True
 
@@ -87,6 +97,8 @@ class Folded(Measure):
         if not part.has_atoms:
             on_side = lambda sign: self.whole.scored(y, at, {self.fold.result: sign})
             both, mirrors = lambda: log_add(on_side(1), on_side(-1)), self._mirrors(at)
+            if mirrors is True and self._is_symmetric:
+                return on_side(1) + LOG_2
             if mirrors is True or not has_many(self.aval):
                 return both()
             with jax.named_scope(SHORTCUT):  # few exponents are even numbers

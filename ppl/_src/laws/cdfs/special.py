@@ -44,18 +44,21 @@ def _mean_over(function: Callable[[Any], Any], width: Any) -> Any:
 @smooth
 def log_normal_mass(low: Any, high: Any) -> Any:
     """log(ndtr(high) - ndtr(low)): in the nearer tail, or by quadrature where the two would cancel."""
-    mirrored = low > 0
+    # An end that is a constant infinity settles these tests, and the simplifier then keeps just one tail.
+    is_open, mirrored = jnp.isinf(low) | jnp.isinf(high), (low > 0) | (high == INF)
     low, high = jnp.where(mirrored, -high, low), jnp.where(mirrored, -low, high)
-    narrow = high - low < 0.5 / jnp.maximum(1, -low)
+    narrow = ~is_open & (high - low < 0.5 / jnp.maximum(1, -low))
 
     start, width = jnp.where(narrow, low, 0), jnp.where(narrow, high - low, 1)
-    mean = _mean_over(lambda steps: jnp.exp(-steps * (start[None] + steps / 2)), width)
+    rule = np.transpose(np.polynomial.legendre.leggauss(2 + jnp.finfo(width.dtype).bits // 16)).tolist()
+    steps = ((width * ((node + 1) / 2), weight / 2) for node, weight in rule)  # apart, so that they fuse
+    mean = sum(weight * jnp.exp(-step * (start + step / 2)) for step, weight in steps)
     by_quadrature = log_normal(start) + jnp.log(width * mean)
 
-    ends = jnp.stack([jnp.where(narrow, -1, low), jnp.where(narrow, 0, high)])
-    lower, upper = jnp.where(jnp.isinf(ends), 0, log_normal_cdf(jnp.where(jnp.isinf(ends), 0, ends)))
-    vanishes = jnp.isinf(low) | (upper == -INF)
-    return jnp.where(narrow, by_quadrature, upper + log_complement(jnp.where(vanishes, -INF, lower - upper)))
+    upper = jnp.where(jnp.isinf(high), 0, log_normal_cdf(jnp.where(narrow | jnp.isinf(high), 0, high)))
+    lower = log_normal_cdf(jnp.where(narrow | is_open, -1, low))
+    share = log_complement(jnp.where(is_open | (upper == -INF), -INF, lower - upper))
+    return jnp.where(narrow, by_quadrature, upper + jnp.where(is_open, 0, share))
 
 
 def _truncated_normal(x: Any, low: Any, high: Any) -> Pair:
