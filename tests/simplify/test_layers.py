@@ -29,5 +29,5 @@ def test_the_value_and_the_slope_stay(function, is_split):
     program = in_layers(flat(function, X))
     ranks = {step.outvars[0].aval.ndim for step in program.equations if step.primitive.name == "exp"}
     assert ranks == {2 if is_split else 3}
-    both = lambda f: jax.jit(lambda x: jax.jvp(f, [x], [x[::-1]]))(X)
+    both = lambda f: jax.jit(lambda x: jax.jvp(f, [x], [jnp.abs(x[::-1])]))(X)  # so no sum cancels
     np.testing.assert_allclose(both(lambda x: program(x)[0]), both(function), rtol=1e-13, atol=1e-14)
