@@ -36,15 +36,22 @@ def deriving():
 
     def measure(name):
         gc.collect()  # or each would pay for the garbage of the one before
-        return time_once(calls[name], 5 if name in ("small", "wide") else 1)
+        return time_once(calls[name], 5 if name in ("small", "simplified", "wide") else 1)
 
     trace = lambda: jax.eval_shape(chain(10_000, 10), random.key(0), 0.9)
     calls = {"trace": trace, "large": derive(10_000), "small": derive(1000), "wide": derive(1000, 10**8)}
+    calls["simplified"] = derive(1000, 100)
     seconds = interleaved({name: functools.partial(measure, name) for name in calls}, 0, 3)
     return [
         Row("deriving 10,000 equations", "JAX's tracing of them", seconds["large"], seconds["trace"]),
         Row("deriving 10,000 equations", "1,000 equations", seconds["large"], seconds["small"]),
-        Row("deriving for 1e8 elements", "10 elements", seconds["wide"], seconds["small"]),
+        Row(
+            "deriving for 100 elements, with the algebra",
+            "10 elements, without",
+            seconds["simplified"],
+            seconds["small"],
+        ),
+        Row("deriving for 1e8 elements", "100 elements", seconds["wide"], seconds["simplified"]),
     ]
 
 

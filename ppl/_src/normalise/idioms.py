@@ -72,24 +72,17 @@ def search_either_way(editor: Analysed, equation: JaxprEqn) -> Offer:
     if not (flip and one and other) or {e.params["mark"].name for e in (one, other)} != {"searchsorted"}:
         return None
     (bins, x), side = one.invars, one.params["mark"].meaning["side"]
-    is_alike = other.invars[1] is x and other.params["mark"].meaning["side"] == side
-    if (
-        not is_alike
-        or bins.aval.ndim != 1
-        or other.invars[0].aval != bins.aval
-        or flip.invars[0] in editor.varying
-    ):
-        return None
-    if x.aval.shape != rising.aval.shape or one.params["in_axes"] != other.params["in_axes"]:
+    (flipped, same_x), top = other.invars, flip.invars[0]
+    is_alike = (same_x, flipped.aval, other.params["mark"].meaning["side"]) == (x, bins.aval, side)
+    is_plain = bins.aval.ndim == 1 and x.aval.shape == rising.aval.shape and top not in editor.varying
+    if not (is_alike and is_plain and one.params["in_axes"] == other.params["in_axes"]):
         return None
 
     def searched(rises: Any, bins: Any, flipped: Any, top: Any, x: Any) -> Any:
         place = jnp.searchsorted(jnp.where(rises, bins, flipped), x, side)
-        return (jnp.where(rises, 0, top) + jnp.where(rises, 1, -1).astype(place.dtype) * place).astype(
-            place.dtype
-        )
+        return (jnp.where(rises, 0, top) + jnp.where(rises, 1, -1) * place).astype(rising.aval.dtype)
 
-    return editor.rewrite(equation, searched, [rises, bins, other.invars[0], flip.invars[0], x])
+    return editor.rewrite(equation, searched, [rises, bins, flipped, top, x])
 
 
 def library_function(editor: Analysed, equation: JaxprEqn) -> Offer:

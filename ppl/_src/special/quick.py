@@ -72,6 +72,7 @@ def log1p(x: Any) -> Any:
     return _LOG1P.bind(x) if has_many(x) else jnp.log1p(x)
 
 
+@jax.jit
 def logaddexp(a: Any, b: Any) -> Any:
     """Its slopes reuse its one exponential."""
     is_first, is_endless = a > b, jnp.isinf(a) & jnp.isinf(b)
